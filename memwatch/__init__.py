@@ -1,0 +1,13 @@
+"""A memory ledger for any PyTorch program. See docs/library.md.
+
+with memwatch.record() as recorder:
+    recorder.own("weights", model)
+    with recorder.phase("forward", owner="activations"):
+        model(batch)
+"""
+
+from memwatch.agent.recorder import Recorder, record
+from memwatch.errors import MemwatchError
+from memwatch.ledger import Ledger
+
+__all__ = ["Ledger", "MemwatchError", "Recorder", "record"]

@@ -1,0 +1,75 @@
+"""The agent's command channel: one line of JSON each way, between processes of the same user.
+
+The socket is abstract, so `kill -9` leaves no file behind. It has no permission bits, so each end
+checks the other's user.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import socket
+import struct
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+
+def _same_user(connection: socket.socket) -> bool:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
+
+
+class Channel:
+    """Answers commands on a thread of its own, so that a busy program still replies."""
+
+    def __init__(self, commands: Mapping[str, Callable[[], Any]]) -> None:
+        self.address = f"memwatch-{secrets.token_hex(12)}"
+        self._commands = commands
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.bind(f"\0{self.address}")
+        self._socket.listen()
+        self._thread = threading.Thread(target=self._serve, name="memwatch-channel", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                connection, _ = self._socket.accept()
+            except OSError:
+                return
+            with connection, suppress(OSError):
+                if _same_user(connection):
+                    connection.settimeout(1)
+                    with connection.makefile("rb") as lines:
+                        reply = self._answer(lines.readline(4096))
+                    connection.sendall(json.dumps(reply).encode() + b"\n", socket.MSG_NOSIGNAL)
+
+    def _answer(self, line: bytes) -> dict[str, Any]:
+        try:
+            return {"result": self._commands[json.loads(line)["command"]]()}
+        except Exception as error:  # Neither a bad command nor a failed reading ends the channel.
+            return {"error": f"{type(error).__name__}: {error}"}
+
+    def close(self) -> None:
+        self._socket.shutdown(socket.SHUT_RDWR)
+        self._thread.join()
+        self._socket.close()
+
+
+def ask(address: str, command: str, timeout: float) -> Any:
+    """Raises `OSError` if the agent is gone, silent, another user's, or cannot do it."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(timeout)
+        connection.connect(f"\0{address}")
+        if not _same_user(connection):
+            raise PermissionError("the agent belongs to another user")
+        connection.sendall(json.dumps({"command": command}).encode() + b"\n")
+        with connection.makefile("rb") as lines:
+            line = lines.readline()
+    reply = json.loads(line) if line.endswith(b"\n") else {"error": "the agent closed the connection"}
+    if "error" in reply:
+        raise ConnectionError(reply["error"])
+    return reply["result"]

@@ -1,0 +1,59 @@
+"""Holds records until the sampler thread writes them, so that no step waits for the disk."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from memwatch.recording.records import Batch, Event, Phase, Sample
+
+# Thinning keeps a row for each name, so the size cap needs a cap on names too.
+_MAX_NAMES = 256
+_MAX_TEXT = 300
+_MAX_PENDING_PHASES = 4096
+
+
+class Journal:
+    def __init__(self) -> None:
+        self._samples: list[Sample] = []
+        self._phases: list[Phase] = []
+        self._overflow: dict[tuple[str, str], Phase] = {}
+        self._events: dict[str, Event] = {}
+        self._names: set[str] = set()
+        #: One event of each kind, summed over the life of the process.
+        self.event_totals: dict[str, Event] = {}
+
+    def bounded_name(self, name: str) -> str:
+        name = name[:80]
+        if len(self._names) < _MAX_NAMES:
+            self._names.add(name)
+        return name if name in self._names else "other"
+
+    def add_sample(self, sample: Sample) -> None:
+        self._samples.append(sample)
+
+    def add_phase(self, phase: Phase) -> None:
+        if len(self._phases) < _MAX_PENDING_PHASES:
+            self._phases.append(phase)
+        else:
+            earlier = self._overflow.get(key := (phase.name, phase.device))
+            self._overflow[key] = earlier.merge(phase) if earlier else phase
+
+    def add_event(self, event: Event) -> None:
+        """Events of one kind between two writes become one record."""
+        event = replace(event, kind=self.bounded_name(event.kind), message=event.message[:_MAX_TEXT])
+        for events in (self._events, self.event_totals):
+            events[event.kind] = events[event.kind].merge(event) if event.kind in events else event
+
+    def drain(self) -> Batch:
+        batch = Batch(self._samples, [*self._phases, *self._overflow.values()], list(self._events.values()))
+        self._samples, self._phases, self._overflow, self._events = [], [], {}, {}
+        return batch
+
+    def restore(self, batch: Batch) -> None:
+        """Takes back a batch that could not be written yet."""
+        self._samples = [*batch.samples, *self._samples][-_MAX_PENDING_PHASES:]
+        for phase in batch.phases:
+            self.add_phase(phase)
+        for event in batch.events:
+            later = self._events.get(event.kind)
+            self._events[event.kind] = event.merge(later) if later else event

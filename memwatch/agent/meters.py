@@ -1,0 +1,183 @@
+"""Turns the probes' readings into one device's ledger."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from contextlib import suppress
+from typing import Protocol
+
+from memwatch.agent.claims import Claimed
+from memwatch.errors import UnreadableError
+from memwatch.ledger import ALLOCATOR_FREE, HOST, LIBRARIES, Ledger
+from memwatch.probes.cuda_allocator import CudaAllocatorProbe
+from memwatch.probes.heap import HeapProbe
+from memwatch.probes.host import HostProbe
+from memwatch.probes.nvml import NvmlProbe
+
+
+class Meter(Protocol):
+    """A device, as the ledger sees it. Only `read` answers in place of raising `UnreadableError`."""
+
+    device: str
+    #: Whether `gauge` is the ledger's total, rather than the allocator's bytes in use.
+    gauge_is_total: bool
+
+    def read(self, claimed: Claimed) -> Ledger:
+        """The total, the claimed tensors, and the owners that are read live."""
+
+    def gauge(self) -> tuple[int, int]:
+        """A level that is cheap enough for every step, and its peak since `reset_peak`."""
+
+    def reset_peak(self) -> None: ...
+
+    def in_use_bytes(self) -> int:
+        """What the allocator has handed out."""
+
+    def private_free_bytes(self) -> int:
+        """The part of `allocator/free` that only a private pool can reuse."""
+
+
+class HostMeter:
+    device = HOST
+    gauge_is_total = True
+
+    def __init__(self) -> None:
+        self._host = HostProbe()
+        self._heap: HeapProbe | None = None
+        try:
+            self._heap = HeapProbe(self._host)
+        except UnreadableError as error:
+            self._no_heap = str(error)
+
+    def read(self, claimed: Claimed) -> Ledger:
+        owners: Counter[str] = Counter()
+        unknown: dict[str, str] = {}
+        claimed_file_bytes = 0
+        for span in claimed.spans:
+            try:
+                residency = self._host.residency(span.start, span.end)
+            except UnreadableError as error:
+                unknown.update(dict.fromkeys(span.owners, str(error)))
+                continue
+            owners.update(dict.fromkeys(span.owners, 0))
+            for owner, start, end in span.ranges():
+                owners[owner] += residency.count(start, end)
+            claimed_file_bytes += 0 if span.shared else residency.file_bytes
+        try:
+            owners[ALLOCATOR_FREE] = self._heap_probe().resident_free_bytes()
+        except UnreadableError as error:
+            unknown[ALLOCATOR_FREE] = str(error)
+        try:
+            figures, missing = self._host.figures(), "this kernel does not report it"
+        except UnreadableError as error:
+            figures, missing = {}, str(error)
+        if "RssFile" in figures:
+            owners[LIBRARIES] = max(0, figures["RssFile"] - claimed_file_bytes)
+        else:
+            unknown[LIBRARIES] = missing
+        if "VmRSS" not in figures:
+            unknown["total_bytes"] = missing
+        known = {owner: size for owner, size in owners.items() if owner not in unknown}
+        return Ledger(HOST, figures.get("VmRSS"), known, claimed_twice=dict(claimed.twice), unknown=unknown)
+
+    def gauge(self) -> tuple[int, int]:
+        return self._host.resident_and_peak()
+
+    def reset_peak(self) -> None:
+        self._host.reset_peak()
+
+    def in_use_bytes(self) -> int:
+        return self._heap_probe().in_use_bytes()
+
+    def private_free_bytes(self) -> int:
+        return 0
+
+    def _heap_probe(self) -> HeapProbe:
+        if self._heap is None:
+            raise UnreadableError(self._no_heap)
+        return self._heap
+
+    def close(self) -> None:
+        self._host.close()
+        if self._heap is not None:
+            self._heap.close()
+
+
+class CudaMeter:
+    gauge_is_total = False
+
+    def __init__(self, allocator: CudaAllocatorProbe) -> None:
+        self.device = f"cuda:{allocator.index}"
+        self._allocator = allocator
+        self._driver_pid = os.getpid()
+        self._unidentified: str | None = None
+        self._used_before_context: int | None = None
+        self._nvml: NvmlProbe | None = None
+        try:
+            self._nvml = NvmlProbe(allocator.uuid())
+        except UnreadableError as error:
+            self._unidentified = str(error)
+
+    def identify(self, has_context: bool) -> None:
+        """Creates the context if need be, and finds this process among the driver's entries."""
+        if self._nvml is not None and not has_context:
+            with suppress(UnreadableError):
+                self._used_before_context = self._nvml.used_bytes()
+        with self._allocator.held_block(1):
+            pass
+        if self._nvml is not None:
+            try:
+                self._driver_pid = self._nvml.find_own_pid(self._allocator.held_block)
+            except UnreadableError as error:
+                self._unidentified = str(error)
+
+    def read(self, claimed: Claimed) -> Ledger:
+        owners: Counter[str] = Counter()
+        for span in claimed.spans:
+            for owner, size in span.sizes():
+                owners[owner] += size
+        unknown: dict[str, str] = {}
+        total, estimate, inside = None, None, None
+        try:
+            total, estimate = self._total()
+        except UnreadableError as error:
+            unknown["total_bytes"] = str(error)
+        try:
+            stats = self._allocator.stats()
+            inside = stats.allocated_bytes - sum(owners.values())
+            owners[ALLOCATOR_FREE] = stats.reserved_bytes - stats.allocated_bytes
+        except UnreadableError as error:
+            unknown[ALLOCATOR_FREE] = str(error)
+        return Ledger(
+            self.device,
+            total,
+            dict(owners),
+            unattributed_inside_bytes=inside,
+            claimed_twice=dict(claimed.twice),
+            unknown=unknown,
+            estimated={"total_bytes": estimate} if estimate else {},
+        )
+
+    def _total(self) -> tuple[int, str | None]:
+        if self._nvml is not None and self._unidentified is None:
+            return self._nvml.process_bytes(self._driver_pid), None
+        if self._nvml is None or self._used_before_context is None:
+            raise UnreadableError(self._unidentified)
+        change = self._nvml.used_bytes() - self._used_before_context
+        # A neighbour that leaves would take the figure below what PyTorch is known to hold.
+        total = max(change, self._allocator.stats().reserved_bytes)
+        return total, f"the whole device's change since before this process's context ({self._unidentified})"
+
+    def gauge(self) -> tuple[int, int]:
+        stats = self._allocator.stats()
+        return stats.allocated_bytes, stats.peak_allocated_bytes
+
+    def reset_peak(self) -> None:
+        self._allocator.reset_peak()
+
+    def in_use_bytes(self) -> int:
+        return self._allocator.stats().allocated_bytes
+
+    def private_free_bytes(self) -> int:
+        return self._allocator.private_pool_free_bytes()

@@ -1,0 +1,265 @@
+"""The profiler's public face: declare owners, mark phases, and have the ledger recorded."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import platform
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from memwatch.agent.books import Books
+from memwatch.agent.channel import Channel
+from memwatch.agent.journal import Journal
+from memwatch.agent.phases import OpenPhase, Phases
+from memwatch.ledger import Ledger
+from memwatch.probes import identity
+from memwatch.recording.folders import new_run_folder
+from memwatch.recording.records import Event, Phase, ProcessInfo, Sample
+from memwatch.recording.writer import DEFAULT_MAX_BYTES, Writer
+
+SAMPLE_SECONDS = 0.5
+_log = logging.getLogger("memwatch")
+
+
+def record(run_dir: str | os.PathLike[str] | None = None, **options: Any) -> Recorder:
+    """Starts recording this process, by default in a new folder under `memwatch-runs/`.
+
+    Processes that are given the same folder form one run. The options are `Recorder`'s.
+    """
+    return Recorder(new_run_folder() if run_dir is None else Path(run_dir), **options)
+
+
+class Recorder:
+    """Keeps this process's ledgers. With `run_dir=None` it records nothing but can still be read.
+
+    Every method is thread-safe. Recording ends at `close`, or when the interpreter exits.
+    """
+
+    def __init__(
+        self,
+        run_dir: Path | None,
+        *,
+        role: str = "other",
+        rank: int | None = None,
+        budgets: Mapping[str, int] | None = None,
+        max_bytes: int = DEFAULT_MAX_BYTES,
+    ) -> None:
+        if role not in ("frontend", "worker", "other"):
+            raise ValueError(f"role must be 'frontend', 'worker' or 'other', not {role!r}")
+        self.run_dir = run_dir
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._books = Books(budgets or {})
+        self._phases = Phases(self._books)
+        self._journal = Journal()
+        self._counters: Counter[str] = Counter()
+        self._channel = Channel({"read": self.reading})
+        pid = os.getpid()
+        self._info = ProcessInfo(
+            pid, role, rank, platform.node(), time.time(), identity.pid_space(), identity.start_ticks(pid)
+        )
+        self._writer = None if run_dir is None else Writer(run_dir, self._info, max_bytes)
+        self._recording = self._writer is not None
+        self._sampler = threading.Thread(target=self._sample_until_closed, name="memwatch", daemon=True)
+        if self._recording:
+            self._sample()
+            self._sampler.start()
+        atexit.register(self.close)
+
+    @property
+    def address(self) -> str:
+        """Where `memwatch.recording.live.read_live` reaches this process."""
+        return self._channel.address
+
+    @property
+    def path(self) -> Path | None:
+        """This process's file in the run."""
+        return self._writer.path if self._writer else None
+
+    def own(self, owner: str, source: object) -> None:
+        """Counts tensors under `owner`: a tensor, a module, or a function that returns any number.
+
+        Tensors and modules are held weakly. A function is called at every reading, from another
+        thread, and may return them in lists and dictionaries.
+        """
+        with self._lock:
+            self._books.claims.add(owner, source)
+
+    def own_pool(self, pool: Any, owners: Sequence[str], rows: Callable[[], bytes | bytearray]) -> None:
+        """Divides one tensor among owners: `rows()[i]` is the index in `owners` of `pool[i]`'s."""
+        with self._lock:
+            self._books.claims.add_pool(pool, owners, rows)
+
+    def watch_cuda(self, index: int) -> None:
+        """Creates this process's context on a device, and finds its entry in the driver's list.
+
+        Needed only where NVML lists host PIDs. Call it before any other CUDA call.
+        """
+        with self._lock:
+            self._books.watch_cuda(index)
+
+    @contextmanager
+    def startup(self, name: str, owner: str) -> Iterator[None]:
+        """A step with a one-time cost: what it leaves behind unclaimed goes to `owner` for good."""
+        with self._lock:
+            self._books.claims.declare(owner)
+            before = self._books.unowned()
+        with self._measured(name, None, {}, startup=True):
+            yield
+            with self._lock:
+                self._books.charge(owner, before)
+        self._sample()
+
+    def phase(self, name: str, owner: str | None = None, **shape: int) -> Any:
+        """A context manager that records a step's duration and peak, with integers describing it.
+
+        Temporaries count under `owner` while the step runs. What outlives the step does not.
+        """
+        return self._measured(name, owner, shape, startup=False)
+
+    def event(self, kind: str, message: str = "", *, nbytes: int | None = None) -> None:
+        """Marks the timeline. The text is stored, so keep users' data out of it."""
+        if self._is_ours():
+            with self._lock:
+                self._journal.add_event(Event(time.time(), kind, 1, nbytes, message))
+
+    def count(self, name: str, amount: int = 1) -> None:
+        """Adds to a running total, such as requests served, that is stored with every sample."""
+        if self._is_ours():
+            with self._lock:
+                self._counters[self._journal.bounded_name(name)] += int(amount)
+
+    def describe(self, **facts: str | float | None) -> None:
+        """Stores versions, settings or hardware with the recording."""
+        with self._lock:
+            self._info = replace(self._info, facts={**self._info.facts, **facts})
+
+    def ledgers(self) -> list[Ledger]:
+        """A fresh reading: the host, then each CUDA device in use."""
+        with self._lock:
+            return self._phases.read()
+
+    def reading(self) -> dict[str, Any]:
+        """A fresh reading with the process's details and event totals, as JSON."""
+        with self._lock:
+            return {
+                "info": asdict(self._info),
+                "time": time.time(),
+                "ledgers": [ledger.to_json() for ledger in self.ledgers()],
+                "counters": dict(self._counters),
+                "events": [asdict(event) for event in self._journal.event_totals.values()],
+            }
+
+    def close(self, failure: str | None = None) -> None:
+        """Takes a last sample and marks the recording finished, or failed for the given reason."""
+        if self._closed.is_set() or not self._is_ours():
+            return
+        self._closed.set()
+        atexit.unregister(self.close)
+        self._channel.close()
+        if self._sampler.is_alive():
+            self._sampler.join()
+        self._sample()
+        self._info = replace(self._info, ended=time.time(), failure=failure)
+        self._write()
+        with self._lock:
+            self._recording = False
+            self._books.close()
+        if self._writer is not None:
+            self._writer.close()
+
+    def __enter__(self) -> Recorder:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # Only the type: an exception's message may quote a prompt.
+        self.close(kind.__name__ if kind is not None and issubclass(kind, Exception) else None)
+
+    def _is_ours(self) -> bool:
+        """False in a forked child, whose copies of the lock and the files are the parent's."""
+        return os.getpid() == self._info.pid
+
+    @contextmanager
+    def _measured(self, name: str, owner: str | None, shape: dict[str, int], startup: bool) -> Iterator[None]:
+        if not self._recording or not self._is_ours():
+            yield
+            return
+        cpu_ns = time.thread_time_ns()
+        shape = {key: int(value) for key, value in shape.items()}
+        with self._lock:
+            if owner is not None:
+                self._books.claims.declare(owner)
+            phase = self._phases.begin(owner)
+        started, began = time.time(), time.perf_counter()
+        cpu_ns = time.thread_time_ns() - cpu_ns
+        try:
+            yield
+        finally:
+            seconds = time.perf_counter() - began
+            cpu_ns -= time.thread_time_ns()
+            with self._lock:
+                self._end(phase, self._journal.bounded_name(name), started, seconds, shape, startup)
+                if not startup:
+                    self._counters["phase_ns"] += int(seconds * 1e9)
+                self._counters["recorder_cpu_ns"] += cpu_ns + time.thread_time_ns()
+
+    def _end(
+        self,
+        phase: OpenPhase,
+        name: str,
+        started: float,
+        seconds: float,
+        shape: dict[str, int],
+        startup: bool,
+    ) -> None:
+        for ledger in self._phases.end(phase):
+            self._journal.add_sample(Sample(time.time(), ledger, dict(self._counters), name))
+        for device in self._books.meters:
+            peak = phase.peak_bytes.get(device)
+            rise = None if peak is None else peak - phase.start_bytes[device]
+            self._journal.add_phase(Phase(started, name, device, seconds, 1, peak, rise, startup, shape))
+
+    def _sample_until_closed(self) -> None:
+        cpu_ns = 0
+        while self._recording:
+            self._write()
+            now_ns = time.thread_time_ns()
+            self.count("recorder_cpu_ns", now_ns - cpu_ns)
+            cpu_ns = now_ns
+            if self._closed.wait(SAMPLE_SECONDS):
+                return
+            self._sample()
+
+    def _sample(self) -> None:
+        if not self._recording:
+            return
+        with self._lock:
+            try:
+                ledgers = self._phases.read()
+            except Exception as error:  # After a CUDA fault, say. What was recorded must still be written.
+                self.event("reading_failed", type(error).__name__)
+                return
+            now, counters = time.time(), dict(self._counters)
+            for ledger in ledgers:
+                self._journal.add_sample(Sample(now, ledger, counters))
+
+    def _write(self) -> None:
+        if not self._recording or self._writer is None:
+            return
+        with self._lock:
+            batch, info = self._journal.drain(), self._info
+        try:
+            if not self._writer.write(batch, info):
+                with self._lock:
+                    self._journal.restore(batch)
+        except OSError as error:
+            self._recording = False
+            _log.warning("memwatch has stopped recording: %s", error)

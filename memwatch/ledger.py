@@ -1,0 +1,62 @@
+"""The account of one process's memory on one device, at one moment."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+HOST = "cpu"
+ALLOCATOR_FREE = "allocator/free"
+LIBRARIES = "baseline/libraries"
+INTERPRETER = "baseline/interpreter"
+UNATTRIBUTED = "unattributed"
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """A total from outside the process, and owners that were each measured on their own.
+
+    A figure that could not be read is None, or absent from `owners`, and `unknown` gives the reason.
+    """
+
+    device: str
+    total_bytes: int | None
+    owners: dict[str, int]
+    peak_bytes: int | None = None
+    budget_bytes: int | None = None
+    #: CUDA only: what PyTorch's allocator has handed out that no owner claims.
+    unattributed_inside_bytes: int | None = None
+    #: Bytes that a second owner also claimed, by "first + second". The first keeps them.
+    claimed_twice: dict[str, int] = field(default_factory=dict)
+    unknown: dict[str, str] = field(default_factory=dict)
+    #: Figures that are given but inexact, with how each was obtained.
+    estimated: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def unattributed_bytes(self) -> int | None:
+        """The only remainder in a ledger. Negative if a one-time cost has since been freed."""
+        return None if self.total_bytes is None else self.total_bytes - sum(self.owners.values())
+
+    @property
+    def unattributed_outside_bytes(self) -> int | None:
+        """CUDA only: what the driver counts that is neither in PyTorch's allocator nor claimed."""
+        if self.unattributed_bytes is None or self.unattributed_inside_bytes is None:
+            return None
+        return self.unattributed_bytes - self.unattributed_inside_bytes
+
+    @property
+    def in_use_bytes(self) -> int:
+        """Ranks readings whose totals tie, as they do under an allocator that keeps freed memory."""
+        held = sum(self.owners.values()) if self.total_bytes is None else self.total_bytes
+        return held - self.owners.get(ALLOCATOR_FREE, 0)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "unattributed_bytes": self.unattributed_bytes,
+            "unattributed_outside_bytes": self.unattributed_outside_bytes,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Ledger:
+        return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})

@@ -1,0 +1,67 @@
+"""PyTorch's CUDA caching allocator. Only `held_block` creates a context."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from memwatch.errors import UnreadableError
+
+
+@dataclass(frozen=True)
+class AllocatorStats:
+    allocated_bytes: int
+    peak_allocated_bytes: int
+    reserved_bytes: int
+
+
+def initialised_torch() -> Any | None:
+    """The program's own torch, once it has initialised CUDA. It may be half imported before then."""
+    torch = sys.modules.get("torch")
+    initialised = getattr(getattr(torch, "cuda", None), "is_initialized", None)
+    return torch if initialised is not None and initialised() else None
+
+
+class CudaAllocatorProbe:
+    def __init__(self, torch: Any, index: int) -> None:
+        self._torch, self.index = torch, index
+
+    def uuid(self) -> str:
+        """How NVML knows this device. Its indices need not match CUDA's ordinals."""
+        return f"GPU-{self._torch.cuda.get_device_properties(self.index).uuid}"
+
+    def stats(self) -> AllocatorStats:
+        # `memory_allocated` and its kin flatten and sort this whole dictionary on every call.
+        stats = self._torch.cuda.memory_stats_as_nested_dict(self.index)
+        if not stats:
+            raise UnreadableError("PyTorch has not initialised CUDA")
+        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        return AllocatorStats(allocated["current"], allocated["peak"], reserved["current"])
+
+    def reset_peak(self) -> None:
+        self._torch.cuda.reset_peak_memory_stats(self.index)
+
+    def private_pool_free_bytes(self) -> int:
+        """Free blocks that only a graph's pool can reuse. Walks every segment: for start-up only."""
+        if self._torch.cuda.get_allocator_backend() != "native":
+            return 0  # cudaMallocAsync keeps no pools of PyTorch's, and has no snapshot.
+        return sum(
+            segment["total_size"] - segment["allocated_size"]
+            for segment in self._torch.cuda.memory_snapshot()
+            if segment["device"] == self.index and tuple(segment["segment_pool_id"]) != (0, 0)
+        )
+
+    @contextmanager
+    def held_block(self, size: int) -> Iterator[int]:
+        """Holds `size` bytes, and yields how many the allocator took from the driver for them."""
+        self._torch.cuda.empty_cache()
+        before = self._torch.cuda.memory_reserved(self.index)
+        block = self._torch.empty(size, dtype=self._torch.uint8, device=f"cuda:{self.index}")
+        try:
+            yield self._torch.cuda.memory_reserved(self.index) - before
+        finally:
+            del block
+            self._torch.cuda.empty_cache()

@@ -1,0 +1,121 @@
+"""The kernel's account of this process: resident set, its peak, and which pages are in it."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import re
+from dataclasses import dataclass
+
+from memwatch.errors import UnreadableError
+
+PAGE = mmap.PAGESIZE
+_PEAK_AND_RESIDENT = re.compile(rb"VmHWM:\s+(\d+) kB\nVmRSS:\s+(\d+)")
+# The top byte of a pagemap entry: bit 7 is "present", bit 5 "file-backed or shared".
+_PRESENT = bytes(byte >> 7 for byte in range(256))
+_PRESENT_FILE = bytes(byte & 0xA0 == 0xA0 for byte in range(256))
+
+
+class ProcFile:
+    """A file under /proc/self, held open because opening it costs more than reading it."""
+
+    def __init__(self, name: str, flags: int = os.O_RDONLY) -> None:
+        self._path, self._flags = f"/proc/self/{name}", flags
+        self._fd: int | None = None
+
+    def read(self, size: int, offset: int = 0) -> bytes:
+        try:
+            return os.pread(self._open(), size, offset)
+        except OSError as error:
+            raise UnreadableError(f"cannot read {self._path}: {error.strerror}") from error
+
+    def write(self, data: bytes) -> None:
+        try:
+            os.write(self._open(), data)
+        except OSError as error:
+            raise UnreadableError(f"cannot write {self._path}: {error.strerror}") from error
+
+    def _open(self) -> int:
+        if self._fd is None:
+            self._fd = os.open(self._path, self._flags)
+        return self._fd
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+
+@dataclass(frozen=True)
+class Residency:
+    """Which pages of an address range are in the resident set, one byte a page."""
+
+    first_page: int
+    resident: bytes
+    #: How many of the resident bytes belong to a mapped file.
+    file_bytes: int = 0
+
+    def count(self, start: int, end: int) -> int:
+        """Resident bytes between two addresses inside the range."""
+        if start >= end:
+            return 0
+        first, last = start // PAGE - self.first_page, (end - 1) // PAGE - self.first_page
+        whole = self.resident.count(1, first, last + 1) * PAGE
+        return whole - self.resident[first] * (start % PAGE) - self.resident[last] * (-end % PAGE)
+
+
+class HostProbe:
+    def __init__(self) -> None:
+        self._status = ProcFile("status")
+        self._pagemap = ProcFile("pagemap")
+        self._clear_refs = ProcFile("clear_refs", os.O_WRONLY)
+        self._mincore = ctypes.CDLL(None, use_errno=True).mincore
+        self._mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
+
+    def figures(self) -> dict[str, int]:
+        """The sizes in /proc/self/status, in bytes: `VmRSS`, `RssFile` and so on."""
+        text = self._status.read(16384).decode(errors="replace")
+        return {name: int(kib) * 1024 for name, kib in re.findall(r"(?m)^(\w+):\s+(\d+) kB$", text)}
+
+    def resident_and_peak(self) -> tuple[int, int]:
+        match = _PEAK_AND_RESIDENT.search(self._status.read(16384))
+        if match is None:
+            raise UnreadableError("this kernel reports no VmHWM")
+        return int(match[2]) * 1024, int(match[1]) * 1024
+
+    def reset_peak(self) -> None:
+        self._clear_refs.write(b"5")
+
+    def anonymous_residency(self, start: int, end: int) -> Residency:
+        """For memory known to be backed by no file."""
+        first = start // PAGE
+        pages = ctypes.create_string_buffer(-(-end // PAGE) - first)
+        if self._mincore(first * PAGE, len(pages) * PAGE, pages):
+            raise UnreadableError(f"mincore failed: {os.strerror(ctypes.get_errno())}")
+        return Residency(first, pages.raw)
+
+    def residency(self, start: int, end: int) -> Residency:
+        quick = self.anonymous_residency(start, end)
+        sample = quick.resident.find(1)
+        if sample < 0:
+            return quick
+        entry = self._page_flags(quick.first_page + sample, 1)
+        if entry.translate(_PRESENT) == b"\1" and entry.translate(_PRESENT_FILE) == b"\0":
+            return quick
+        # For a mapped file mincore describes the page cache, not this process. The page map is
+        # slower, but describes the process.
+        flags = self._page_flags(quick.first_page, len(quick.resident))
+        from_file = Residency(quick.first_page, flags.translate(_PRESENT_FILE))
+        return Residency(quick.first_page, flags.translate(_PRESENT), from_file.count(start, end))
+
+    def _page_flags(self, first: int, count: int) -> bytes:
+        batch = 16384
+        return b"".join(
+            self._pagemap.read(8 * min(batch, count - done), 8 * (first + done))[7::8]
+            for done in range(0, count, batch)
+        )
+
+    def close(self) -> None:
+        for file in (self._status, self._pagemap, self._clear_refs):
+            file.close()

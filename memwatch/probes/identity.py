@@ -1,0 +1,24 @@
+"""Tells one process from every other, including a later one with the same PID."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+
+def pid_space() -> str | None:
+    """Names this boot and PID namespace: PIDs can be compared only within one."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return None
+
+
+def start_ticks(pid: int) -> int | None:
+    """When a process started, in clock ticks since boot. None once it has ended."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    return None if fields[0] in (b"Z", b"X") else int(fields[19])

@@ -1,0 +1,71 @@
+"""The NVIDIA driver's account of one device.
+
+This reads pynvml rather than nvitop's wrapper, which answers a denied process query with an empty
+table and an unsupported memory query with the host's RAM. Both must stay unknown here.
+"""
+
+from __future__ import annotations
+
+import os
+import random
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from memwatch.errors import UnreadableError
+from memwatch.units import MIB
+
+
+class NvmlProbe:
+    def __init__(self, uuid: str) -> None:
+        try:
+            import pynvml  # Optional here: the agent needs only the standard library.
+        except ImportError as error:
+            raise UnreadableError("nvidia-ml-py is not installed in this environment") from error
+        self._nvml = pynvml
+        self._call("nvmlInit")
+        self._handle = self._call("nvmlDeviceGetHandleByUUID", uuid)
+
+    def _call(self, name: str, *args: Any, **options: Any) -> Any:
+        try:
+            return getattr(self._nvml, name)(*args, **options)
+        except self._nvml.NVMLError as error:
+            raise UnreadableError(f"{name}: {error}") from error
+
+    def used_bytes(self) -> int:
+        """All processes together, without what the driver reserves, as nvidia-smi shows it."""
+        return int(self._call("nvmlDeviceGetMemoryInfo", self._handle, version=self._nvml.nvmlMemory_v2).used)
+
+    def processes(self) -> list[tuple[int, int | None]]:
+        """(PID, bytes) as the driver lists them. In a container these may be the host's PIDs."""
+        listed = self._call("nvmlDeviceGetComputeRunningProcesses", self._handle)
+        return [(process.pid, process.usedGpuMemory) for process in listed]
+
+    def process_bytes(self, pid: int) -> int:
+        sizes = [size for listed, size in self.processes() if listed == pid]
+        if not sizes:
+            raise UnreadableError(f"NVML does not list PID {pid}; in a container it may list host PIDs")
+        if len(sizes) > 1:
+            raise UnreadableError(f"NVML lists PID {pid} {len(sizes)} times")
+        if sizes[0] is None:
+            raise UnreadableError("the driver gives no per-process figure")
+        return sizes[0]
+
+    def find_own_pid(self, hold: Callable[[int], AbstractContextManager[int]]) -> int:
+        """The PID under which the driver lists this process, which must already have a context.
+
+        `hold(size)` takes device memory and yields the exact amount. Ours is the entry that grows
+        by that much twice over. Sizes are random, so that ranks starting together differ.
+        """
+        matches: dict[int, int] = {}
+        for blocks in random.SystemRandom().sample(range(11, 64), 5):
+            before = dict(self.processes())
+            with hold(blocks * 2 * MIB) as taken:
+                for pid, size in self.processes():
+                    earlier = before.get(pid)
+                    if taken and size is not None and earlier is not None and size - earlier == taken:
+                        matches[pid] = matches.get(pid, 0) + 1
+            leaders = [pid for pid, count in matches.items() if count >= 2]
+            if len(leaders) == 1:
+                return leaders[0]
+        raise UnreadableError(f"no entry in NVML's process list follows the allocations of PID {os.getpid()}")

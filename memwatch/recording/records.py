@@ -1,0 +1,154 @@
+"""What a recording holds. Times are seconds since the epoch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from memwatch.ledger import HOST, Ledger
+
+Status = Literal["running", "finished", "failed", "killed"]
+
+
+@dataclass(frozen=True)
+class ProcessInfo:
+    pid: int
+    role: str
+    rank: int | None
+    host: str
+    started: float
+    pid_space: str | None = None
+    start_ticks: int | None = None
+    #: None until the process closes its recording.
+    ended: float | None = None
+    failure: str | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        name = {"frontend": "front end", "worker": "worker"}.get(self.role, "process")
+        return name if self.rank is None else f"{name} rank {self.rank}"
+
+
+@dataclass(frozen=True)
+class Sample:
+    time: float
+    ledger: Ledger
+    counters: dict[str, int] = field(default_factory=dict)
+    #: Set on a reading that stands for the peak of this phase.
+    phase: str | None = None
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One run of a phase on one device, or `count` of them merged."""
+
+    time: float
+    name: str
+    device: str
+    seconds: float
+    count: int
+    #: The resident set on the host; PyTorch's allocated bytes on CUDA. None if unreadable.
+    peak_bytes: int | None
+    #: How far above its starting level the phase went.
+    rise_bytes: int | None
+    startup: bool = False
+    #: The caller's description of the run that peaked highest.
+    shape: dict[str, int] = field(default_factory=dict)
+
+    def merge(self, other: Phase) -> Phase:
+        rises = [rise for rise in (self.rise_bytes, other.rise_bytes) if rise is not None]
+        return replace(
+            other if (other.peak_bytes or 0) > (self.peak_bytes or 0) else self,
+            seconds=self.seconds + other.seconds,
+            count=self.count + other.count,
+            rise_bytes=max(rises, default=None),
+        )
+
+
+@dataclass(frozen=True)
+class Event:
+    """`count` events of one kind, with the time and message of the first."""
+
+    time: float
+    kind: str
+    count: int = 1
+    nbytes: int | None = None
+    message: str = ""
+
+    def merge(self, later: Event) -> Event:
+        sizes = [size for size in (self.nbytes, later.nbytes) if size is not None]
+        return replace(self, count=self.count + later.count, nbytes=sum(sizes) if sizes else None)
+
+
+@dataclass(frozen=True)
+class Batch:
+    samples: list[Sample]
+    phases: list[Phase]
+    events: list[Event]
+
+
+@dataclass(frozen=True)
+class Process:
+    """One process's records, each list in order of time."""
+
+    info: ProcessInfo
+    status: Status
+    samples: list[Sample]
+    phases: list[Phase] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+
+    @property
+    def devices(self) -> list[str]:
+        """Accelerators first."""
+        devices = {sample.ledger.device for sample in self.samples}
+        return sorted(devices, key=lambda device: (device == HOST, len(device), device))
+
+    @property
+    def last_time(self) -> float:
+        return self.samples[-1].time if self.samples else self.info.started
+
+    def timeline(self, device: str) -> list[Sample]:
+        return [sample for sample in self.samples if sample.ledger.device == device]
+
+    def last(self, device: str) -> Sample:
+        return next(sample for sample in reversed(self.samples) if sample.ledger.device == device)
+
+    def peak(self, device: str) -> Sample:
+        return max(self.timeline(device), key=height)
+
+    def phase_totals(self, device: str) -> list[Phase]:
+        totals: dict[str, Phase] = {}
+        for phase in self.phases:
+            if phase.device == device:
+                totals[phase.name] = totals[phase.name].merge(phase) if phase.name in totals else phase
+        return list(totals.values())
+
+    def event_totals(self) -> dict[str, Event]:
+        totals: dict[str, Event] = {}
+        for event in self.events:
+            totals[event.kind] = totals[event.kind].merge(event) if event.kind in totals else event
+        return totals
+
+
+def height(sample: Sample) -> tuple[int, int]:
+    """Orders samples, to find the one at a peak."""
+    return sample.ledger.total_bytes or 0, sample.ledger.in_use_bytes
+
+
+@dataclass(frozen=True)
+class Run:
+    #: None for a live reading that is not being recorded.
+    path: Path | None
+    processes: list[Process]
+    #: What the reader should know: a file that could not be read, a neighbouring run that crashed.
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def started(self) -> float:
+        return min(process.info.started for process in self.processes)
+
+    @property
+    def seconds(self) -> float:
+        return max(process.last_time for process in self.processes) - self.started

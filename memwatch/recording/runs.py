@@ -1,0 +1,71 @@
+"""Finds a run and reads all its processes."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from memwatch.errors import MemwatchError
+from memwatch.recording.folders import DEFAULT_ROOT, recordings_in, runs_under
+from memwatch.recording.reader import read_process
+from memwatch.recording.records import Process, Run
+
+_RECENT_SECONDS = 7 * 24 * 3600
+_RECENT_RUNS = 10
+
+
+def open_run(path: Path | None = None) -> Run:
+    """Opens a run's folder, one process's file, or the newest run in a folder of runs."""
+    given, path = path, path or DEFAULT_ROOT
+    if path.is_file():
+        return Run(path, [read_process(path)])
+    if not path.is_dir():
+        hint = "" if given else "; start `memwatch serve` here, or give a run's folder"
+        raise MemwatchError(f"there is no recording at {path}{hint}")
+    inside = sorted(runs_under(path), key=_started, reverse=True)
+    if recordings_in(path):
+        later = [f"A later run is inside this one's folder: memwatch report {inside[0]}"] if inside else []
+        return _read_run(path, later + _crash_notes(inside))
+    if not inside:
+        raise MemwatchError(f"{path} holds no recording")
+    return _read_run(inside[0], _crash_notes(inside[1:]))
+
+
+def _read_run(folder: Path, notes: list[str]) -> Run:
+    processes, problems = [], []
+    for file in recordings_in(folder):
+        try:
+            processes.append(read_process(file))
+        except MemwatchError as error:
+            problems.append(str(error))
+    if not processes:
+        raise MemwatchError("\n".join(problems + notes))
+    processes.sort(key=lambda p: (p.info.rank is None, p.info.rank or 0, p.info.started))
+    return Run(folder, processes, [f"Left out: {problem}" for problem in problems] + notes)
+
+
+def _glance(folder: Path) -> list[Process]:
+    processes = []
+    for file in recordings_in(folder):
+        with suppress(MemwatchError):
+            processes.append(read_process(file, latest_only=True))
+    return processes
+
+
+def _started(folder: Path) -> float:
+    """From the recording, because copying a run changes its files' times."""
+    for file in recordings_in(folder):
+        with suppress(MemwatchError):
+            return read_process(file, latest_only=True).info.started
+    return folder.stat().st_mtime
+
+
+def _crash_notes(newest_first: list[Path]) -> list[str]:
+    """A supervisor restarts a dead server at once, so the newest run is often not the one to read."""
+    for folder in newest_first[:_RECENT_RUNS]:
+        for process in _glance(folder):
+            if process.status in ("killed", "failed") and time.time() - process.last_time < _RECENT_SECONDS:
+                when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(process.last_time))
+                return [f"Another run crashed at {when}: memwatch report {folder}"]
+    return []

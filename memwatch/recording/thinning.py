@@ -1,0 +1,63 @@
+"""Shrinks a recording by merging its older rows, in SQL so that no row passes through Python."""
+
+from __future__ import annotations
+
+import sqlite3
+from typing import NamedTuple
+
+
+class _Rule(NamedTuple):
+    table: str
+    #: Rows are merged within each stretch of time, and only if they agree in these columns.
+    series: str
+    #: The row of each group that stays.
+    keep: str
+    #: Columns in which that row takes over from the whole group.
+    merged: dict[str, str]
+
+
+_RULES = (
+    _Rule("samples", "device", "total_bytes DESC, in_use_bytes DESC", {}),
+    _Rule(
+        "phases", "name, device", "peak_bytes DESC", {"seconds": "SUM", "count": "SUM", "rise_bytes": "MAX"}
+    ),
+    _Rule("events", "kind", "time", {"count": "SUM", "nbytes": "SUM"}),
+)
+# A table with fewer rows is left whole, so that rare events outlast any number of steps.
+_FEW_ROWS = 64
+
+
+def thin(db: sqlite3.Connection) -> None:
+    """Roughly halves the larger tables. The newest quarter of each stays as it is."""
+    counts = {rule.table: db.execute(f"SELECT COUNT(*) FROM {rule.table}").fetchone()[0] for rule in _RULES}
+    for rule in _RULES:
+        if counts[rule.table] > max(_FEW_ROWS, max(counts.values()) // 16):
+            _thin_table(db, rule, counts[rule.table])
+
+
+def _thin_table(db: sqlite3.Connection, rule: _Rule, rows: int) -> None:
+    table = rule.table
+    (first,) = db.execute(f"SELECT MIN(time) FROM {table}").fetchone()
+    (cutoff,) = db.execute(
+        f"SELECT time FROM {table} ORDER BY time LIMIT 1 OFFSET {rows * 3 // 4}"
+    ).fetchone()
+    (series,) = db.execute(f"SELECT COUNT(*) FROM (SELECT DISTINCT {rule.series} FROM {table})").fetchone()
+    stretch = max(cutoff - first, 1e-6) / max(1, rows // 4 // series)
+    columns = [row[1] for row in db.execute(f"PRAGMA table_info({table})")]
+    merged = ", ".join(
+        f"{rule.merged[column]}({column}) OVER merged AS {column}" if column in rule.merged else column
+        for column in columns
+    )
+    db.execute(
+        f"""CREATE TEMP TABLE thinned AS
+        SELECT {", ".join(columns)} FROM (
+            SELECT {merged}, ROW_NUMBER() OVER (merged ORDER BY {rule.keep}) AS place
+            FROM {table} WHERE time < :cutoff
+            WINDOW merged AS (PARTITION BY {rule.series}, CAST((time - :first) / :stretch AS INTEGER))
+        ) WHERE place = 1 UNION ALL SELECT * FROM {table} WHERE time >= :cutoff ORDER BY time""",
+        {"first": first, "cutoff": cutoff, "stretch": stretch},
+    )
+    # Written afresh: deleting rows in place would leave every page half full, and free none.
+    db.execute(f"DELETE FROM {table}")
+    db.execute(f"INSERT INTO {table} SELECT * FROM thinned")
+    db.execute("DROP TABLE thinned")

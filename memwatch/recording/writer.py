@@ -1,0 +1,100 @@
+"""Appends one process's records to its file."""
+
+from __future__ import annotations
+
+import json
+import secrets
+import sqlite3
+from dataclasses import asdict
+from pathlib import Path
+
+from memwatch.recording import schema
+from memwatch.recording.records import Batch, ProcessInfo
+from memwatch.recording.thinning import thin
+from memwatch.units import MIB
+
+DEFAULT_MAX_BYTES = 16 * MIB
+_json = json.JSONEncoder(separators=(",", ":"), default=str).encode
+
+
+class Writer:
+    def __init__(self, folder: Path, info: ProcessInfo, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
+        rank = "" if info.rank is None else f"-{info.rank}"
+        # The random part keeps files apart when PIDs repeat: across hosts, containers and restarts.
+        self.path = folder.absolute() / f"{info.role}{rank}-{info.pid}-{secrets.token_hex(3)}{schema.SUFFIX}"
+        self._max_bytes = max_bytes
+        self._db: sqlite3.Connection | None = None
+        self._info: ProcessInfo | None = None
+
+    def write(self, batch: Batch, info: ProcessInfo) -> bool:
+        """Stores all of a batch, or returns False if a reader holds the file. Raises `OSError`."""
+        try:
+            db = self._db or self._create()
+            with db:
+                db.execute("BEGIN")
+                if info is not self._info:
+                    db.execute("REPLACE INTO process VALUES (1, ?)", (_json(asdict(info)),))
+                _insert(db, batch)
+                if _used_bytes(db) > self._max_bytes * 0.9:
+                    thin(db)
+        except sqlite3.Error as error:
+            if "locked" in str(error):  # Python 3.10 has no error codes.
+                return False
+            raise OSError(f"cannot write {self.path}: {error}") from error
+        self._info = info
+        return True
+
+    def _create(self) -> sqlite3.Connection:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        db = sqlite3.connect(self.path, timeout=2, isolation_level=None, check_same_thread=False)
+        # A rollback journal, not WAL: each commit lands in the one file that people copy, and it works
+        # on network file systems. No fsync: the page cache survives `kill -9`, whereas waiting for a
+        # busy disk would lose the last seconds before one.
+        db.executescript("PRAGMA synchronous = OFF; PRAGMA cache_size = -256;" + schema.CREATE)
+        self._db = db
+        return db
+
+    def close(self) -> None:
+        if self._db is not None:
+            self._db.close()
+
+
+def _insert(db: sqlite3.Connection, batch: Batch) -> None:
+    for sample in batch.samples:
+        ledger = sample.ledger
+        stated = {name: value for name, value in vars(ledger).items() if value not in (None, {})}
+        row = (sample.time, ledger.device, ledger.total_bytes, ledger.in_use_bytes, sample.phase)
+        db.execute(
+            "INSERT INTO samples VALUES (?,?,?,?,?,?,?)", (*row, _json(stated), _json(sample.counters))
+        )
+    db.executemany(
+        "INSERT INTO phases VALUES (?,?,?,?,?,?,?,?,?)",
+        [
+            (
+                p.time,
+                p.name,
+                p.device,
+                p.seconds,
+                p.count,
+                p.peak_bytes,
+                p.rise_bytes,
+                p.startup,
+                _json(p.shape),
+            )
+            for p in batch.phases
+        ],
+    )
+    db.executemany(
+        "INSERT INTO events VALUES (?,?,?,?,?)",
+        [
+            (e.time, e.kind, e.count, e.nbytes, e.message.encode(errors="replace").decode())
+            for e in batch.events
+        ],
+    )
+
+
+def _used_bytes(db: sqlite3.Connection) -> int:
+    pages, free, size = (
+        db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
+    )
+    return int((pages - free) * size)
