@@ -1,0 +1,1 @@
+"""Attention back ends and fused operations, each with a PyTorch reference."""

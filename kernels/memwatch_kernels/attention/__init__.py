@@ -1,0 +1,1 @@
+"""Paged attention. `base` has the contract; each other file is one back end."""

@@ -1,0 +1,45 @@
+"""Paged attention on our CPU kernel: one call a layer, whatever the batch."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from memwatch_kernels.attention.base import AttentionShape, PagedBatch
+from memwatch_kernels.cpu.library import TYPES, VECTOR, AttentionPlan
+
+_MAX_HEAD_SIZE = 256
+
+
+class CpuAttention:
+    def __init__(self, shape: AttentionShape, library: ctypes.CDLL) -> None:
+        if not self.supports(shape):
+            raise ValueError(f"the CPU kernel cannot attend over heads of size {shape.head_size}")
+        self._shape, self._library = shape, library
+        self._threads = torch.get_num_threads()
+
+    @staticmethod
+    def supports(shape: AttentionShape) -> bool:
+        return shape.head_size % VECTOR == 0 and shape.head_size <= _MAX_HEAD_SIZE
+
+    def plan(self, host: PagedBatch, resident: PagedBatch, *, graph: bool = False) -> None:
+        shape = self._shape
+        self._batch = resident  # The plan points into it.
+        self._plan = AttentionPlan(
+            *(tensor.data_ptr() for tensor in resident),
+            len(resident.kv_lengths),
+            resident.page_table.stride(0),
+            *(shape.heads, shape.kv_heads, shape.head_size, shape.reach, shape.scale),
+        )
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor) -> Tensor:
+        if q.dtype is not torch.float32:
+            raise TypeError(f"the CPU kernel computes in float32, not {q.dtype}")
+        out = q.new_empty(q.shape)
+        inputs = (q.data_ptr(), q.stride(0), k.data_ptr(), k.stride(0), v.data_ptr(), v.stride(0))
+        pool = (cache.data_ptr(), cache.stride(0), TYPES[cache.dtype])
+        if self._library.attention(
+            ctypes.addressof(self._plan), *inputs, *pool, out.data_ptr(), self._threads
+        ):
+            raise MemoryError("no memory for attention's task list")
+        return out

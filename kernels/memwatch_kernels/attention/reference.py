@@ -1,0 +1,49 @@
+"""Paged attention in plain PyTorch, for processors and head sizes that our kernels do not cover."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from memwatch_kernels.attention.base import AttentionShape, PagedBatch, store
+from memwatch_kernels.pages import PAGE_TOKENS, pages_for
+
+
+class TorchAttention:
+    """Pads sequences to one length. Decodes and prefills go apart, or one chunk would pad them all."""
+
+    def __init__(self, shape: AttentionShape) -> None:
+        self._shape = shape
+
+    def plan(self, host: PagedBatch, resident: PagedBatch, *, graph: bool = False) -> None:
+        self._batch = resident
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor) -> Tensor:
+        store(self._batch, k, v, cache)
+        out = q.new_empty(q.shape)
+        decoding = self._batch.query_starts.diff() == 1
+        for chosen in (decoding, ~decoding):
+            if chosen.any():
+                self._attend(chosen, q, cache, out)
+        return out
+
+    def _attend(self, chosen: Tensor, q: Tensor, cache: Tensor, out: Tensor) -> None:
+        batch = self._batch
+        starts, counts = batch.query_starts[:-1][chosen, None], batch.query_starts.diff()[chosen, None]
+        lengths = batch.kv_lengths[chosen, None]
+        steps = torch.arange(int(counts.max()), device=q.device)
+        real = steps < counts  # [sequences, queries]
+        steps = steps.minimum(counts - 1)
+        table = batch.page_table[chosen, : pages_for(int(lengths.max()))].long()
+        keys = torch.arange(table.shape[1] * PAGE_TOKENS, device=q.device)
+        age = (lengths - counts + steps)[:, :, None] - keys
+        visible = (age >= 0) & (age < self._shape.reach)  # [sequences, queries, keys]
+        # Unseen slots hold other requests' data, and a zero weight does not cancel a NaN.
+        unseen = ~visible.any(dim=1)[:, :, None, None]
+        k, v = (cache[:, half][table].flatten(1, 2).to(q.dtype).masked_fill_(unseen, 0) for half in (0, 1))
+        attended = F.scaled_dot_product_attention(
+            *(x.transpose(1, 2) for x in (q[starts + steps], k, v)),
+            attn_mask=visible[:, None],
+            scale=self._shape.scale,
+            enable_gqa=True,
+        )
+        out[(starts + steps)[real]] = attended.transpose(1, 2)[real]

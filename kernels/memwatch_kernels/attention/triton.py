@@ -1,0 +1,154 @@
+"""Paged attention in Triton: one kernel for prefill and decode.
+
+A row is one query head of one token, and a program takes a tile of the rows that share a KV head.
+A small decode has too few tiles to fill a GPU, so its keys are split over programs and then merged.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from memwatch_kernels.attention.base import AttentionShape, PagedBatch, store
+from memwatch_kernels.pages import PAGE_TOKENS
+
+_PROGRAMS_TO_FILL_A_GPU = 256
+_MAX_SPLITS = 16
+
+
+# Unspecialised, or a batch whose size happens to divide by 16 would compile anew in mid-service.
+@triton.jit(do_not_specialize=["table_stride", "tokens"])  # type: ignore[untyped-decorator]
+def attend(
+    q: tl.tensor,
+    cache: tl.tensor,
+    out: tl.tensor,  # [SPLITS, tokens, heads, SIZE]
+    log_totals: tl.tensor,  # [SPLITS, tokens, heads]; unused with one split
+    query_starts: tl.tensor,
+    kv_lengths: tl.tensor,
+    page_table: tl.tensor,
+    q_stride: tl.tensor,
+    page_stride: tl.tensor,
+    table_stride: tl.tensor,
+    tokens: tl.tensor,
+    reach: tl.tensor,
+    scale: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    first_row, split = tl.program_id(0) // SPLITS * ROWS, tl.program_id(0) % SPLITS
+    kv_head, sequence = tl.program_id(1), tl.program_id(2)
+    start = tl.load(query_starts + sequence)
+    count = tl.load(query_starts + sequence + 1) - start
+    if first_row >= count * GROUP:
+        return
+    past = tl.load(kv_lengths + sequence) - count
+
+    rows = first_row + tl.arange(0, ROWS)
+    real = rows < count * GROUP
+    step = tl.minimum(rows // GROUP, count - 1)
+    token, head = (start + step).to(tl.int64), kv_head * GROUP + rows % GROUP
+    dims = tl.arange(0, PADDED_SIZE)
+    in_head = (dims < SIZE)[None, :]
+    queries = tl.load(q + token[:, None] * q_stride + head[:, None] * SIZE + dims[None, :], in_head, 0.0)
+
+    low = tl.maximum(past + first_row // GROUP + 1 - reach, 0)
+    high = past + tl.minimum((first_row + ROWS - 1) // GROUP + 1, count)
+    share = tl.cdiv(tl.cdiv(high - low, KEYS), SPLITS) * KEYS
+    low += split * share
+    high = tl.minimum(high, low + share)
+
+    top = tl.full([ROWS], -1e30, tl.float32)  # Finite, so that a wholly masked block gives no NaN.
+    total = tl.zeros([ROWS], tl.float32)
+    sums = tl.zeros([ROWS, PADDED_SIZE], tl.float32)
+    for block in range(low, high, KEYS):
+        keys = block + tl.arange(0, KEYS)
+        live = keys < high
+        page = tl.load(page_table + sequence * table_stride + keys // PAGE, live, 0).to(tl.int64)
+        at = cache + (page * page_stride + (keys % PAGE * KV_HEADS + kv_head) * SIZE)[:, None] + dims[None, :]
+        k = tl.load(at, live[:, None] & in_head, 0.0).to(queries.dtype)
+        v = tl.load(at + PAGE * KV_HEADS * SIZE, live[:, None] & in_head, 0.0).to(queries.dtype)
+        age = (past + step)[:, None] - keys[None, :]
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.where((age >= 0) & (age < reach) & live[None, :], scores, float("-inf"))
+        best = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = tl.exp(scores - best[:, None]), tl.exp(top - best)
+        total = total * decay + tl.sum(weights, 1)
+        sums = sums * decay[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+        top = best
+
+    total = tl.maximum(total, 1e-30)  # A split may have had no keys.
+    row = (split * tokens + token) * (KV_HEADS * GROUP) + head
+    tl.store(out + row[:, None] * SIZE + dims[None, :], sums / total[:, None], real[:, None] & in_head)
+    if SPLITS > 1:
+        tl.store(log_totals + row, top + tl.log(total), real)
+
+
+@triton.jit(do_not_specialize=["rows"])  # type: ignore[untyped-decorator]
+def merge(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    row, dims = tl.program_id(0), tl.arange(0, PADDED_SIZE)
+    splits = tl.arange(0, SPLITS) * rows + row
+    logs = tl.load(log_totals + splits)
+    weights = tl.exp(logs - tl.max(logs, 0))
+    values = tl.load(parts + splits[:, None] * SIZE + dims[None, :], (dims < SIZE)[None, :], 0.0)
+    tl.store(out + row * SIZE + dims, tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0), dims < SIZE)
+
+
+def constants(shape: AttentionShape, dtype: torch.dtype, decode: bool, splits: int) -> dict[str, int]:
+    """`attend`'s compile-time arguments. Tiles shrink for wide heads, to fit in shared memory."""
+    group, padded = shape.heads // shape.kv_heads, max(16, triton.next_power_of_2(shape.head_size))
+    tile = 64 if padded * dtype.itemsize <= 256 else 32 if padded * dtype.itemsize <= 512 else 16
+    return {
+        "KV_HEADS": shape.kv_heads,
+        "GROUP": group,
+        "SIZE": shape.head_size,
+        "PADDED_SIZE": padded,
+        "PAGE": PAGE_TOKENS,
+        "ROWS": 16 if decode else tile,
+        "KEYS": tile,
+        "SPLITS": splits,
+    }
+
+
+class TritonAttention:
+    def __init__(self, shape: AttentionShape) -> None:
+        self._shape = shape
+
+    def plan(self, host: PagedBatch, resident: PagedBatch, *, graph: bool = False) -> None:
+        self._batch = resident
+        self._longest = int(host.query_starts.diff().max())
+        # Decided by the batch's size alone, which is all that a captured graph keeps fixed.
+        idle = _PROGRAMS_TO_FILL_A_GPU // (len(host.kv_lengths) * self._shape.kv_heads)
+        self._splits = min(_MAX_SPLITS, triton.next_power_of_2(max(1, idle))) if self._longest == 1 else 1
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor) -> Tensor:
+        batch, shape, splits = self._batch, self._shape, self._splits
+        store(batch, k, v, cache)
+        out = q.new_empty(q.shape)
+        parts = out if splits == 1 else q.new_empty((splits, *q.shape), dtype=torch.float32)
+        log_totals = q.new_empty((splits, *q.shape[:2]), dtype=torch.float32)
+        fixed = constants(shape, q.dtype, self._longest == 1, splits)
+        tiles = triton.cdiv(self._longest * fixed["GROUP"], fixed["ROWS"])
+        attend[tiles * splits, shape.kv_heads, len(batch.kv_lengths)](
+            *(q, cache, parts, log_totals, batch.query_starts, batch.kv_lengths, batch.page_table),
+            *(q.stride(0), cache.stride(0), batch.page_table.stride(0), len(q), shape.reach, shape.scale),
+            **fixed,
+            num_stages=2,
+        )
+        if splits > 1:
+            rows = len(q) * shape.heads
+            merge[(rows,)](parts, log_totals, out, rows, shape.head_size, fixed["PADDED_SIZE"], splits)
+        return out

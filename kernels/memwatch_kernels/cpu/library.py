@@ -1,0 +1,44 @@
+"""Loads the compiled kernels that suit this processor."""
+
+import ctypes
+from ctypes import c_float, c_int, c_int64, c_void_p
+from pathlib import Path
+
+import torch
+
+#: The kernels' codes for the storage types that they read.
+TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+#: A row's length must be a multiple of this: one AVX-512 vector.
+VECTOR = 16
+
+_C_TYPES = {"p": c_void_p, "i": c_int, "l": c_int64, "f": c_float}
+_SIGNATURES = {
+    "linear": "ppipipllli",
+    "rms_norm": "pppipllfi",
+    "silu_mul": "pplli",
+    "rope": "plppllli",
+    "attention": "pplplplplipi",
+}
+
+
+class AttentionPlan(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("query_starts", "kv_lengths", "page_table", "pages", "offsets")),
+        *((name, c_int64) for name in ("sequences", "table_width", "heads", "kv_heads", "size", "window")),
+        ("scale", c_float),
+    )
+
+
+def best_library() -> Path | None:
+    """None on a processor without AVX2, or where memwatch was installed without a C compiler."""
+    # PyTorch has asked both the processor and the operating system, and honours ATEN_CPU_CAPABILITY.
+    path = Path(__file__).with_name(f"lib{torch.backends.cpu.get_cpu_capability().lower()}.so")
+    return path if path.exists() else None
+
+
+def load(path: Path) -> ctypes.CDLL:
+    """torch is imported first, so the kernels share its OpenMP threads instead of starting their own."""
+    library = ctypes.CDLL(str(path))
+    for name, signature in _SIGNATURES.items():
+        getattr(library, name).argtypes = [_C_TYPES[code] for code in signature]
+    return library

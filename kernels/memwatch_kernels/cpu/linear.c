@@ -1,0 +1,128 @@
+/* y = x @ w.T + bias: float32 x and y, 16-bit w in PyTorch's plain row-major layout.
+
+   Few rows of x are bound by memory, and take dot products straight from w. Many rows are bound by
+   arithmetic: x is transposed into panels, and each weight is broadcast against a panel's column.
+   Either way it is x that gets rearranged, so the weights need no packed copy. */
+#include <omp.h>
+#include <stdlib.h>
+
+#include "simd.h"
+
+#define PANEL (2 * LANES)          /* Rows of x in a panel. */
+#define TILE (LANES == 16 ? 12 : 6) /* Rows of w against it: 2 * TILE sums fill the registers. */
+#define DOT_W 3
+#define DOT_X 4
+#define TILES_A_TASK 8
+#define BLOCK_BYTES (1 << 20) /* Panels that are swept for each tile, so they should stay in cache. */
+
+typedef struct {
+    const float *x;
+    const uint16_t *w;
+    float *y;
+    i64 n, k;
+} Problem;
+
+/* `ws` rows of w from row n, against `xs` rows of x from row m. */
+INLINE void dot(Problem p, i64 m, i64 n, const int xs, const int ws, const int type) {
+    vec acc[DOT_W][DOT_X] = {0};
+    const uint16_t *w = p.w + n * p.k;
+    const float *x = p.x + m * p.k;
+    const char *ahead = (const char *)(w + 2 * DOT_W * p.k);
+    for (i64 k = 0; k < p.k; k += LANES, ahead += DOT_W * LANES * 2) {
+        UNROLL for (int b = 0; b < DOT_W * LANES * 2; b += 64) __builtin_prefetch(ahead + b);
+        vec weights[DOT_W];
+        UNROLL for (int j = 0; j < ws; j++) weights[j] = load(w, j * p.k + k, type);
+        UNROLL for (int i = 0; i < xs; i++) {
+            vec row = AT(x + i * p.k + k);
+            UNROLL for (int j = 0; j < ws; j++) acc[j][i] += weights[j] * row;
+        }
+    }
+    UNROLL for (int i = 0; i < xs; i++)
+        UNROLL for (int j = 0; j < ws; j++) p.y[(m + i) * p.n + n + j] = sum(acc[j][i]);
+}
+
+INLINE void dot_rows(Problem p, i64 m, i64 m_end, i64 n, const int ws, const int type) {
+    for (; m + DOT_X <= m_end; m += DOT_X) dot(p, m, n, DOT_X, ws, type);
+    if (m_end - m == 3) dot(p, m, n, 3, ws, type);
+    if (m_end - m == 2) dot(p, m, n, 2, ws, type);
+    if (m_end - m == 1) dot(p, m, n, 1, ws, type);
+}
+
+/* One panel [k][PANEL] against a widened tile [k / LANES][TILE][LANES]. */
+static void sweep(Problem p, const float *panel, const float *tile, const char *next, i64 m, i64 xs, i64 n, i64 ws) {
+    vec acc[TILE][2] = {0};
+    for (i64 k = 0; k < p.k; k += LANES, tile += TILE * LANES, next += TILE * LANES * 2) {
+        UNROLL for (int b = 0; b < TILE * LANES * 2; b += 64) __builtin_prefetch(next + b, 0, 2);
+        _Pragma("GCC unroll 2") for (int lane = 0; lane < LANES; lane++, panel += PANEL) {
+            vec low = AT(panel), high = AT(panel + LANES);
+            UNROLL for (int j = 0; j < TILE; j++) {
+                vec weight = splat(tile[j * LANES + lane]);
+                acc[j][0] += weight * low;
+                acc[j][1] += weight * high;
+            }
+        }
+    }
+    float sums[TILE][PANEL];
+    UNROLL for (int j = 0; j < TILE; j++) AT(sums[j]) = acc[j][0], AT(sums[j] + LANES) = acc[j][1];
+    for (i64 i = 0; i < xs; i++) {
+        float *y = p.y + (m + i) * p.n + n;
+        if (ws == TILE) UNROLL for (int j = 0; j < TILE; j++) y[j] = sums[j][i];
+        else for (i64 j = 0; j < ws; j++) y[j] = sums[j][i];
+    }
+}
+
+/* Rows [m, m_dot) of x come from panels, and [m_dot, m_end) from dot products. */
+INLINE void tile_of(Problem p, const float *panels, float *tile, i64 m, i64 m_dot, i64 m_end, i64 n, const int type) {
+    i64 ws = MIN(TILE, p.n - n);
+    if (m < m_dot) {
+        for (i64 j = 0; j < TILE; j++) {
+            const uint16_t *row = p.w + (n + MIN(j, ws - 1)) * p.k;
+            for (i64 k = 0; k < p.k; k += LANES) AT(tile + k * TILE + j * LANES) = load(row, k, type);
+        }
+        const char *next = (const char *)(p.w + (n + TILE) * p.k);
+        for (i64 i = m; i < m_dot; i += PANEL)
+            sweep(p, panels + (i - m) * p.k, tile, next, i, MIN(PANEL, m_dot - i), n, ws);
+    }
+    i64 j = 0;
+    for (; j + DOT_W <= ws; j += DOT_W) dot_rows(p, m_dot, m_end, n + j, DOT_W, type);
+    for (; j < ws; j++) dot_rows(p, m_dot, m_end, n + j, 1, type);
+}
+
+static void transpose(const float *x, i64 rows, i64 k, i64 from, i64 to, float *panel) {
+    for (i64 i = 0; i < PANEL; i++)
+        for (i64 c = from; c < to; c++) panel[c * PANEL + i] = i < rows ? x[i * k + c] : 0;
+}
+
+/* k must be a multiple of 16. Returns 1 if there is no memory for the panels. */
+EXPORT int linear(const float *x, const uint16_t *w, int type, const void *bias, int bias_type, float *y,
+                  i64 m, i64 n, i64 k, int threads) {
+    Problem p = {x, w, y, n, k};
+    i64 tail = m % PANEL, m_dot = tail <= PANEL * 3 / 4 ? m - tail : m;
+    i64 block = MAX(4, BLOCK_BYTES / (4 * k * PANEL)) * PANEL;
+    i64 panel_floats = MIN(block, (m_dot + PANEL - 1) / PANEL * PANEL) * k;
+    float *scratch = m_dot ? malloc(4 * (panel_floats + threads * TILE * k) + 64) : NULL;
+    if (m_dot && !scratch) return 1;
+    float *panels = (float *)(((uintptr_t)scratch + 63) & ~(uintptr_t)63);
+
+#pragma omp parallel num_threads(threads)
+    for (i64 first = 0; first < m; first += block) {
+        float *tile = panels + panel_floats + omp_get_thread_num() * TILE * k;
+        i64 end = MIN(m, first + block), dot_from = MIN(end, MAX(first, m_dot));
+        if (first < dot_from) {
+#pragma omp for collapse(2)
+            for (i64 i = first; i < dot_from; i += PANEL)
+                for (i64 c = 0; c < k; c += 16)
+                    transpose(x + i * k, dot_from - i, k, c, c + 16, panels + (i - first) * k);
+        }
+        /* Guided: long runs of rows for the prefetcher first, then short ones to even the threads out. */
+#pragma omp for schedule(guided, TILES_A_TASK)
+        for (i64 j = 0; j < n; j += TILE) {
+            if (type == BF16) tile_of(p, panels, tile, first, dot_from, end, j, BF16);
+            else tile_of(p, panels, tile, first, dot_from, end, j, F16);
+            for (i64 c = j; bias && c < MIN(n, j + TILE); c++)
+                for (i64 i = first; i < end; i++) y[i * n + c] += load_one(bias, c, bias_type);
+        }
+    }
+    free(scratch);
+    return 0;
+}

@@ -1,0 +1,66 @@
+"""`Ops` on our CPU kernels. Whatever they do not cover goes to the reference."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from memwatch_kernels.cpu.library import TYPES, VECTOR
+from memwatch_kernels.ops import TorchOps
+
+
+class CpuOps:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+        self._reference = TorchOps()
+        self._threads = torch.get_num_threads()
+
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        (rows, size), (features, weight_size) = x.shape, weight.shape
+        kind = TYPES[weight.dtype]
+        fits = size == weight_size and weight.is_contiguous() and _plain(x, size)
+        if (
+            not kind
+            or not fits
+            or (out is not None and (out.shape != (rows, features) or not _plain(out, 0)))
+        ):
+            return self._reference.linear(x, weight, bias, out)
+        y = x.new_empty(rows, features) if out is None else out
+        bias_at, bias_kind = (None, 0) if bias is None else (bias.data_ptr(), TYPES[bias.dtype])
+        arguments = (x.data_ptr(), weight.data_ptr(), kind, bias_at, bias_kind, y.data_ptr(), rows, features)
+        if self._library.linear(*arguments, size, self._threads):
+            raise MemoryError(f"no memory to rearrange {rows} rows of {size}")
+        return y
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
+        size = weight.numel()
+        if not _plain(x, size) or (add is not None and not _plain(add, size)):
+            return self._reference.rms_norm(x, weight, eps, add)
+        y = torch.empty_like(x)
+        add_at = None if add is None else add.data_ptr()
+        arguments = (x.data_ptr(), add_at, weight.data_ptr(), TYPES[weight.dtype], y.data_ptr())
+        self._library.rms_norm(*arguments, x.numel() // size, size, eps, self._threads)
+        return y
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        rows, both = gate_up.shape
+        if not _plain(gate_up, both // 2):
+            return self._reference.silu_mul(gate_up)
+        y = gate_up.new_empty(rows, both // 2)
+        self._library.silu_mul(gate_up.data_ptr(), y.data_ptr(), rows, both // 2, self._threads)
+        return y
+
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
+        tokens, heads, size = x.shape
+        stride, head_stride, step = x.stride()
+        if size % (2 * VECTOR) or (head_stride, step, x.dtype) != (size, 1, torch.float32):
+            self._reference.rope(x, cos, sin)
+            return
+        arguments = (x.data_ptr(), stride, cos.data_ptr(), sin.data_ptr())
+        self._library.rope(*arguments, tokens, heads, size // 2, self._threads)
+
+
+def _plain(x: Tensor, row_length: int) -> bool:
+    return x.dtype is torch.float32 and not row_length % VECTOR and x.is_contiguous()

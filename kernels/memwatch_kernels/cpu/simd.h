@@ -1,0 +1,91 @@
+/* Everything that differs between AVX2 and AVX-512. The kernels are compiled once for each. */
+#pragma once
+#include <immintrin.h>
+#include <stdint.h>
+#include <string.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+typedef int64_t i64;
+enum { F32, BF16, F16 }; /* As in library.py. */
+
+#ifdef __AVX512F__
+#define LANES 16
+#else
+#define LANES 8
+#endif
+
+/* Aligned to one element only, so that a vector can be read from any row. */
+typedef float vec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+typedef int32_t ivec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+
+#ifdef __AVX512F__
+INLINE vec splat(float x) { return _mm512_set1_ps(x); }
+INLINE vec vmax(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE float sum(vec v) { return _mm512_reduce_add_ps(v); }
+INLINE ivec widen(const void *p) { return (ivec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)); }
+INLINE vec from_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+#else
+INLINE vec splat(float x) { return _mm256_set1_ps(x); }
+INLINE vec vmax(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE float sum(vec v) {
+    __m128 x = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+    x += _mm_movehl_ps(x, x);
+    return _mm_cvtss_f32(x + _mm_movehdup_ps(x));
+}
+INLINE ivec widen(const void *p) { return (ivec)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
+INLINE vec from_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+#endif
+
+#define AT(p) (*(vec *)(p))
+
+INLINE i64 item_bytes(int type) { return type == F32 ? 4 : 2; }
+
+/* LANES elements from `index` on, as float32. */
+INLINE vec load(const void *base, i64 index, int type) {
+    if (type == F32) return AT((const float *)base + index);
+    const uint16_t *p = (const uint16_t *)base + index;
+    return type == F16 ? from_f16(p) : (vec)(widen(p) << 16);
+}
+
+INLINE float load_one(const void *base, i64 index, int type) {
+    if (type == F32) return ((const float *)base)[index];
+    uint16_t half = ((const uint16_t *)base)[index];
+    if (type == F16) return _cvtsh_ss(half);
+    uint32_t bits = (uint32_t)half << 16;
+    float x;
+    memcpy(&x, &bits, 4);
+    return x;
+}
+
+/* Rounds to nearest, ties to even. */
+INLINE uint16_t narrow(float x, int type) {
+    if (type == F16) return _cvtss_sh(x, 0);
+    uint32_t bits;
+    memcpy(&bits, &x, 4);
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+
+/* e^x for x <= 0, to about one unit in the last place. Exactly 0 below -80, -inf included: smaller
+   results would make subnormal products, which are slow. */
+INLINE vec exp_nonpositive(vec x) {
+    ivec tiny = x < splat(-80);
+    x = choose(tiny, splat(0), x);
+    vec shifted = x * 1.44269504f + 12582912.f; /* Adding 1.5 * 2^23 rounds to an integer. */
+    vec n = shifted - 12582912.f;
+    vec r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 in two parts, the first exact. */
+    vec p = r * (1.f / 5040) + 1.f / 720;
+    p = p * r + 1.f / 120;
+    p = p * r + 1.f / 24;
+    p = p * r + 1.f / 6;
+    p = p * r + 0.5f;
+    p = p * r + 1.f;
+    p = p * r + 1.f;
+    return choose(tiny, splat(0), p * (vec)(((ivec)shifted + 127) << 23));
+}
