@@ -1,0 +1,1 @@
+"""Decoders over shared layers, and the loading of their weights."""

@@ -1,0 +1,65 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub. Never fetches code or pickles."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
+
+from memwatch.errors import MemwatchError
+from memwatch_models.families import check_supported, read_json
+
+INDEX = "model.safetensors.index.json"
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", INDEX),
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+    *("chat_template.*", "additional_chat_templates/*.jinja"),
+]
+
+
+def locate(model: str, *, weights: bool = True) -> Path:
+    """The model's folder. An unsupported model is refused before its weights are downloaded."""
+    folder = Path(model).expanduser()
+    local = folder.is_dir()
+    if not local:
+        folder = _download(model, _SMALL_FILES)
+    if not (folder / "config.json").exists():
+        raise MemwatchError(f"{model} has no config.json, so it is not a transformers checkpoint")
+    check_supported(read_json(folder / "config.json"))
+    if weights and not local:
+        names = _shard_names(folder) or ["model.safetensors"]
+        if not all((folder / name).exists() for name in names):
+            folder = _download(model, [*_SMALL_FILES, *names])
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """What transformers would load, so that a second copy (`consolidated.safetensors`) is passed over."""
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    files = [folder / name for name in _shard_names(folder)] or sorted(folder.glob("[!.]*.safetensors"))
+    if not files:
+        raise MemwatchError(f"{folder} has no .safetensors weights; other formats are not loaded")
+    return files
+
+
+def _shard_names(folder: Path) -> list[str]:
+    if not (folder / INDEX).exists():
+        return []
+    return sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+
+
+def _download(model: str, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*.py"))
+    except HFValidationError as error:
+        raise MemwatchError(f"{model} is neither a folder nor a hub name of the form owner/model") from error
+    except GatedRepoError as error:
+        raise MemwatchError(f"{model} is gated: accept its terms on the hub, and set HF_TOKEN") from error
+    except HfHubHTTPError as error:
+        status = error.response.status_code
+        raise MemwatchError(
+            f"{model} is not a folder, and the hub does not offer it (HTTP {status})"
+        ) from error
+    except Exception as error:  # The hub client passes on its HTTP library's errors too.
+        reason = str(error).partition("\n")[0]
+        raise MemwatchError(f"{model} is not a folder, and could not be fetched: {reason}") from error
