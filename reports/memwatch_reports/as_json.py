@@ -1,0 +1,49 @@
+"""The JSON that `/memory` and `report --format json` share."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from memwatch.findings import analyse
+from memwatch.recording.records import Process, Run, Sample
+
+FORMAT = 1
+
+
+def summary(run: Run, now: float | None = None) -> dict[str, Any]:
+    """The last ledgers. With `now` they are a live reading, and say how old they are; else, their peak."""
+    return {
+        "format": FORMAT,
+        "run": run.path and str(run.path),
+        "ledgers": [_ledger(process, device, now) for process in run.processes for device in process.devices],
+        "findings": [asdict(finding) for finding in analyse(run)],
+        "processes": [_process(process) for process in run.processes],
+        "notes": run.notes,
+    }
+
+
+def render(run: Run) -> str:
+    return json.dumps(summary(run), indent=2) + "\n"
+
+
+def _ledger(process: Process, device: str, now: float | None) -> dict[str, Any]:
+    info, last = process.info, process.last(device)
+    ledger = {"pid": info.pid, "role": info.role, "rank": info.rank, "host": info.host, **_reading(last)}
+    if now is not None:
+        return ledger | {"age_seconds": round(max(0, now - last.time), 3)}
+    peak = process.peak(device)
+    phases = [asdict(phase) for phase in process.phase_totals(device)]
+    return ledger | {"at_peak": _reading(peak) | {"phase": peak.phase}, "phases": phases}
+
+
+def _reading(sample: Sample) -> dict[str, Any]:
+    return {"time": sample.time, **sample.ledger.to_json()}
+
+
+def _process(process: Process) -> dict[str, Any]:
+    shown = ("pid", "role", "rank", "host", "started", "ended", "failure", "facts")
+    return {name: getattr(process.info, name) for name in shown} | {
+        "status": process.status,
+        "counters": process.samples[-1].counters if process.samples else {},
+        "events": [asdict(event) for event in process.event_totals().values()],
+    }

@@ -1,0 +1,88 @@
+"""The report as one HTML file that works offline."""
+
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+from memwatch.findings import analyse
+from memwatch.ledger import HOST, UNATTRIBUTED
+from memwatch.recording.records import Event, Process, Run, Sample
+from memwatch.units import format_bytes, format_seconds
+from memwatch_reports import tables
+from memwatch_reports.owners import colour, in_order
+from memwatch_reports.timeline import highest_in_each
+
+_MAX_POINTS = 1500
+_MAX_EVENT_MARKS = 150
+
+
+@dataclass(frozen=True)
+class _Card:
+    process: Process
+    device: str
+    peak: Sample
+    last: Sample
+
+    @property
+    def total_name(self) -> str:
+        return "resident set" if self.device == HOST else "driver's total"
+
+
+def render(run: Run) -> str:
+    cards = [_Card(p, device, p.peak(device), p.last(device)) for p in run.processes for device in p.devices]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.filters.update(bytes=format_bytes, seconds=format_seconds, colour=colour)
+    return templates.get_template("report.html").render(
+        run=run,
+        cards=cards,
+        findings=analyse(run),
+        tables=tables,
+        facts=tables.facts(run),
+        charts={
+            "seconds": run.seconds,
+            "started": run.started,
+            "cards": [_chart(run, card) for card in cards],
+        },
+        plotly=(files("plotly") / "package_data/plotly.min.js").read_text(encoding="utf-8"),
+    )
+
+
+def _chart(run: Run, card: _Card) -> dict[str, Any]:
+    samples = card.process.timeline(card.device)
+    if len(samples) > _MAX_POINTS:
+        highest = filter(None, highest_in_each(samples[1:-1], samples[0].time, samples[-1].time, _MAX_POINTS))
+        samples = [samples[0], *highest, samples[-1]]
+    ledgers = [sample.ledger for sample in samples]
+    series: dict[str, list[int | None]] = {
+        owner: [None if owner in x.unknown else x.owners.get(owner, 0) for x in ledgers]
+        for owner in in_order(owner for x in ledgers for owner in x.owners)
+    }
+    series[UNATTRIBUTED] = [x.unattributed_bytes for x in ledgers]
+    return {
+        "time": [round(sample.time - run.started, 3) for sample in samples],
+        "phase": [sample.phase for sample in samples],
+        "owners": [{"name": name, "colour": colour(name), "bytes": sizes} for name, sizes in series.items()],
+        "total": [x.total_bytes for x in ledgers],
+        "totalName": card.total_name,
+        "budget": card.last.ledger.budget_bytes,
+        "events": [
+            {
+                "time": round(event.time - run.started, 3),
+                "kind": event.kind,
+                "text": tables.describe_event(event),
+            }
+            for event in _event_marks(run, card.process)
+        ],
+    }
+
+
+def _event_marks(run: Run, process: Process) -> list[Event]:
+    marks: dict[tuple[str, int], Event] = {}
+    for event in process.events:
+        key = event.kind, int((event.time - run.started) / max(run.seconds, 1e-9) * _MAX_EVENT_MARKS)
+        marks[key] = marks[key].merge(event) if key in marks else event
+    return list(marks.values())

@@ -1,0 +1,107 @@
+"""The rows that the terminal and the page both show."""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from memwatch.ledger import UNATTRIBUTED, Ledger
+from memwatch.recording.records import Event, Phase, Process, Run
+from memwatch.units import format_bytes, format_seconds
+from memwatch_reports.owners import in_order
+
+_FIGURES = ("total_bytes", "peak_bytes", "unattributed_bytes")
+
+
+class Row(NamedTuple):
+    label: str
+    #: "owner", "part" (of the row above), or "total".
+    kind: str
+    #: One for each ledger: its size as text, and its share of that ledger's total if it has one.
+    cells: list[tuple[str, float | None]]
+
+
+def ledger_rows(ledgers: Sequence[Ledger]) -> list[Row]:
+    def row(label: str, kind: str, sizes: Sequence[int | None], absent: Sequence[bool] = ()) -> Row:
+        cells = [
+            ("-", None)
+            if gone
+            else (format_bytes(size), size / x.total_bytes if size and x.total_bytes else None)
+            for size, x, gone in zip(sizes, ledgers, absent or [False] * len(ledgers), strict=True)
+        ]
+        return Row(label, kind, cells)
+
+    names = [name for x in ledgers for name in (*x.owners, *x.unknown) if name not in _FIGURES]
+    rows = [
+        row(
+            name,
+            "owner",
+            [x.owners.get(name) for x in ledgers],
+            [name not in x.owners | x.unknown for x in ledgers],
+        )
+        for name in in_order(names)
+    ]
+    rows.append(row(UNATTRIBUTED, "owner", [x.unattributed_bytes for x in ledgers]))
+    if not all(unsplit := [x.unattributed_inside_bytes is None for x in ledgers]):
+        rows.append(row("in PyTorch", "part", [x.unattributed_inside_bytes for x in ledgers], unsplit))
+        rows.append(row("outside it", "part", [x.unattributed_outside_bytes for x in ledgers], unsplit))
+    totals = [(("~" if x.estimated else "") + format_bytes(x.total_bytes), None) for x in ledgers]
+    rows.append(Row("total", "total", list(totals)))
+    if any(x.budget_bytes for x in ledgers):
+        rows.append(
+            Row(
+                "budget",
+                "total",
+                [(format_bytes(x.budget_bytes) if x.budget_bytes else "-", None) for x in ledgers],
+            )
+        )
+    return rows
+
+
+def caveats(ledgers: Sequence[Ledger]) -> list[str]:
+    """Why each unknown or estimated figure is so."""
+    lines = [
+        f"{name.removesuffix('_bytes')} is {state}: {reason}"
+        for ledger in ledgers
+        for state, reasons in (("unknown", ledger.unknown), ("an estimate", ledger.estimated))
+        for name, reason in reasons.items()
+        if name not in _FIGURES[1:]
+    ]
+    return list(dict.fromkeys(lines))
+
+
+PHASE_COLUMNS = ("phase", "count", "time", "peak", "rise", "at its peak")
+
+
+def phase_row(phase: Phase) -> tuple[str, ...]:
+    shape = (
+        "start-up" if phase.startup else ", ".join(f"{name} {value:,}" for name, value in phase.shape.items())
+    )
+    sizes = (format_bytes(phase.peak_bytes), format_bytes(phase.rise_bytes))
+    return phase.name, f"{phase.count:,}", format_seconds(phase.seconds), *sizes, shape
+
+
+def describe_event(event: Event) -> str:
+    details = [format_bytes(event.nbytes)] if event.nbytes is not None else []
+    details += [event.message] if event.message else []
+    return f"{event.kind} ×{event.count:,}" + (f" ({'; '.join(details)})" if details else "")
+
+
+def last_label(process: Process) -> str:
+    return {"running": "now", "killed": "last seen"}.get(process.status, "at end")
+
+
+def facts(run: Run) -> dict[str, object]:
+    """What the processes said of themselves. The first to give a fact has the say."""
+    return {
+        name: value
+        for p in reversed(run.processes)
+        for name, value in p.info.facts.items()
+        if value is not None
+    }
+
+
+def headline(run: Run) -> str:
+    started = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(run.started))
+    requests = sum(p.samples[-1].counters.get("requests", 0) for p in run.processes if p.samples)
+    served = [f"{requests:,} request{'s' * (requests != 1)}"] if requests else []
+    return " · ".join([f"started {started}", format_seconds(run.seconds), *served])

@@ -1,0 +1,115 @@
+"""The report as text."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from memwatch.findings import analyse
+from memwatch.ledger import Ledger
+from memwatch.recording.records import Process, Run
+from memwatch.units import format_bytes, format_seconds
+from memwatch_reports import tables
+from memwatch_reports.owners import colour
+from memwatch_reports.timeline import highest_in_each
+
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+_CHART_ROWS, _CHART_COLUMNS = 4, 62
+_STATUS_STYLES = {"running": "green", "finished": "dim", "failed": "bold red", "killed": "bold red"}
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Text from a recording or a user: neither markup nor terminal escapes take effect."""
+    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", str(text)), style)
+
+
+def render(run: Run) -> RenderableType:
+    model = tables.facts(run).get("model")
+    parts: list[RenderableType] = [plain(f"{model} · {run.path}" if model else run.path, "bold")]
+    parts += [plain(tables.headline(run), "dim"), *(plain(note, "yellow") for note in run.notes), ""]
+    findings = analyse(run)
+    parts.append(Text("Findings" if findings else "No findings.", "bold"))
+    for finding in findings:
+        parts.append(
+            Padding(
+                plain(f"{finding.kind}: ", "bold red") + plain(finding.message, "not bold default"), (0, 2)
+            )
+        )
+        parts.append(Padding(plain(finding.remedy, "dim"), (0, 4)))
+    for process in run.processes:
+        for device in process.devices:
+            parts += _section(run, process, device)
+    return Group(*parts)
+
+
+def ledger_table(columns: Mapping[str, Ledger]) -> RenderableType:
+    table = _table()
+    table.add_column("owner")
+    for title in columns:
+        table.add_column(plain(title), justify="right")
+        table.add_column(justify="right", style="dim")
+    for row in tables.ledger_rows(list(columns.values())):
+        style = {"total": "bold", "part": "dim"}.get(row.kind, "")
+        mark = (
+            Text("■ ", colour(row.label))
+            if row.kind == "owner"
+            else Text("    " if row.kind == "part" else "  ")
+        )
+        cells = [
+            text for size, share in row.cells for text in (size, "" if share is None else f"{share:.1%}")
+        ]
+        table.add_row(Text.assemble(mark, plain(row.label)), *cells, style=style)
+    return Group(table, *(plain(line, "yellow") for line in tables.caveats(list(columns.values()))))
+
+
+def _table() -> Table:
+    return Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim", collapse_padding=True
+    )
+
+
+def _section(run: Run, process: Process, device: str) -> Iterator[RenderableType]:
+    info, peak, last = process.info, process.peak(device), process.last(device)
+    title = plain(f"{info.name} · {device} · pid {info.pid} on {info.host} · ", "bold")
+    yield from ("", Text.assemble(title, (process.status, _STATUS_STYLES[process.status])))
+    yield from _chart(run, process, device)
+    when = f"at peak ({format_seconds(peak.time - run.started)})"
+    yield from ("", ledger_table({when: peak.ledger, tables.last_label(process): last.ledger}))
+    if phases := process.phase_totals(device):
+        table = _table()
+        for index, name in enumerate(tables.PHASE_COLUMNS):
+            table.add_column(name, justify="right" if 0 < index < 5 else "left")
+        for phase in phases:
+            table.add_row(*map(plain, tables.phase_row(phase)))
+        yield from ("", table)
+    if process.events and device == process.devices[0]:
+        yield from (
+            "",
+            plain("events: " + ", ".join(map(tables.describe_event, process.event_totals().values()))),
+        )
+
+
+def _chart(run: Run, process: Process, device: str) -> Iterator[Text]:
+    """The total over the whole run. A column between two samples repeats the earlier one."""
+    timeline = process.timeline(device)
+    stretches = highest_in_each(timeline, run.started, run.started + run.seconds, _CHART_COLUMNS)
+    while stretches[-1] is None:
+        stretches.pop()
+    levels: list[int | None] = []
+    for sample in stretches:
+        levels.append(sample.ledger.total_bytes if sample else levels[-1] if levels else 0)
+    top = max(level or 0 for level in levels)
+    if not top:
+        return
+    for row in reversed(range(_CHART_ROWS)):
+        eighths = (None if x is None else round(x / top * _CHART_ROWS * 8) - row * 8 for x in levels)
+        line = "".join(
+            ("?" if row == 0 else " ") if x is None else _BLOCKS[min(8, max(0, x))] for x in eighths
+        )
+        label = format_bytes(top) if row == _CHART_ROWS - 1 else "0" if row == 0 else ""
+        yield Text.assemble((f"{label:>11} ┤", "dim"), (line.rstrip(), colour("weights")))
+    yield Text(f"{'':>13}0{format_seconds(run.seconds):>{_CHART_COLUMNS - 1}}", "dim")
