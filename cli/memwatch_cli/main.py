@@ -1,0 +1,26 @@
+"""The entry point."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from memwatch_cli.report import report
+from memwatch_cli.serve import serve
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(serve)
+app.command()(report)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"memwatch {version('memwatch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """A language model server that accounts for every byte of its memory."""

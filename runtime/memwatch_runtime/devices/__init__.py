@@ -1,0 +1,19 @@
+"""One small interface with two implementations. Nothing above it asks which it has."""
+
+import torch
+
+from memwatch import Recorder
+from memwatch.errors import MemwatchError
+from memwatch_runtime.devices.base import Device
+from memwatch_runtime.devices.cpu import CpuDevice
+from memwatch_runtime.devices.cuda import CudaDevice
+from memwatch_runtime.settings import EngineSettings
+
+
+def open_device(settings: EngineSettings, recorder: Recorder) -> Device:
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        return CpuDevice()
+    if not torch.cuda.is_available():
+        reason = "sees no GPU" if torch.version.cuda else "is a CPU build"
+        raise MemwatchError(f"--device cuda: torch {torch.__version__} {reason}")
+    return CudaDevice(settings.base_gpu_id, recorder)

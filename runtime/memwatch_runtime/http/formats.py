@@ -1,0 +1,82 @@
+"""OpenAI's two shapes of reply."""
+
+from typing import Any, Protocol
+
+from memwatch_runtime.text.stream import Delta
+from memwatch_runtime.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+
+class Format(Protocol):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def opening(self) -> Json | None:
+        """What a stream sends for a choice before its first token."""
+
+    def content(self, text: str, streamed: bool) -> Json: ...
+
+    def logprobs(self, delta: Delta) -> Json: ...
+
+
+class CompletionFormat:
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def opening(self) -> Json | None:
+        return None
+
+    def content(self, text: str, streamed: bool) -> Json:
+        return {"text": text}
+
+    def logprobs(self, delta: Delta) -> Json:
+        tokens = [placed.token for placed in delta.tokens]
+        return {
+            "tokens": [_spell(self._tokenizer.token_bytes(token.token_id)) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [
+                {
+                    _spell(self._tokenizer.token_bytes(token_id)): logprob
+                    for token_id, logprob in (*token.alternatives, (token.token_id, token.logprob))
+                }
+                for token in tokens
+            ],
+            "text_offset": [placed.start for placed in delta.tokens],
+        }
+
+
+class ChatFormat:
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def opening(self) -> Json | None:
+        return {"delta": {"role": "assistant", "content": ""}}
+
+    def content(self, text: str, streamed: bool) -> Json:
+        return (
+            {"delta": {"content": text}} if streamed else {"message": {"role": "assistant", "content": text}}
+        )
+
+    def logprobs(self, delta: Delta) -> Json:
+        return {
+            "content": [
+                self._entry(placed.token.token_id, placed.token.logprob)
+                | {"top_logprobs": [self._entry(*alternative) for alternative in placed.token.alternatives]}
+                for placed in delta.tokens
+            ]
+        }
+
+    def _entry(self, token_id: int, logprob: float | None) -> Json:
+        raw = self._tokenizer.token_bytes(token_id)
+        return {"token": _spell(raw), "logprob": logprob, "bytes": list(raw)}
+
+
+def _spell(raw: bytes) -> str:
+    """Escapes part of a character, so that two such tokens stay different."""
+    return raw.decode(errors="backslashreplace")

@@ -1,0 +1,155 @@
+"""OpenAI's request bodies: what is implemented, what is harmless, and what must be refused."""
+
+import re
+import secrets
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from memwatch_runtime.errors import ApiError
+from memwatch_runtime.messages import Sampling
+
+MAX_CHOICES = 128
+
+_Count = Annotated[int, Meta(ge=1, lt=2**31)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Alternatives = Annotated[int, Meta(ge=0, le=20)]
+_Stop = Annotated[str, Meta(max_length=1024)]
+
+#: Fields that cannot change the answer.
+_HARMLESS = {
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"),
+    *("prompt_cache_key", "prompt_cache_retention", "prediction"),
+}
+#: Options that we do not implement, with the values at which they do nothing.
+_INERT: dict[str, tuple[object, ...]] = {
+    "echo": (False,),
+    "suffix": ("",),
+    "best_of": (1,),
+    "min_tokens": (0,),
+    "skip_special_tokens": (True,),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    **dict.fromkeys(("tools", "functions", "tool_calls", "annotations"), ([],)),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+}
+
+
+class StreamOptions(Struct):
+    include_usage: bool = False
+
+
+class Options(Struct, kw_only=True):
+    model: str | None = None
+    max_tokens: _Count | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=32)] = []
+    stop_token_ids: Annotated[list[Annotated[int, Meta(ge=0, lt=2**31)]], Meta(max_length=256)] = []
+    ignore_eos: bool = False
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
+    top_p: _Share = 1.0
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
+    min_p: _Share = 0.0
+    frequency_penalty: _Penalty = 0.0
+    presence_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)] = {}
+
+    @property
+    def stops(self) -> list[str]:
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+
+    def sampling(self, choice: int, max_tokens: int, logprobs: int | None, eos: frozenset[int]) -> Sampling:
+        return Sampling(
+            max_tokens=max_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=max(0, self.top_k),
+            min_p=self.min_p,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=self.logit_bias,
+            # Choices are far apart, so that choice 1 of seed 7 is not choice 0 of seed 8.
+            seed=secrets.randbits(63) if self.seed is None else (self.seed + (choice << 48)) % 2**64,
+            logprobs=logprobs,
+            stop_token_ids=frozenset(self.stop_token_ids) | (frozenset() if self.ignore_eos else eos),
+        )
+
+
+class CompletionRequest(Options, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    logprobs: _Alternatives | None = None
+
+    def prompts(self) -> list[str | list[int]]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        if len(ids := [item for item in self.prompt if isinstance(item, int)]) == len(self.prompt):
+            return [ids]
+        if ids:
+            raise ApiError(400, "prompt mixes token ids with texts or lists", "prompt")
+        return [item for item in self.prompt if not isinstance(item, int)]
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part]
+    name: str | None = None
+
+    def for_template(self) -> dict[str, str]:
+        parts = [Part("text", self.content)] if isinstance(self.content, str) else self.content
+        for part in parts:
+            if part.type != "text" or part.text is None:
+                raise ApiError(
+                    400, f"content of type {part.type[:40]!r} is not supported: only text", "messages"
+                )
+        role = "system" if self.role == "developer" else self.role
+        content = "\n".join(part.text or "" for part in parts)
+        return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
+
+
+class ChatRequest(Options, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
+    max_completion_tokens: _Count | None = None
+    logprobs: bool = False
+    top_logprobs: _Alternatives = 0
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+Body = TypeVar("Body", bound=Options)
+
+
+def parse(body: bytes, kind: type[Body]) -> Body:
+    try:
+        fields = msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise ApiError(400, "the body must be a JSON object")
+    fields = _implemented(fields, kind)
+    if isinstance(messages := fields.get("messages"), list):
+        fields["messages"] = [_implemented(m, Message) if isinstance(m, dict) else m for m in messages]
+    try:
+        return msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        named = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
+        raise ApiError(400, str(error), named[1] if named else None) from error
+
+
+def _implemented(fields: dict[str, Any], kind: type[Struct]) -> dict[str, Any]:
+    """Drops what has no effect. An option that we do not know might change the answer, so it is refused."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    for name in sorted(given.keys() - kind.__struct_fields__ - _HARMLESS):
+        if given[name] not in _INERT.get(name, ()):
+            raise ApiError(400, f"{name[:80]} is not supported", name[:80], "unsupported_parameter")
+    return given

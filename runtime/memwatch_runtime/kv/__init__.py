@@ -1,0 +1,1 @@
+"""Who holds each KV page. Integers only: the tensors are in `worker.runner`."""

@@ -1,0 +1,99 @@
+"""The pages of one layer group. Each is free, cached, or held by named requests."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from memwatch_kernels.pages import NULL_PAGE
+
+FREE, ACTIVE, CACHED = range(3)
+#: The ledger's name for each state.
+OWNERS = ("kv/free", "kv/active", "kv/cached")
+
+
+class PageError(RuntimeError):
+    """The pages no longer add up. Always a fault in the server, and never safe to continue from."""
+
+
+class PageAllocator:
+    def __init__(self, capacity: int, on_evict: Callable[[int], None]) -> None:
+        self.capacity = capacity
+        #: By page number, for the ledger. Row 0 is the null page.
+        self.states = bytearray(capacity + 1)
+        self.evictions = 0
+        self._on_evict = on_evict
+        # A stack, so that pages already touched are used again before new ones become resident.
+        self._free = list(range(capacity, NULL_PAGE, -1))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._holders: dict[int, set[int]] = {}
+        self._published: set[int] = set()
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    def take(self, request: int) -> int:
+        """An empty page, evicting the least recently used cached one if none is free."""
+        if self._free:
+            page = self._free.pop()
+        elif self._cached:
+            page, _ = self._cached.popitem(last=False)
+            self._published.remove(page)
+            self.evictions += 1
+            self._on_evict(page)
+        else:
+            raise PageError(f"request {request} was granted a page, but all {self.capacity} are held")
+        self._holders[page] = {request}
+        self.states[page] = ACTIVE
+        return page
+
+    def publish(self, page: int) -> None:
+        """The prefix cache knows this page: once released it is cached, not free."""
+        self._published.add(page)
+
+    def share(self, page: int, request: int) -> None:
+        if page not in self._published or request in self._holders.get(page, ()):
+            raise PageError(f"request {request} cannot share page {page}: {self._describe(page)}")
+        self._cached.pop(page, None)
+        self._holders.setdefault(page, set()).add(request)
+        self.states[page] = ACTIVE
+
+    def release(self, page: int, request: int) -> None:
+        holders = self._holders.get(page, set())
+        if request not in holders:
+            raise PageError(f"double free of page {page} by request {request}: {self._describe(page)}")
+        holders.remove(request)
+        if holders:
+            return
+        del self._holders[page]
+        if page in self._published:
+            self._cached[page] = None
+            self.states[page] = CACHED
+        else:
+            self._free.append(page)
+            self.states[page] = FREE
+
+    def check_count(self) -> None:
+        """Constant time, for every step."""
+        free, cached, held = len(self._free), len(self._cached), len(self._holders)
+        if free + cached + held != self.capacity:
+            raise PageError(f"{free} free + {cached} cached + {held} held pages is not {self.capacity}")
+
+    def audit(self, holders: dict[int, set[int]], published: set[int]) -> None:
+        """Compares every page with what the requests' tables and the prefix cache say."""
+        self.check_count()
+        for page in holders.keys() | self._holders.keys():
+            if holders.get(page) != self._holders.get(page):
+                users = sorted(holders.get(page, ()))
+                raise PageError(
+                    f"page {page} is in the tables of requests {users}, but {self._describe(page)}"
+                )
+        if published != self._published or self._cached.keys() != published - holders.keys():
+            raise PageError("the prefix cache and the allocator disagree on which pages are cached")
+        for state, pages in ((FREE, self._free), (CACHED, self._cached), (ACTIVE, self._holders)):
+            if len(set(pages)) != len(pages) or any(self.states[page] != state for page in pages):
+                raise PageError(f"a page counted as {OWNERS[state]} is listed twice, or is in another state")
+
+    def _describe(self, page: int) -> str:
+        if page in self._holders:
+            return f"it is held by requests {sorted(self._holders[page])}"
+        return "it is cached" if page in self._cached else "it is free"

@@ -1,0 +1,74 @@
+"""Decode steps as captured graphs: one for each of a few batch sizes, all over the same buffers."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from memwatch_kernels.attention.base import PagedBatch
+from memwatch_runtime.devices.base import Device
+from memwatch_runtime.messages import Piece, StepPlan
+from memwatch_runtime.worker.batches import Inputs, filler, host_inputs
+from memwatch_runtime.worker.runner import Runner
+
+# Few, because FlashInfer needs 8 MiB for each. A larger batch runs without a graph.
+_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
+
+
+class DecodeGraphs:
+    def __init__(self, runner: Runner, device: Device, max_pages: int) -> None:
+        """`max_pages` is the longest page table that a request can have."""
+        self._runner = runner
+        largest = min(len(runner.logits), _SIZES[-1])
+        self.sizes = [*(size for size in _SIZES if size < largest), largest]
+
+        def buffer(dtype: torch.dtype, *shape: int) -> Tensor:
+            return device.allocate("graphs", shape, dtype)
+
+        longs, ints = partial(buffer, torch.int64, largest), partial(buffer, torch.int32)
+        self._buffers = Inputs(
+            longs(),
+            longs(),
+            [
+                PagedBatch(ints(largest + 1), ints(largest), ints(largest, max_pages), longs(), longs())
+                for _ in runner.backends
+            ],
+        )
+        # Largest first: the graphs share a pool, and the smaller ones then fit in blocks that it has.
+        self._replays: dict[int, Callable[[], None]] = {}
+        for size in reversed(self.sizes):
+            self._replays[size] = device.capture(partial(self._step, self._load([], size)))
+
+    def covers(self, plan: StepPlan) -> bool:
+        return plan.is_decode and len(plan.pieces) <= self.sizes[-1]
+
+    def run(self, plan: StepPlan) -> Tensor:
+        size = self.sizes[bisect_left(self.sizes, len(plan.pieces))]
+        self._load(plan.pieces, size)
+        self._replays[size]()
+        return self._runner.logits[: len(plan.pieces)]
+
+    def _step(self, inputs: Inputs) -> None:
+        self._runner.forward(inputs)
+
+    def _load(self, pieces: list[Piece], size: int) -> Inputs:
+        """Fills the buffers' first `size` rows, padding the batch, and plans attention over them."""
+        host = host_inputs(pieces + [filler(len(self._buffers.batches))] * (size - len(pieces)))
+        resident = Inputs(
+            _fill(self._buffers.tokens, host.tokens),
+            _fill(self._buffers.positions, host.positions),
+            [
+                PagedBatch(*map(_fill, *pair))
+                for pair in zip(self._buffers.batches, host.batches, strict=True)
+            ],
+        )
+        self._runner.prepare(host, resident, graph=True)
+        return resident
+
+
+def _fill(buffer: Tensor, values: Tensor) -> Tensor:
+    """Returns the rows that were written, at the buffer's full width. Stale columns are never read."""
+    buffer[tuple(map(slice, values.shape))].copy_(values, non_blocking=True)
+    return buffer[: len(values)]
