@@ -10,4 +10,5 @@ from memwatch.agent.recorder import Recorder, record
 from memwatch.errors import MemwatchError
 from memwatch.ledger import Ledger
 
+__version__ = "0.1.0"
 __all__ = ["Ledger", "MemwatchError", "Recorder", "record"]

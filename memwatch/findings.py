@@ -69,17 +69,16 @@ def _crash(process: Process) -> Iterator[Finding]:
     if process.status not in ("killed", "failed"):
         return
     after = format_seconds(process.last_time - process.info.started)
-    last = process.last(process.devices[0]).ledger if process.samples else None
-    holding = f", holding {format_bytes(last.total_bytes)} on {last.device}" if last else ""
+    device = process.devices[0] if process.samples else None
+    size = process.last(device).ledger.total_bytes if device else None
+    holding = "" if size is None else f", holding {format_bytes(size)} on {device}"
     if process.status == "failed":
         what = f"failed after {after}{holding}: {process.info.failure}"
         remedy = "The program's own log has the details."
     else:
         what = f"ended after {after} without closing its recording{holding}"
         remedy = "It was killed, or it crashed. If the kernel killed it for memory, `dmesg` says so."
-    yield _finding(
-        "crash", process, what, remedy, last and last.device, size=last.total_bytes if last else None
-    )
+    yield _finding("crash", process, what, remedy, device, size=size)
 
 
 def _kv(process: Process) -> Iterator[Finding]:

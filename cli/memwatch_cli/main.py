@@ -1,10 +1,10 @@
 """The entry point."""
 
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from memwatch import __version__
 from memwatch_cli.report import report
 from memwatch_cli.serve import serve
 
@@ -15,7 +15,7 @@ app.command()(report)
 
 def _show_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"memwatch {version('memwatch')}")
+        typer.echo(f"memwatch {__version__}")
         raise typer.Exit
 
 

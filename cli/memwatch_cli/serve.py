@@ -1,5 +1,6 @@
 """`memwatch serve`."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +19,7 @@ from memwatch_runtime.settings import (
 )
 
 _DEFAULTS = ServerSettings()
+_KEY_VARIABLE = "MEMWATCH_API_KEY"
 
 
 def _http(text: str, *names: str, **options: Any) -> Any:
@@ -43,7 +45,7 @@ def serve(
     model_path: Annotated[str | None, typer.Option(help="The same, as SGLang spells it.")] = None,
     host: Annotated[str, _http("The address to listen on.")] = _DEFAULTS.host,
     port: Annotated[int, _http("0 picks a free one.", min=0, max=65535, metavar="N")] = _DEFAULTS.port,
-    api_key: Annotated[str | None, _http("Guards all but /health.", envvar="MEMWATCH_API_KEY")] = None,
+    api_key: Annotated[str | None, _http("Guards all but /health.", envvar=_KEY_VARIABLE)] = None,
     served_model_name: Annotated[str | None, _http("The model's name in the API.")] = None,
     chat_template: Annotated[Path | None, _http("A Jinja file.", exists=True, dir_okay=False)] = None,
     max_queued_requests: Annotated[
@@ -73,7 +75,7 @@ def serve(
         raise typer.BadParameter("give the model once, as an argument or as --model-path")
     # An unset shell variable must not open the server to all, or serve another model.
     for name, value in (
-        ("--api-key", api_key),
+        ("--api-key", os.environ.get(_KEY_VARIABLE) if api_key is None else api_key),
         ("--host", host),
         ("--model-path", model_path),
         ("MODEL", model),

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from memwatch.agent.phases import Measurement
 from memwatch.recording.records import Batch, Event, Phase, Sample
 
 # Thinning keeps a row for each name, so the size cap needs a cap on names too.
 _MAX_NAMES = 256
 _MAX_TEXT = 300
-_MAX_PENDING_PHASES = 4096
+_MAX_PENDING = 4096
 
 
 class Journal:
     def __init__(self) -> None:
         self._samples: list[Sample] = []
+        self._measurements: list[Measurement] = []
         self._phases: list[Phase] = []
-        self._overflow: dict[tuple[str, str], Phase] = {}
         self._events: dict[str, Event] = {}
         self._names: set[str] = set()
         #: One event of each kind, summed over the life of the process.
@@ -31,12 +32,11 @@ class Journal:
     def add_sample(self, sample: Sample) -> None:
         self._samples.append(sample)
 
-    def add_phase(self, phase: Phase) -> None:
-        if len(self._phases) < _MAX_PENDING_PHASES:
-            self._phases.append(phase)
-        else:
-            earlier = self._overflow.get(key := (phase.name, phase.device))
-            self._overflow[key] = earlier.merge(phase) if earlier else phase
+    def add_measurement(self, measurement: Measurement) -> None:
+        """Turned into records later, many at a time, which is far cheaper than after each step."""
+        self._measurements.append(measurement)
+        if len(self._measurements) >= _MAX_PENDING:
+            self._convert()
 
     def add_event(self, event: Event) -> None:
         """Events of one kind between two writes become one record."""
@@ -45,15 +45,26 @@ class Journal:
             events[event.kind] = events[event.kind].merge(event) if event.kind in events else event
 
     def drain(self) -> Batch:
-        batch = Batch(self._samples, [*self._phases, *self._overflow.values()], list(self._events.values()))
-        self._samples, self._phases, self._overflow, self._events = [], [], {}, {}
+        self._convert()
+        batch = Batch(self._samples, self._phases, list(self._events.values()))
+        self._samples, self._phases, self._events = [], [], {}
         return batch
 
     def restore(self, batch: Batch) -> None:
         """Takes back a batch that could not be written yet."""
-        self._samples = [*batch.samples, *self._samples][-_MAX_PENDING_PHASES:]
-        for phase in batch.phases:
-            self.add_phase(phase)
+        self._samples = [*batch.samples, *self._samples][-_MAX_PENDING:]
+        self._phases = [*batch.phases, *self._phases]
         for event in batch.events:
             later = self._events.get(event.kind)
             self._events[event.kind] = event.merge(later) if later else event
+
+    def _convert(self) -> None:
+        for measurement in self._measurements:
+            self._phases += measurement.records(self.bounded_name(measurement.name))
+        self._measurements = []
+        if len(self._phases) >= _MAX_PENDING:
+            merged: dict[tuple[str, str], Phase] = {}
+            for phase in self._phases:
+                key = phase.name, phase.device
+                merged[key] = merged[key].merge(phase) if key in merged else phase
+            self._phases = list(merged.values())

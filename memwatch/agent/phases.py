@@ -1,26 +1,49 @@
-"""Measures the peak of each phase, and gives its temporaries to the phase's owner."""
+"""Measures the peak of each phase, and gives its temporaries to the phase's owner.
+
+`begin` and `end` run around every step of a model, with caches that the step has just emptied, so
+each line here costs several times what it would in a loop. Keep them short.
+"""
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from memwatch.agent.books import Books
 from memwatch.errors import UnreadableError
 from memwatch.ledger import ALLOCATOR_FREE, Ledger
+from memwatch.recording.records import Phase
 
 # A whole ledger is read at the end of a phase only when its peak beats the last such reading by
 # this factor, so that a run takes few of them however many steps it has.
-_NEW_HIGH = 1.01
+_NEW_HIGH = 1.02
+# Asking glibc what is in use walks its free lists. Phases that follow one another this closely...
+_BACK_TO_BACK_SECONDS = 0.002
+# ...share one answer for this long.
+_SHARED_SECONDS = 0.1
 
 
-@dataclass(eq=False)
-class OpenPhase:
+@dataclass(eq=False, slots=True)
+class Measurement:
+    """One run of a phase."""
+
+    name: str
     owner: str | None
-    #: By device. A device whose peak cannot be read is absent.
-    start_bytes: dict[str, int] = field(default_factory=dict)
-    peak_bytes: dict[str, int] = field(default_factory=dict)
+    shape: dict[str, int]
+    startup: bool
+    time: float = 0.0
+    seconds: float = 0.0
+    #: By device: the gauge's level at the start, and its peak. None where it cannot be read.
+    levels: dict[str, list[int] | None] = field(default_factory=dict)
     start_in_use_bytes: dict[str, int] = field(default_factory=dict)
+
+    def records(self, name: str) -> list[Phase]:
+        rows = []
+        for device, levels in self.levels.items():
+            peak, rise = (levels[1], levels[1] - levels[0]) if levels else (None, None)
+            rows.append(Phase(self.time, name, device, self.seconds, 1, peak, rise, self.startup, self.shape))
+        return rows
 
 
 class Phases:
@@ -28,37 +51,45 @@ class Phases:
 
     def __init__(self, books: Books) -> None:
         self._books = books
-        self._open: list[OpenPhase] = []
-        self._highs: dict[str, int] = {}
+        self._open: list[Measurement] = []
+        self._highs: dict[str, float] = {}
+        self._in_use: dict[str, int] = {}
+        self._in_use_at = self._ended_at = float("-inf")
 
-    def begin(self, owner: str | None) -> OpenPhase:
-        phase = OpenPhase(owner)
-        for device, (level, peak) in self._fold().items():
-            meter = self._books.meters[device]
-            try:
-                if peak > level:
-                    meter.reset_peak()
-                phase.start_bytes[device] = phase.peak_bytes[device] = level
-                if owner is not None:
-                    phase.start_in_use_bytes[device] = meter.in_use_bytes()
-            except UnreadableError:
-                continue
+    def begin(self, phase: Measurement) -> None:
+        gauges = self._fold()
+        for device, meter in self._books.meters.items():
+            phase.levels[device] = None
+            if device in gauges:
+                level, peak = gauges[device]
+                try:
+                    if peak > level:
+                        meter.reset_peak()
+                except UnreadableError:
+                    continue
+                phase.levels[device] = [level, level]
+        if phase.owner is not None:
+            phase.start_in_use_bytes = self._recent_in_use()
         self._open.append(phase)
-        return phase
+        phase.time, phase.seconds = time.time(), -time.monotonic()
 
-    def end(self, phase: OpenPhase) -> list[Ledger]:
+    def end(self, phase: Measurement) -> list[Ledger]:
         """Returns the ledger at the phase's peak, for each device on which it set a new high."""
-        levels = self._fold()
-        given_back = {}
-        for device, peak in phase.peak_bytes.items():
-            if device in levels and peak > self._highs.get(device, 0) * _NEW_HIGH:
-                self._highs[device] = peak
-                given_back[device] = peak - levels[device][0]
+        self._ended_at = time.monotonic()
+        phase.seconds += self._ended_at
         try:
+            given_back = {}
+            for device, (level, _) in self._fold().items():
+                levels = phase.levels.get(device)
+                if levels and levels[1] > self._highs.get(device, 0):
+                    self._highs[device] = levels[1] * _NEW_HIGH
+                    given_back[device] = levels[1] - level
+            if not given_back:
+                return []
             return [
-                self._at_peak(ledger, phase.owner, given_back[ledger.device])
-                for ledger in (self.read() if given_back else ())
-                if ledger.device in given_back
+                self._at_peak(x, phase.owner, given_back[x.device])
+                for x in self.read()
+                if x.device in given_back
             ]
         finally:
             self._open.remove(phase)
@@ -71,20 +102,31 @@ class Phases:
         return ledgers
 
     def _fold(self) -> dict[str, tuple[int, int]]:
-        levels = {}
+        gauges = {}
         for device, meter in self._books.meters.items():
             try:
-                levels[device] = _, peak = meter.gauge()
+                gauges[device] = _, peak = meter.gauge()
             except UnreadableError:
                 continue
             if meter.gauge_is_total:
                 self._books.note_peak(device, peak)
             for phase in self._open:
-                if peak > phase.peak_bytes.get(device, peak):
-                    phase.peak_bytes[device] = peak
-        return levels
+                if (levels := phase.levels.get(device)) and peak > levels[1]:
+                    levels[1] = peak
+        return gauges
 
-    def _with_temporaries(self, ledger: Ledger, phase: OpenPhase) -> Ledger:
+    def _recent_in_use(self) -> dict[str, int]:
+        now = time.monotonic()
+        if now - self._ended_at > _BACK_TO_BACK_SECONDS or now - self._in_use_at > _SHARED_SECONDS:
+            self._in_use, self._in_use_at = {}, now
+            for device, meter in self._books.meters.items():
+                try:
+                    self._in_use[device] = meter.in_use_bytes()
+                except UnreadableError:
+                    continue
+        return self._in_use
+
+    def _with_temporaries(self, ledger: Ledger, phase: Measurement) -> Ledger:
         if phase.owner is None or ledger.device not in phase.start_in_use_bytes:
             return ledger
         growth = self._books.meters[ledger.device].in_use_bytes() - phase.start_in_use_bytes[ledger.device]

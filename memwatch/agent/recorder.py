@@ -10,7 +10,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,15 @@ from typing import Any
 from memwatch.agent.books import Books
 from memwatch.agent.channel import Channel
 from memwatch.agent.journal import Journal
-from memwatch.agent.phases import OpenPhase, Phases
+from memwatch.agent.phases import Measurement, Phases
 from memwatch.ledger import Ledger
 from memwatch.probes import identity
 from memwatch.recording.folders import new_run_folder
-from memwatch.recording.records import Event, Phase, ProcessInfo, Sample
+from memwatch.recording.records import Event, ProcessInfo, Sample
 from memwatch.recording.writer import DEFAULT_MAX_BYTES, Writer
 
-SAMPLE_SECONDS = 0.5
+#: Often enough that `kill -9` loses under a second.
+SAMPLE_SECONDS = 0.7
 _log = logging.getLogger("memwatch")
 
 
@@ -112,18 +113,18 @@ class Recorder:
         with self._lock:
             self._books.claims.declare(owner)
             before = self._books.unowned()
-        with self._measured(name, None, {}, startup=True):
+        with self._measured(Measurement(name, None, {}, startup=True)):
             yield
             with self._lock:
                 self._books.charge(owner, before)
         self._sample()
 
-    def phase(self, name: str, owner: str | None = None, **shape: int) -> Any:
+    def phase(self, name: str, owner: str | None = None, **shape: int) -> AbstractContextManager[None]:
         """A context manager that records a step's duration and peak, with integers describing it.
 
         Temporaries count under `owner` while the step runs. What outlives the step does not.
         """
-        return self._measured(name, owner, shape, startup=False)
+        return self._measured(Measurement(name, owner, shape, startup=False))
 
     def event(self, kind: str, message: str = "", *, nbytes: int | None = None) -> None:
         """Marks the timeline. The text is stored, so keep users' data out of it."""
@@ -188,44 +189,29 @@ class Recorder:
         return os.getpid() == self._info.pid
 
     @contextmanager
-    def _measured(self, name: str, owner: str | None, shape: dict[str, int], startup: bool) -> Iterator[None]:
+    def _measured(self, phase: Measurement) -> Iterator[None]:
         if not self._recording or not self._is_ours():
             yield
             return
         cpu_ns = time.thread_time_ns()
-        shape = {key: int(value) for key, value in shape.items()}
         with self._lock:
-            if owner is not None:
-                self._books.claims.declare(owner)
-            phase = self._phases.begin(owner)
-        started, began = time.time(), time.perf_counter()
+            if phase.owner is not None:
+                self._books.claims.declare(phase.owner)
+            self._phases.begin(phase)
         cpu_ns = time.thread_time_ns() - cpu_ns
         try:
             yield
         finally:
-            seconds = time.perf_counter() - began
             cpu_ns -= time.thread_time_ns()
             with self._lock:
-                self._end(phase, self._journal.bounded_name(name), started, seconds, shape, startup)
-                if not startup:
-                    self._counters["phase_ns"] += int(seconds * 1e9)
+                for ledger in self._phases.end(phase):
+                    self._journal.add_sample(
+                        Sample(time.time(), ledger, dict(self._counters), phase.name[:80])
+                    )
+                self._journal.add_measurement(phase)
+                if not phase.startup:
+                    self._counters["phase_ns"] += int(phase.seconds * 1e9)
                 self._counters["recorder_cpu_ns"] += cpu_ns + time.thread_time_ns()
-
-    def _end(
-        self,
-        phase: OpenPhase,
-        name: str,
-        started: float,
-        seconds: float,
-        shape: dict[str, int],
-        startup: bool,
-    ) -> None:
-        for ledger in self._phases.end(phase):
-            self._journal.add_sample(Sample(time.time(), ledger, dict(self._counters), name))
-        for device in self._books.meters:
-            peak = phase.peak_bytes.get(device)
-            rise = None if peak is None else peak - phase.start_bytes[device]
-            self._journal.add_phase(Phase(started, name, device, seconds, 1, peak, rise, startup, shape))
 
     def _sample_until_closed(self) -> None:
         cpu_ns = 0

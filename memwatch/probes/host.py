@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from memwatch.errors import UnreadableError
 
 PAGE = mmap.PAGESIZE
+_FIGURES = re.compile(rb"\n(VmRSS|RssFile):\s+(\d+)")
 _PEAK_AND_RESIDENT = re.compile(rb"VmHWM:\s+(\d+) kB\nVmRSS:\s+(\d+)")
 # The top byte of a pagemap entry: bit 7 is "present", bit 5 "file-backed or shared".
 _PRESENT = bytes(byte >> 7 for byte in range(256))
@@ -74,9 +75,8 @@ class HostProbe:
         self._mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
 
     def figures(self) -> dict[str, int]:
-        """The sizes in /proc/self/status, in bytes: `VmRSS`, `RssFile` and so on."""
-        text = self._status.read(16384).decode(errors="replace")
-        return {name: int(kib) * 1024 for name, kib in re.findall(r"(?m)^(\w+):\s+(\d+) kB$", text)}
+        """`VmRSS` and `RssFile` in bytes, where this kernel reports them."""
+        return {name.decode(): int(kib) * 1024 for name, kib in _FIGURES.findall(self._status.read(16384))}
 
     def resident_and_peak(self) -> tuple[int, int]:
         match = _PEAK_AND_RESIDENT.search(self._status.read(16384))

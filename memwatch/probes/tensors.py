@@ -6,6 +6,8 @@ import gc
 import sys
 from typing import Any, NamedTuple
 
+from memwatch.ledger import HOST
+
 
 class Extent(NamedTuple):
     """The addresses of a whole storage: a view pins all of it."""
@@ -31,8 +33,9 @@ def extent(tensor: Any) -> Extent | None:
         return None
     if not start:
         return None
-    device = str(tensor.device)
-    return Extent(device, start, start + storage.nbytes(), device == "cpu" and storage.is_shared())
+    if tensor.is_cpu:
+        return Extent(HOST, start, start + storage.nbytes(), storage.is_shared())
+    return Extent(str(tensor.device), start, start + storage.nbytes(), False)
 
 
 def live_tensors() -> list[Any]:

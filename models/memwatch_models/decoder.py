@@ -31,7 +31,6 @@ class Block:
 class Decoder:
     def __init__(self, ops: Ops, load: Loader, config: ModelConfig, compute_dtype: torch.dtype) -> None:
         self._ops, self._dtype = ops, compute_dtype
-        self.rotary = Rotary(config.rope, config.head_size, load.allocate)
         self.embedding = load.tensor(_EMBEDDING, config.vocab_size, config.hidden_size)
         self.blocks = [Block(ops, load, config, layer) for layer in range(len(config.windows))]
         self.norm = RmsNorm(ops, load, "model.norm", config.hidden_size, config.norm_eps)
@@ -39,6 +38,7 @@ class Decoder:
         tied = config.tied_embeddings and not load.source.differs(_HEAD, _EMBEDDING)
         self.head = self.embedding if tied else load.tensor(_HEAD, config.vocab_size, config.hidden_size)
         load.source.check_all_used()
+        self.rotary = Rotary(config.rope, config.head_size, load.allocate)
 
     def __call__(
         self, tokens: Tensor, positions: Tensor, attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]

@@ -133,8 +133,8 @@ def _windows(config: Any) -> tuple[int | None, ...]:
 def _rope(config: Any) -> Rope:
     settings = {name: value for name, value in config.rope_parameters.items() if value is not None}
     settings.pop("type", None)  # The old spelling of rope_type.
-    kind = settings.get("rope_type")
-    if kind is not None and kind not in _ROPE_TYPES:
+    kind = settings.get("rope_type", "default")
+    if kind not in _ROPE_TYPES:
         raise _refusal("rope_type", kind)
     if settings.get("partial_rotary_factor") == 1:
         del settings["partial_rotary_factor"]

@@ -11,7 +11,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from memwatch import MemwatchError, Recorder
+from memwatch import MemwatchError, Recorder, __version__
 from memwatch.recording.folders import new_run_folder
 from memwatch.recording.live import process_from_reading
 from memwatch.recording.records import Run
@@ -104,7 +104,7 @@ def _load_and_listen(
     console.show(Progress("tokenizer"))
     with recorder.startup("tokenizer", "baseline/tokenizer"):
         tokenizer = Tokenizer(folder, settings.chat_template)
-    versions = {name: version(name) for name in ("memwatch", "transformers")}
+    versions = {"memwatch": __version__, "transformers": version("transformers")}
     recorder.describe(model=settings.model, python=platform.python_version(), **versions)
     ready = worker.wait_until_ready(console.show)
 

@@ -41,7 +41,9 @@ class TorchAttention:
         unseen = ~visible.any(dim=1)[:, :, None, None]
         k, v = (cache[:, half][table].flatten(1, 2).to(q.dtype).masked_fill_(unseen, 0) for half in (0, 1))
         attended = F.scaled_dot_product_attention(
-            *(x.transpose(1, 2) for x in (q[starts + steps], k, v)),
+            q[starts + steps].transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
             attn_mask=visible[:, None],
             scale=self._shape.scale,
             enable_gqa=True,

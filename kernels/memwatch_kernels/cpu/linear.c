@@ -27,7 +27,7 @@ INLINE void dot(Problem p, i64 m, i64 n, const int xs, const int ws, const int t
     vec acc[DOT_W][DOT_X] = {0};
     const uint16_t *w = p.w + n * p.k;
     const float *x = p.x + m * p.k;
-    const char *ahead = (const char *)(w + 2 * DOT_W * p.k);
+    const char *ahead = (const char *)(w + DOT_W * p.k);
     for (i64 k = 0; k < p.k; k += LANES, ahead += DOT_W * LANES * 2) {
         UNROLL for (int b = 0; b < DOT_W * LANES * 2; b += 64) __builtin_prefetch(ahead + b);
         vec weights[DOT_W];

@@ -44,7 +44,8 @@ class Device(Protocol):
     def allocate(self, region: Region, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Zeros that live as long as the worker."""
 
-    def tensors(self, region: Region) -> list[Tensor]: ...
+    def tensors(self, region: Region) -> list[Tensor]:
+        """Tensors that between them cover all that the region has handed out."""
 
     def available_bytes(self) -> int:
         """What could still be allocated without harm to this process or its neighbours."""

@@ -25,6 +25,8 @@ from memwatch_runtime.settings import BackendName, DtypeName
 
 _SLAB_BYTES = 256 * MIB
 _ALIGNMENT = 64
+# Huge pages spare TLB misses, but round a mapping's last page up by as much as 2 MiB.
+_WORTH_HUGE_PAGES = 16 * MIB
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -32,24 +34,22 @@ class _Mappings:
     """A region's tensors, end to end in mappings of its own. Untouched pages cost nothing."""
 
     def __init__(self) -> None:
-        self.tensors: list[Tensor] = []
+        #: The used part of each mapping, as bytes: far fewer for the ledger to read than the tensors.
+        self.used: list[Tensor] = []
         self._slab: mmap.mmap | None = None
-        self._used = 0
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         count = math.prod(shape)
         size = -(-count * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        if self._slab is None or self._used + size > len(self._slab):
-            self._slab, self._used = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE), 0
-        if size >= MIB:  # Fewer TLB misses. Not for small tensors, whose 2 MiB would be mostly waste.
-            with suppress(OSError):
-                first = self._used // mmap.PAGESIZE * mmap.PAGESIZE
-                self._slab.madvise(mmap.MADV_HUGEPAGE, first, self._used + size - first)
-        self.tensors.append(
-            torch.frombuffer(self._slab, dtype=dtype, count=count, offset=self._used).view(shape)
-        )
-        self._used += size
-        return self.tensors[-1]
+        if self._slab is None or len(self.used[-1]) + size > len(self._slab):
+            self._slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
+            self.used.append(torch.empty(0))
+            if size >= _WORTH_HUGE_PAGES:
+                with suppress(OSError):  # A kernel may be built without them.
+                    self._slab.madvise(mmap.MADV_HUGEPAGE)
+        start = len(self.used[-1])
+        self.used[-1] = torch.frombuffer(self._slab, dtype=torch.uint8, count=start + size)
+        return torch.frombuffer(self._slab, dtype=dtype, count=count, offset=start).view(shape)
 
 
 class CpuDevice:
@@ -81,7 +81,7 @@ class CpuDevice:
         return self._regions[region].allocate(shape, dtype)
 
     def tensors(self, region: Region) -> list[Tensor]:
-        return self._regions[region].tensors
+        return self._regions[region].used
 
     def available_bytes(self) -> int:
         return available_host_bytes()

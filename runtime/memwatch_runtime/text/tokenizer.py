@@ -22,7 +22,7 @@ class Tokenizer:
     def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
         try:
             self._template_owner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._backend = self._template_owner.backend_tokenizer
+            self._backend: Any = self._template_owner.backend_tokenizer
         except Exception as error:  # Each tokenizer format fails in its own way.
             reason = str(error).strip().partition("\n")[0]
             raise MemwatchError(f"cannot load the tokenizer in {folder}: {reason}") from error

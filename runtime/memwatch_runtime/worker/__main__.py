@@ -35,7 +35,7 @@ def main() -> int:
     link: Link[ToWorker] = Link(socket.socket(fileno=options.socket), ToWorker)
     with Recorder(options.run_dir, role="worker", rank=options.rank) as recorder:
         try:
-            link.send(Started(recorder.address, recorder.path and str(recorder.path)))
+            link.send(Started(recorder.address, str(recorder.path) if recorder.path else None))
             _serve(link, recorder)
         except ConnectionError:
             pass

@@ -18,9 +18,10 @@ def pool_pages(
     if asked_tokens is not None:
         pages = pages_for(asked_tokens)
         if pages * page_bytes > available:
+            room = available // page_bytes * PAGE_TOKENS
             raise MemwatchError(
                 f"--max-total-tokens {asked_tokens} needs {format_bytes(pages * page_bytes)} of KV, but only "
-                f"{format_bytes(available)} is available: room for {available // page_bytes * PAGE_TOKENS} tokens"
+                f"{format_bytes(available)} is available: room for {room} tokens"
             )
         return pages
     pages = min(int(available * defaults.kv_share) // page_bytes, max_running * pages_for(context))

@@ -111,7 +111,7 @@ class Startup:
         )
         if pages * PAGE_TOKENS < (self._load.settings.context_length or 0):
             raise MemwatchError(
-                f"--context-length {self._context} does not fit in a KV pool of {pages * PAGE_TOKENS} tokens; "
+                f"--context-length {self._context} is over the KV pool's {pages * PAGE_TOKENS} tokens; "
                 "lower it, or raise --max-total-tokens"
             )
         pool = KvPool([KvGroup(pages, size, group.window) for size, group in zip(sizes, groups, strict=True)])

@@ -1,0 +1,65 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The CPU build that is tested. PyPI's own torch brings gigabytes of CUDA libraries.
+CPU_TORCH := torch==2.13.0+cpu
+SOURCES := pyproject.toml kernels/build_hook.py $(wildcard kernels/memwatch_kernels/cpu/*.[ch])
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
+EXTRAS := $(if $(filter 0,$(GPU)),,cuda)
+comma := ,
+
+.PHONY: serve test lint bench gpu-check
+
+serve: $(VENV)/.installed
+	@exec $(BIN)/memwatch serve $(ARGS)
+
+test: lint
+	$(BIN)/pytest -m "not gpu" $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+ifeq ($(GPU),0)
+	$(BIN)/pip install -q "$(CPU_TORCH)" 2>/dev/null || \
+	$(BIN)/pip install -q "$(CPU_TORCH)" --index-url https://download.pytorch.org/whl/cpu
+endif
+	@touch $@
+
+$(VENV)/.installed: $(VENV)/.torch $(SOURCES)
+	$(BIN)/pip install -q -e ".$(if $(EXTRAS),[$(EXTRAS)])"
+	@touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.torch $(SOURCES)
+	$(BIN)/pip install -q -e ".[dev$(if $(EXTRAS),$(comma)$(EXTRAS))]"
+	@touch $@ $(VENV)/.installed
+
+# Offline, and straight from the checkout: it installs nothing. Each part takes under 8 minutes, and
+# can be run alone as `make gpu-check-PART`. See docs/gpu.md.
+GPU_PARTS := triton flashinfer bench-triton bench-flashinfer
+GPU_PYTHON = HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 \
+	PYTHONPATH="$(CURDIR)$(subst $() ,,$(foreach p,cli kernels models reports runtime,:$(CURDIR)/$(p)))$${PYTHONPATH:+:$$PYTHONPATH}" \
+	timeout 470 $(or $(wildcard $(BIN)/python),$(PYTHON))
+
+gpu-check: gpu-present
+	$(MAKE) -k $(addprefix gpu-check-,$(GPU_PARTS))
+
+.PHONY: gpu-present
+gpu-present:
+	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "gpu-check: torch sees no GPU")'
+
+gpu-check-triton: gpu-present
+	$(GPU_PYTHON) -m pytest -m gpu -k "not flashinfer"
+
+gpu-check-flashinfer: gpu-present
+	$(GPU_PYTHON) -m pytest -m gpu -k flashinfer
+
+gpu-check-bench-%: gpu-present
+	$(GPU_PYTHON) -m benchmarks.gpu $*

@@ -1,0 +1,67 @@
+"""The GPU benchmark: one attention back end, with graphs and without, on Llama 3 8B's shape.
+
+    python -m benchmarks.gpu triton|flashinfer
+
+The weights are random and the tokenizer is generated, so it needs no network.
+"""
+
+import argparse
+import tempfile
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+
+from transformers import AutoConfig
+
+from benchmarks.offline_model import write_offline_model
+from benchmarks.servers import serving
+from benchmarks.throughput import compare
+from benchmarks.workloads import WORKLOADS
+from memwatch.units import format_bytes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("backend")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--layers", type=int, default=32, help="three servers of 32 need 54 GiB")
+    parser.add_argument("--heads", type=int, default=32, help="of size 128; the other widths follow")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    if options.backend == "flashinfer" and find_spec("flashinfer") is None:
+        print("NOT RUN: FlashInfer is not installed")
+        return
+    config = AutoConfig.for_model(
+        "llama",
+        vocab_size=4008 * options.heads,
+        hidden_size=128 * options.heads,
+        intermediate_size=448 * options.heads,
+        num_hidden_layers=options.layers,
+        num_attention_heads=options.heads,
+        num_key_value_heads=max(1, options.heads // 4),
+        dtype="bfloat16",
+    )
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        write_offline_model(folder, config)
+        common = [folder, "--load-format=dummy", "--max-total-tokens=16384", "--max-running-requests=32"]
+        common += [f"--device={options.device}", f"--attention-backend={options.backend}"]
+        ours = stack.enter_context(serving(*common))
+        variants = ("--watch=off", "--disable-cuda-graph")
+        others = {flag: stack.enter_context(serving(*common, flag)).url for flag in variants}
+        print(compare(ours, others, [*WORKLOADS], options.rounds, "gpu"))
+        ledger = ours.memory()["ledgers"][0]
+        sizes = ledger["owners"] | {
+            "unattributed": ledger["unattributed_bytes"],
+            "total": ledger["total_bytes"],
+        }
+        print(
+            f"\n{ledger['device']}:",
+            ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items()),
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Three seeded loads for any server with a streaming `/v1/completions`."""
+
+import asyncio
+import json
+import random
+import time
+from dataclasses import dataclass
+
+import httpx
+
+#: After a space, each is one token for SmolLM2 and for the generated tokenizer.
+WORDS = """
+    air answer bank bird boat bridge car city cloud color day dog door earth field fire fish food
+    forest friend garden glass gold ground hill horse island king lake land letter light map market
+    moon morning mountain music ocean paper park plant rain river road rock sea ship sky snow song
+    star stone street summer sun table town train tree wall wind window winter wood
+""".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Workload:
+    streams: int
+    requests: int
+    shared_tokens: int
+    own_tokens: int
+    output_tokens: int
+
+    def prompts(self, seed: str) -> list[str]:
+        rng = random.Random(seed)
+
+        def words(count: int) -> str:
+            return "".join(f" {word}" for word in rng.choices(WORDS, k=count))
+
+        shared = words(self.shared_tokens)
+        return [shared + words(self.own_tokens) for _ in range(self.requests)]
+
+
+WORKLOADS = {
+    "single": Workload(streams=1, requests=1, shared_tokens=0, own_tokens=128, output_tokens=128),
+    "batch": Workload(streams=16, requests=32, shared_tokens=0, own_tokens=128, output_tokens=64),
+    "prefix": Workload(streams=8, requests=16, shared_tokens=768, own_tokens=32, output_tokens=32),
+}
+
+
+def tokens_per_second(url: str, workload: Workload, seed: str) -> float:
+    """Output tokens over wall time, prefill included. A repeated seed would meet a warm prefix cache."""
+    return asyncio.run(_measure(url, workload, seed))
+
+
+async def _measure(url: str, workload: Workload, seed: str) -> float:
+    prompts = iter(workload.prompts(seed))
+    limits = httpx.Limits(max_keepalive_connections=0)
+    async with httpx.AsyncClient(base_url=url, timeout=300, limits=limits, trust_env=False) as client:
+        model = (await client.get("/v1/models")).raise_for_status().json()["data"][0]["id"]
+
+        async def stream() -> None:
+            for prompt in prompts:
+                await _complete(client, model, prompt, workload.output_tokens)
+
+        started = time.perf_counter()
+        await asyncio.gather(*(stream() for _ in range(workload.streams)))
+        return workload.requests * workload.output_tokens / (time.perf_counter() - started)
+
+
+async def _complete(client: httpx.AsyncClient, model: str, prompt: str, tokens: int) -> None:
+    body = {"model": model, "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    produced = None
+    async with client.stream("POST", "/v1/completions", json=body) as response:
+        async for line in response.raise_for_status().aiter_lines():
+            if line.startswith("data: {") and (usage := json.loads(line.removeprefix("data: ")).get("usage")):
+                produced = usage["completion_tokens"]
+    if produced != tokens:
+        raise RuntimeError(
+            f"{client.base_url} gave {produced} tokens, not {tokens}: the rates cannot be compared"
+        )
