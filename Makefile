@@ -44,8 +44,8 @@ $(VENV)/.installed-dev: $(VENV)/.torch $(SOURCES)
 # Offline, and straight from the checkout: it installs nothing. Each part takes under 8 minutes, and
 # can be run alone as `make gpu-check-PART`. See docs/gpu.md.
 GPU_PARTS := triton flashinfer bench-triton bench-flashinfer
-GPU_PYTHON = HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 \
-	PYTHONPATH="$(CURDIR)$(subst $() ,,$(foreach p,cli kernels models reports runtime,:$(CURDIR)/$(p)))$${PYTHONPATH:+:$$PYTHONPATH}" \
+PACKAGES := $(CURDIR):$(CURDIR)/cli:$(CURDIR)/kernels:$(CURDIR)/models:$(CURDIR)/reports:$(CURDIR)/runtime
+GPU_PYTHON = HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 PYTHONPATH="$(PACKAGES)$${PYTHONPATH:+:$$PYTHONPATH}" \
 	timeout 470 $(or $(wildcard $(BIN)/python),$(PYTHON))
 
 gpu-check: gpu-present

@@ -44,7 +44,7 @@ class _Mappings:
         if self._slab is None or len(self.used[-1]) + size > len(self._slab):
             self._slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
             self.used.append(torch.empty(0))
-            if size >= _WORTH_HUGE_PAGES:
+            if size >= _WORTH_HUGE_PAGES or len(self.used) > 1:
                 with suppress(OSError):  # A kernel may be built without them.
                     self._slab.madvise(mmap.MADV_HUGEPAGE)
         start = len(self.used[-1])

@@ -1,0 +1,24 @@
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from memwatch_kernels.cpu import library
+
+SOURCES = Path(library.__file__).parent
+
+
+@pytest.fixture(scope="session", params=["avx2", "avx512"])
+def kernels(request, tmp_path_factory):
+    """Each build of the CPU kernels. Without AVX-512, that one is compiled over stand-in intrinsics."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability not in ("AVX2", "AVX512"):
+        pytest.skip("this processor runs neither build")
+    if request.param == "avx2" or capability == "AVX512":
+        return library.load(SOURCES / f"lib{request.param}.so")
+    built = tmp_path_factory.mktemp("kernels") / "sixteen_lanes.so"
+    flags = ["-O1", "-w", "-Wno-psabi", "-shared", "-fPIC", "-fopenmp", "-mavx2", "-mfma", "-mf16c"]
+    standins = Path(__file__).parents[1] / "standins/avx512"
+    subprocess.run(["cc", *flags, f"-I{standins}", *SOURCES.glob("*.c"), "-lm", "-o", built], check=True)
+    return library.load(built)

@@ -1,0 +1,81 @@
+import pytest
+import torch
+
+from memwatch_kernels.attention.base import AttentionShape
+from memwatch_kernels.attention.cpu import CpuAttention
+from memwatch_kernels.attention.reference import TorchAttention
+from tests.support.attention import BATCHES, attention_error
+from tests.support.programs import python
+
+SHAPES = {
+    "smollm": AttentionShape(9, 3, 64),
+    "ungrouped": AttentionShape(2, 2, 128),
+    "group-of-7-window": AttentionShape(7, 1, 80, window=21),
+    "window-of-1": AttentionShape(20, 1, 16, window=1),
+}
+every_case = pytest.mark.parametrize(
+    ("shape", "batch"),
+    [
+        pytest.param(SHAPES[shape], BATCHES[batch], id=f"{shape}-{batch}")
+        for shape in SHAPES
+        for batch in BATCHES
+    ],
+)
+
+
+@every_case
+def test_reference(shape, batch):
+    assert attention_error(TorchAttention(shape), shape, batch) < 1e-5
+
+
+@every_case
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_cpu_kernel(kernels, shape, batch, kv_dtype):
+    assert attention_error(CpuAttention(shape, kernels), shape, batch, kv_dtype=kv_dtype) < 1e-5
+
+
+@every_case
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 3e-3)])
+def test_interpreted_triton(interpreted_triton, shape, batch, dtype, tolerance):
+    assert attention_error(interpreted_triton(shape), shape, batch, dtype) < tolerance
+
+
+@every_case
+def test_flashinfer_adapter(flashinfer_standin, shape, batch):
+    assert attention_error(flashinfer_standin(shape), shape, batch) < 1e-5
+
+
+def test_the_comparison_notices_a_window_that_is_off_by_one():
+    wrong = TorchAttention(AttentionShape(7, 1, 80, window=20))
+    assert attention_error(wrong, SHAPES["group-of-7-window"], BATCHES["decode"]) > 1e-2
+
+
+def test_triton_kernels_compile_for_h100_within_any_card_s_shared_memory(tmp_path):
+    source = """
+        import torch, triton
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler import ASTSource
+        from memwatch_kernels.attention.base import AttentionShape
+        from memwatch_kernels.attention.triton import attend, constants, merge
+
+        def build(kernel, types, fixed):
+            signature = {name: "constexpr" if name in fixed else types.get(name, "i32") for name in kernel.arg_names}
+            built = triton.compile(ASTSource(kernel, signature, fixed), GPUTarget("cuda", 90, 32), {"num_stages": 2})
+            assert built.asm["cubin"]
+            print(built.metadata.shared)
+
+        tables = dict.fromkeys(("query_starts", "kv_lengths", "page_table"), "*i32")
+        for dtype, name, size, splits in [
+            (torch.bfloat16, "*bf16", 128, 1), (torch.bfloat16, "*bf16", 128, 16),
+            (torch.float16, "*fp16", 256, 1), (torch.float32, "*fp32", 64, 1),
+        ]:
+            types = {"q": name, "cache": name, "out": name if splits == 1 else "*fp32", "log_totals": "*fp32"}
+            fixed = constants(AttentionShape(28, 4, size), dtype, splits > 1, splits)
+            build(attend, types | tables | {"scale": "fp32"}, fixed)
+        types = {"parts": "*fp32", "log_totals": "*fp32", "out": "*bf16"}
+        build(merge, types, {"SIZE": 80, "PADDED_SIZE": 128, "SPLITS": 16})
+    """
+
+    shared = python(source, env={"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}).stdout.split()
+    assert len(shared) == 5
+    assert max(map(int, shared)) <= 99 * 1024  # The least of any card since Ampere.

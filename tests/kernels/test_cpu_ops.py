@@ -1,0 +1,73 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from memwatch_kernels.cpu.ops import CpuOps
+from memwatch_kernels.ops import TorchOps
+from tests.support.programs import python
+
+TYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+@pytest.fixture
+def ops(kernels):
+    """The kernels alone: a call that falls through to the reference fails."""
+    torch.manual_seed(0)
+    ops = CpuOps(kernels)
+    ops._reference = None
+    return ops
+
+
+@pytest.mark.parametrize("dtype", TYPES[:2])
+@pytest.mark.parametrize(("features", "size"), [(1, 16), (7, 48), (100, 576), (25, 8192)])
+def test_linear_for_every_way_of_dividing_the_rows(ops, dtype, features, size):
+    weight, bias = (torch.randn(features, size) / size**0.5).to(dtype), torch.randn(features).to(dtype)
+    for rows in (1, 2, 3, 4, 7, 12, 13, 16, 17, 24, 25, 32, 45, 64, 65, 78, 130, 157):
+        x = torch.randn(rows, size)
+        expected = (x.double() @ weight.double().T).float()
+        assert_close(ops.linear(x, weight), expected, atol=3e-5, rtol=0)
+        assert_close(ops.linear(x, weight, bias), expected + bias, atol=3e-5, rtol=0)
+
+
+@pytest.mark.parametrize("rows", [3, 14, 30])
+def test_linear_writes_nothing_beyond_its_output(ops, rows):
+    whole = torch.full((rows + 2, 11), 7.0)
+    ops.linear(torch.zeros(rows, 32), torch.ones(11, 32, dtype=torch.bfloat16), out=whole[1:-1])
+    assert whole.sum(1).tolist() == [77, *[0] * rows, 77]
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("shape", [(1, 576), (300, 192), (5, 3, 64)])
+def test_rms_norm_with_and_without_a_residual(ops, dtype, shape):
+    x, add, weight = torch.randn(shape), torch.randn(shape), torch.randn(shape[-1]).to(dtype)
+    assert_close(ops.rms_norm(x, weight, 1e-2), TorchOps().rms_norm(x, weight, 1e-2))
+    total = x + add
+    assert_close(ops.rms_norm(x, weight, 1e-5, add), TorchOps().rms_norm(total, weight, 1e-5))
+    assert torch.equal(x, total)
+
+
+def test_silu_over_the_whole_range(ops):
+    gates = torch.cat([torch.linspace(-120, 120, 32000 - 3), torch.tensor([1e30, -1e30, torch.nan])])
+    gate_up = torch.cat([gates.view(20, -1), torch.randn(20, 1600)], 1)
+    assert_close(ops.silu_mul(gate_up), TorchOps().silu_mul(gate_up), rtol=1e-6, atol=1e-30, equal_nan=True)
+
+
+def test_rope_turns_only_the_heads_that_it_is_given(ops):
+    ours, angles = torch.randn(200, 5, 64), torch.randn(200, 32)
+    expected = ours.clone()
+    ops.rope(ours[:, 1:4], angles.cos(), angles.sin())
+    TorchOps().rope(expected[:, 1:4], angles.cos(), angles.sin())
+    assert_close(ours, expected)
+
+
+def test_sizes_that_the_kernels_do_not_cover_go_to_the_reference(kernels):
+    ops, x, weight = CpuOps(kernels), torch.randn(3, 20), torch.randn(60000, 20).bfloat16()
+    assert_close(ops.linear(x, weight), x @ weight.float().T)
+    assert_close(ops.silu_mul(x), torch.nn.functional.silu(x[:, :10]) * x[:, 10:])
+
+
+def test_the_library_follows_the_processor():
+    source = "from memwatch_kernels.cpu.library import best_library; print(best_library())"
+    assert python(source, env={"ATEN_CPU_CAPABILITY": "default"}).stdout.strip() == "None"
+    if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
+        assert python(source, env={"ATEN_CPU_CAPABILITY": "avx2"}).stdout.strip().endswith("libavx2.so")

@@ -1,0 +1,16 @@
+/* The few AVX-512 intrinsics that the kernels use, as plain loops. With this first on the include
+   path, the kernels' 16-lane form runs on a processor that has only AVX2. */
+#pragma once
+#include_next <immintrin.h>
+#define __AVX512F__ 1
+
+typedef float floats16 __attribute__((vector_size(64)));
+typedef int ints16 __attribute__((vector_size(64)));
+typedef unsigned short halves16 __attribute__((vector_size(32)));
+
+#define EACH(type, value) ({ type r_; for (int i_ = 0; i_ < 16; i_++) r_[i_] = value; r_; })
+#define _mm512_set1_ps(x) EACH(floats16, x)
+#define _mm512_max_ps(a, b) EACH(floats16, a[i_] > b[i_] ? a[i_] : b[i_])
+#define _mm512_cvtepu16_epi32(h) EACH(ints16, ((halves16)h)[i_])
+#define _mm512_cvtph_ps(h) EACH(floats16, _cvtsh_ss(((halves16)h)[i_]))
+#define _mm512_reduce_add_ps(v) ({ float s_ = 0; for (int i_ = 0; i_ < 16; i_++) s_ += v[i_]; s_; })

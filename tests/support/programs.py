@@ -1,0 +1,54 @@
+"""Running the command, and other programs, as users do."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+
+from benchmarks.servers import COMMAND
+
+
+def memwatch(*arguments, cwd=None, env=None):
+    environment = {**os.environ, "COLUMNS": "100", **(env or {})}
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=120)
+
+
+def python(source, *arguments, env=None, flags=(), interpreter=sys.executable):
+    command = [interpreter, *flags, "-c", textwrap.dedent(source), *map(str, arguments)]
+    done = subprocess.run(
+        command, env=env and {**os.environ, **env}, capture_output=True, text=True, timeout=240
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def plant(folder, source):
+    """An environment in which the worker, and no other process, runs `source` as it starts."""
+    guarded = "import sys\nif 'memwatch_runtime.worker' in sys.orig_argv:\n"
+    (folder / "sitecustomize.py").write_text(guarded + textwrap.indent(textwrap.dedent(source), "    "))
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
+def unowned_tensor_on_sigusr1(folder, device):
+    return plant(
+        folder,
+        f"""
+        import signal
+        held = []
+        def allocate(*_):
+            import torch
+            held.append(torch.ones(96 << 20, dtype=torch.uint8, device="{device}"))
+            open("planted", "w").close()
+        signal.signal(signal.SIGUSR1, allocate)
+        """,
+    )
