@@ -14,7 +14,7 @@ from memwatch.agent.meters import CudaMeter, HostMeter, Meter
 from memwatch.errors import UnreadableError
 from memwatch.ledger import ALLOCATOR_FREE, HOST, INTERPRETER, UNATTRIBUTED, Ledger
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe, initialised_torch
-from memwatch.probes.tensors import extent, live_tensors
+from memwatch.probes.tensors import extent, live_storages
 
 
 class Unowned(NamedTuple):
@@ -48,9 +48,12 @@ class Books:
 
     def _charge_interpreter(self) -> None:
         """What the process held before recording began, apart from tensors, which stay claimable."""
-        tensors = live_tensors()
-        places = [place for place in map(extent, tensors) if place and place.device == HOST]
-        spans = [Span((UNATTRIBUTED,), place.start, place.end, place.shared) for place in places]
+        storages = live_storages()
+        spans = [
+            Span((UNATTRIBUTED,), start, end)
+            for device, start, end in map(extent, storages)
+            if device == HOST
+        ]
         held = self._host.read(disjoint(spans)).unattributed_bytes
         self.claims.declare(INTERPRETER)
         self._costs[HOST][INTERPRETER] = _Cost(max(0, held or 0), unknown=held is None)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import re
 import weakref
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, field
 from typing import Any
 
 from memwatch.ledger import ALLOCATOR_FREE, LIBRARIES, UNATTRIBUTED
-from memwatch.probes.tensors import extent, is_tensor
+from memwatch.probes.tensors import extent, is_tensor, storage_of
 
 _NAME = re.compile(r"[\w.-]+(/[\w.-]+)*")
 _RUN_OF_EQUAL_BYTES = re.compile(rb"(?s)(.)\1*")
 # Storages this close together are measured as one range. Allocators align to 64 bytes.
 _JOIN_BYTES = 64
+_CONTAINERS = (Mapping, ValuesView, list, tuple, set, frozenset, deque)
 
 
 @dataclass
@@ -25,7 +26,6 @@ class Span:
     owners: Sequence[str]
     start: int
     end: int
-    shared: bool
     #: For each equal row of the range, an index into `owners`.
     rows: bytes = b"\0"
 
@@ -55,19 +55,22 @@ class Resolution:
     #: Owners whose source failed, with the reason.
     unknown: dict[str, str]
     #: Keeps the memory mapped until the reading is over.
-    tensors: list[Any]
+    storages: list[Any]
 
 
 @dataclass(frozen=True)
 class _Claim:
     owners: tuple[str, ...]
-    source: Callable[[], object]
-    rows: Callable[[], bytes | bytearray] | None = None
+    storages: Callable[[], list[Any]]
+    #: The storage or module that is claimed, if it is one. The claim ends with it.
+    subject: weakref.ref[Any] | None = None
+    rows: Callable[[], bytes] = lambda: b"\0"
 
 
 class Claims:
     def __init__(self) -> None:
         self._claims: list[_Claim] = []
+        self._prune_at = 64
         self._names = {ALLOCATOR_FREE, LIBRARIES}
 
     def declare(self, owner: str) -> None:
@@ -84,26 +87,46 @@ class Claims:
         self._names.add(owner)
 
     def add(self, owner: str, source: object) -> None:
-        if is_tensor(source) or _is_module(source):
-            source = weakref.ref(source)
-        elif not callable(source):
+        self.declare(owner)
+        if is_tensor(source):
+            self._add_storage((owner,), source)
+        elif _is_module(source):
+            module = weakref.ref(source)
+            self._append(_Claim((owner,), lambda: list(_storages_in(module())), module))
+        elif callable(source):
+            self._append(_Claim((owner,), lambda: list(_storages_in(_listed(source())))))
+        else:
             raise TypeError(
                 f"{owner}: pass a tensor, a module, or a function that returns the tensors (such as "
                 f"`lambda: cache`). Holding a {type(source).__name__} would keep its contents alive"
             )
-        self.declare(owner)
-        self._append(_Claim((owner,), source))
 
     def add_pool(self, pool: Any, owners: Sequence[str], rows: Callable[[], bytes | bytearray]) -> None:
         if not is_tensor(pool) or not pool.is_contiguous() or pool.nbytes != pool.untyped_storage().nbytes():
             raise ValueError("a pool must be a contiguous tensor that covers its whole storage")
         for owner in owners:
             self.declare(owner)
-        self._append(_Claim(tuple(owners), weakref.ref(pool), rows))
+        count, valid = len(pool), bytes(range(len(owners)))
+
+        def checked_rows() -> bytes:
+            if len(labels := bytes(rows())) != count or labels.translate(None, valid):
+                raise ValueError(f"a pool needs a label below {len(valid)} for each of its {count} rows")
+            return labels
+
+        checked_rows()
+        self._add_storage(tuple(owners), pool, rows=checked_rows)
+
+    def _add_storage(self, owners: tuple[str, ...], tensor: Any, **pool: Callable[[], bytes]) -> None:
+        """The storage, not the tensor, which may be gone long before the views of it are."""
+        if (storage := storage_of(tensor)) is not None:
+            weak = weakref.ref(storage)
+            self._append(_Claim(owners, lambda: [x for x in [weak()] if x is not None], weak, **pool))
 
     def _append(self, claim: _Claim) -> None:
-        gone = [isinstance(c.source, weakref.ref) and c.source() is None for c in self._claims]
-        self._claims = [c for c, dead in zip(self._claims, gone, strict=True) if not dead] + [claim]
+        self._claims.append(claim)
+        if len(self._claims) >= self._prune_at:
+            self._claims = [c for c in self._claims if c.subject is None or c.subject() is not None]
+            self._prune_at = max(64, 2 * len(self._claims))
 
     def resolve(self) -> Resolution:
         found: defaultdict[str, list[Span]] = defaultdict(list)
@@ -111,14 +134,14 @@ class Claims:
         held: list[Any] = []
         for claim in self._claims:
             try:
-                tensors = list(_tensors_in(claim.source(), set()))
-                rows = _labels(claim, tensors)
+                storages, rows = claim.storages(), claim.rows()
             except Exception as error:  # The program's own code ran, and must not stop the recording.
                 unknown.update(dict.fromkeys(claim.owners, f"its source raised {type(error).__name__}"))
                 continue
-            held += tensors
-            for place in filter(None, map(extent, tensors)):
-                found[place.device].append(Span(claim.owners, place.start, place.end, place.shared, rows))
+            held += storages
+            for device, start, end in map(extent, storages):
+                if start < end:
+                    found[device].append(Span(claim.owners, start, end, rows))
         return Resolution({device: disjoint(spans) for device, spans in found.items()}, unknown, held)
 
 
@@ -133,7 +156,7 @@ def disjoint(spans: list[Span]) -> Claimed:
         last = claimed.spans[-1] if claimed.spans else None
         if last is None or span.start >= last.end + _JOIN_BYTES:
             claimed.spans.append(span)
-        elif (span.owners, span.shared) == (last.owners, last.shared) and len(span.owners) == 1:
+        elif span.owners == last.owners and len(span.owners) == 1:
             last.end = max(last.end, span.end)
         else:
             if span.start < last.end:
@@ -145,28 +168,23 @@ def disjoint(spans: list[Span]) -> Claimed:
     return claimed
 
 
-def _labels(claim: _Claim, tensors: list[Any]) -> bytes:
-    if claim.rows is None or not tensors:
-        return b"\0"
-    rows = bytes(claim.rows())
-    if len(rows) != len(tensors[0]) or rows.translate(None, bytes(range(len(claim.owners)))):
-        raise ValueError("a pool needs one valid label a row")
-    return rows
+def _listed(value: object) -> object:
+    """A source may return a generator. One found deeper is the program's, and must not be used up."""
+    return list(value) if isinstance(value, Iterator) else value
 
 
 def _is_module(value: object) -> bool:
     return hasattr(value, "parameters") and hasattr(value, "buffers")
 
 
-def _tensors_in(value: Any, visited: set[int]) -> Iterator[Any]:
+def _storages_in(value: Any, within: frozenset[int] = frozenset()) -> Iterator[Any]:
     if is_tensor(value):
-        yield value
+        if (storage := storage_of(value)) is not None:
+            yield storage
     elif _is_module(value):
-        yield from value.parameters()
-        yield from value.buffers()
-    elif isinstance(value, Iterable) and not isinstance(value, str | bytes) and id(value) not in visited:
-        if hasattr(value, "__array_interface__"):
-            return
+        yield from _storages_in([*value.parameters(), *value.buffers()])
+    elif isinstance(value, _CONTAINERS) and id(value) not in within:
+        within |= {id(value)}
         # A copy, because the program's threads go on changing the container.
         for item in list(value.values() if isinstance(value, Mapping) else value):
-            yield from _tensors_in(item, visited | {id(value)})
+            yield from _storages_in(item, within)

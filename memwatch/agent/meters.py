@@ -12,7 +12,7 @@ from memwatch.errors import UnreadableError
 from memwatch.ledger import ALLOCATOR_FREE, HOST, LIBRARIES, Ledger
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe
 from memwatch.probes.heap import HeapProbe
-from memwatch.probes.host import HostProbe
+from memwatch.probes.host import HostProbe, shared_memory_ranges
 from memwatch.probes.nvml import NvmlProbe
 
 
@@ -53,7 +53,7 @@ class HostMeter:
     def read(self, claimed: Claimed) -> Ledger:
         owners: Counter[str] = Counter()
         unknown: dict[str, str] = {}
-        claimed_file_bytes = 0
+        claimed_file_bytes, shared = 0, None
         for span in claimed.spans:
             try:
                 residency = self._host.residency(span.start, span.end)
@@ -63,7 +63,10 @@ class HostMeter:
             owners.update(dict.fromkeys(span.owners, 0))
             for owner, start, end in span.ranges():
                 owners[owner] += residency.count(start, end)
-            claimed_file_bytes += 0 if span.shared else residency.file_bytes
+            if residency.file_bytes:
+                shared = shared_memory_ranges() if shared is None else shared
+                if not any(start <= span.start < end for start, end in shared):
+                    claimed_file_bytes += residency.file_bytes
         try:
             owners[ALLOCATOR_FREE] = self._heap_probe().resident_free_bytes()
         except UnreadableError as error:

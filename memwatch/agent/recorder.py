@@ -88,8 +88,9 @@ class Recorder:
     def own(self, owner: str, source: object) -> None:
         """Counts tensors under `owner`: a tensor, a module, or a function that returns any number.
 
-        Tensors and modules are held weakly. A function is called at every reading, from another
-        thread, and may return them in lists and dictionaries.
+        A tensor's claim lasts as long as its storage, and a module's as long as the module; neither is
+        kept alive. A function is called at every reading, from another thread, and may return
+        tensors and modules in lists and dictionaries.
         """
         with self._lock:
             self._books.claims.add(owner, source)

@@ -7,6 +7,7 @@ import mmap
 import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from memwatch.errors import UnreadableError
 
@@ -54,7 +55,7 @@ class Residency:
 
     first_page: int
     resident: bytes
-    #: How many of the resident bytes belong to a mapped file.
+    #: How many of the resident bytes belong to a mapped file or to shared memory.
     file_bytes: int = 0
 
     def count(self, start: int, end: int) -> int:
@@ -119,3 +120,18 @@ class HostProbe:
     def close(self) -> None:
         for file in (self._status, self._pagemap, self._clear_refs):
             file.close()
+
+
+def shared_memory_ranges() -> list[tuple[int, int]]:
+    """The mappings that the kernel counts as shared memory and not as files: tmpfs, memfd, System V."""
+    mounts = re.findall(rb"(?m)^\d+ \d+ (\d+):(\d+) .* - tmpfs ", Path("/proc/self/mountinfo").read_bytes())
+    devices = {(int(major), int(minor)) for major, minor in mounts}
+    mappings = re.findall(
+        rb"(?m)^(\w+)-(\w+) \S+ \w+ (\w+):(\w+) \d+ +(/.*)", Path("/proc/self/maps").read_bytes()
+    )
+    return [
+        (int(start, 16), int(end, 16))
+        for start, end, major, minor, path in mappings
+        if (int(major, 16), int(minor, 16)) in devices
+        or path.startswith((b"/memfd:", b"/SYSV", b"/dev/zero"))
+    ]

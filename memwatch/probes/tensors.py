@@ -6,8 +6,6 @@ import gc
 import sys
 from typing import Any, NamedTuple
 
-from memwatch.ledger import HOST
-
 
 class Extent(NamedTuple):
     """The addresses of a whole storage: a view pins all of it."""
@@ -15,8 +13,6 @@ class Extent(NamedTuple):
     device: str
     start: int
     end: int
-    #: Shared memory, which the kernel counts apart from mapped files.
-    shared: bool
 
 
 def is_tensor(value: object) -> bool:
@@ -24,20 +20,21 @@ def is_tensor(value: object) -> bool:
     return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def extent(tensor: Any) -> Extent | None:
+def storage_of(tensor: Any) -> Any | None:
     """None for a tensor with no memory of its own, or none in one piece: meta, empty, sparse."""
     try:
         storage = tensor.untyped_storage()
-        start = storage.data_ptr()
+        return storage if storage.data_ptr() else None
     except RuntimeError:
         return None
-    if not start:
-        return None
-    if tensor.is_cpu:
-        return Extent(HOST, start, start + storage.nbytes(), storage.is_shared())
-    return Extent(str(tensor.device), start, start + storage.nbytes(), False)
 
 
-def live_tensors() -> list[Any]:
-    """Every tensor that the garbage collector tracks. Takes about 0.1 s: never inside a step."""
-    return [value for value in gc.get_objects() if is_tensor(value)] if "torch" in sys.modules else []
+def extent(storage: Any) -> Extent:
+    start = storage.data_ptr()
+    return Extent(str(storage.device), start, start + storage.nbytes())
+
+
+def live_storages() -> list[Any]:
+    """Of every tensor that the garbage collector tracks. Takes about 0.1 s: never inside a step."""
+    tensors = filter(is_tensor, gc.get_objects()) if "torch" in sys.modules else ()
+    return [storage for storage in map(storage_of, tensors) if storage is not None]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from memwatch.errors import MemwatchError
 from memwatch_models.families import check_supported, read_json
@@ -21,7 +22,8 @@ def locate(model: str, *, weights: bool = True) -> Path:
     folder = Path(model).expanduser()
     local = folder.is_dir()
     if not local:
-        folder = _download(model, _SMALL_FILES)
+        with disable_progress_bars():
+            folder = _download(model, _SMALL_FILES)
     if not (folder / "config.json").exists():
         raise MemwatchError(f"{model} has no config.json, so it is not a transformers checkpoint")
     check_supported(read_json(folder / "config.json"))

@@ -1,7 +1,6 @@
 """The front end's life: start the worker, load the tokenizer, serve, and stop. It never touches CUDA."""
 
 import asyncio
-import errno
 import os
 import platform
 import signal
@@ -17,6 +16,7 @@ from memwatch.recording.live import process_from_reading
 from memwatch.recording.records import Run
 from memwatch_runtime.console import StartupConsole
 from memwatch_runtime.messages import Load, Progress
+from memwatch_runtime.port import open_port, reserve_port
 from memwatch_runtime.settings import ServerSettings
 from memwatch_runtime.supervisor import WorkerProcess
 
@@ -36,26 +36,6 @@ def serve(settings: ServerSettings) -> None:
         worker = WorkerProcess(0, run_dir)
         stack.callback(worker.stop)
         _load_and_listen(settings, folder, port, worker, recorder, console)
-
-
-def reserve_port(host: str, number: int) -> socket.socket:
-    """Binds now, so that a busy port is reported before a long load. Connections are refused until ready."""
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, number, type=socket.SOCK_STREAM)[0]
-    except (OSError, UnicodeError) as error:
-        raise MemwatchError(f"--host {host} is not an address of this machine: {error}") from error
-    port = socket.socket(family, kind, protocol)
-    try:
-        # Reusable only while binding: that passes over the last run's closed connections, yet keeps a
-        # second server that is also still loading from binding too.
-        port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        port.bind(address)
-        port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-    except OSError as error:
-        port.close()
-        hint = "; choose another with --port" if error.errno == errno.EADDRINUSE else ""
-        raise MemwatchError(f"cannot listen on {host}, port {number}: {error.strerror}{hint}") from error
-    return port
 
 
 def _fetch(settings: ServerSettings, console: StartupConsole) -> Path:
@@ -115,6 +95,7 @@ def _load_and_listen(
         api = OpenAiApi(name, tokenizer, ready.context_length, config.vocab_size, dispatcher)
         app = create_app(api, read_memory, settings.api_key)
     announce = partial(console.announce, read_memory(), ready.summary, name, port.getsockname()[:2])
+    open_port(port)
     asyncio.run(listen(app, port, dispatcher, announce))
 
 

@@ -59,8 +59,9 @@ def test_triton_kernels_compile_for_h100_within_any_card_s_shared_memory(tmp_pat
         from memwatch_kernels.attention.triton import attend, constants, merge
 
         def build(kernel, types, fixed):
-            signature = {name: "constexpr" if name in fixed else types.get(name, "i32") for name in kernel.arg_names}
-            built = triton.compile(ASTSource(kernel, signature, fixed), GPUTarget("cuda", 90, 32), {"num_stages": 2})
+            types = dict.fromkeys(kernel.arg_names, "i32") | types | dict.fromkeys(fixed, "constexpr")
+            h100 = GPUTarget("cuda", 90, 32)
+            built = triton.compile(ASTSource(kernel, types, fixed), h100, {"num_stages": 2})
             assert built.asm["cubin"]
             print(built.metadata.shared)
 

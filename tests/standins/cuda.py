@@ -11,18 +11,24 @@ UNAVAILABLE = 2**64 - 1
 
 
 class Tensor:
-    is_cpu = False
+    """Its own storage, too."""
 
     def __init__(self, machine, size):
-        self._machine, self.nbytes, self.device = machine, size, "cuda:0"
+        self._machine, self._size, self.device = machine, size, "cuda:0"
         machine.next_address += size + 4096
         self._address = machine.next_address - size
 
     def untyped_storage(self):
-        return SimpleNamespace(data_ptr=lambda: self._address, nbytes=lambda: self.nbytes)
+        return self
+
+    def data_ptr(self):
+        return self._address
+
+    def nbytes(self):
+        return self._size
 
     def __del__(self):
-        self._machine.allocated -= self.nbytes
+        self._machine.allocated -= self._size
 
 
 class Machine:

@@ -1,4 +1,4 @@
-"""The listening socket, and the event loop that serves it until a signal or a failure."""
+"""The event loop that serves until a signal or a failure."""
 
 import asyncio
 import signal
@@ -41,7 +41,6 @@ async def listen(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     await dispatcher.connect()
-    port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # See `server.reserve_port`.
     server = _Server(app, on_listening)
     serving = asyncio.create_task(server.serve([port]))
     routing = asyncio.create_task(dispatcher.route_until_failure())

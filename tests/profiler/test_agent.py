@@ -1,0 +1,114 @@
+"""The agent as a guest in someone else's program."""
+
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import memwatch
+from memwatch.agent import channel
+from memwatch.recording.live import read_live
+from memwatch.recording.runs import open_run
+from tests.support.programs import python, wait_for
+
+
+@pytest.mark.parametrize("interpreter", [sys.executable, "python3.10"])
+def test_it_needs_only_the_standard_library_and_closes_at_exit(tmp_path, interpreter):
+    if not shutil.which(interpreter) or subprocess.run([interpreter, "-V"], capture_output=True).returncode:
+        pytest.skip(f"{interpreter} is not installed")
+    source = """
+        import sys
+        sys.path.insert(0, sys.argv[1])
+        import memwatch
+        recorder = memwatch.record(sys.argv[2], rank=3)
+        with recorder.phase("work"):
+            recorder.event("note", "hello", nbytes=5)
+    """
+    python(source, Path(memwatch.__file__).parents[1], tmp_path, flags=["-I", "-S"], interpreter=interpreter)
+    (process,) = open_run(tmp_path).processes
+    assert (process.status, process.info.rank, process.phases[0].name) == ("finished", 3, "work")
+    assert (process.events[0].message, process.events[0].nbytes) == ("hello", 5)
+
+
+def test_a_forked_child_leaves_its_parent_s_recording_alone(tmp_path):
+    source = """
+        import os, sys, memwatch
+        from memwatch.recording.live import read_live
+        recorder = memwatch.record(sys.argv[1])
+        if not os.fork():
+            with recorder.phase("child"):
+                recorder.event("child")
+            sys.exit()
+        assert os.wait()[1] == 0
+        assert read_live(recorder.address, None).status == "running"
+        recorder.event("parent")
+    """
+    python(source, tmp_path)
+    (process,) = open_run(tmp_path).processes
+    assert ([event.kind for event in process.events], process.phases) == (["parent"], [])
+
+
+def test_a_failure_is_recorded_by_type_without_its_text(tmp_path):
+    with pytest.raises(KeyError), memwatch.record(tmp_path) as recorder:
+        raise KeyError("a private prompt")
+    assert open_run(tmp_path).processes[0].info.failure == "KeyError"
+    assert b"private" not in recorder.path.read_bytes()
+
+
+def test_a_disk_that_fails_stops_the_recording_with_one_warning_and_not_the_program(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    with memwatch.record(tmp_path / "file" / "run") as recorder:
+        wait_for(lambda: caplog.records)
+        with recorder.phase("work"):
+            assert recorder.ledgers()[0].total_bytes > 0
+    assert ["stopped recording" in record.message for record in caplog.records] == [True]
+
+
+def test_a_reader_that_holds_the_file_delays_records_but_loses_none(tmp_path):
+    with memwatch.record(tmp_path) as recorder:
+        wait_for(lambda: recorder.path.exists() and recorder.path.stat().st_size)
+        restored, restore = [], recorder._journal.restore
+        recorder._journal.restore = lambda batch: (restore(batch), restored.extend(batch.events))
+        with closing(sqlite3.connect(recorder.path, isolation_level=None)) as db:
+            db.execute("BEGIN")
+            db.execute("SELECT * FROM samples").fetchall()
+            recorder.event("during")
+            wait_for(lambda: restored)
+    assert [(event.kind, event.count) for event in open_run(tmp_path).processes[0].events] == [("during", 1)]
+
+
+def test_floods_of_phases_and_names_are_merged_and_all_counted(tmp_path):
+    with memwatch.record(tmp_path) as recorder:
+        for number in range(10_000):
+            with recorder.phase(f"request-{number}"):
+                recorder.event("eviction", nbytes=2)
+    (process,) = open_run(tmp_path).processes
+    assert sum(phase.count for phase in process.phases) == 10_000
+    assert len(process.phase_totals("cpu")) <= 257
+    assert sum(event.nbytes for event in process.events) == 20_000
+
+
+def test_the_channel_survives_a_bad_command_and_answers_only_its_own_user(monkeypatch):
+    with memwatch.Recorder(None) as recorder:
+        with pytest.raises(ConnectionError, match="KeyError"):
+            channel.ask(recorder.address, "no-such-command", 5)
+        assert read_live(recorder.address, None, 5).info.pid == os.getpid()
+        if os.geteuid() == 0:
+            source = """
+                import os, socket, sys
+                os.setuid(65534)
+                connection = socket.socket(socket.AF_UNIX)
+                connection.connect("\\0" + sys.argv[1])
+                print(connection.recv(99))
+            """
+            # The agent hangs up at once, where it would otherwise wait for a command.
+            monkeypatch.setattr("socket.socket.settimeout", lambda *_: None)
+            assert python(source, recorder.address).stdout == "b''\n"
+        monkeypatch.setattr(os, "geteuid", lambda: 12345)
+        with pytest.raises(PermissionError):
+            channel.ask(recorder.address, "read", 5)

@@ -1,0 +1,142 @@
+"""A GPU's ledger, from the real pynvml over a stand-in driver and a stand-in allocator."""
+
+import ctypes
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import nvitop
+import pynvml
+import pytest
+
+from memwatch import Recorder, record
+from memwatch.recording.runs import open_run
+from memwatch.units import GIB, MIB
+from tests.standins.cuda import CONTEXT_BYTES, Machine
+
+
+@pytest.fixture(scope="module")
+def nvml(tmp_path_factory):
+    library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", Path(__file__).parents[1] / "standins/nvml.c", "-o", library], check=True
+    )
+    return ctypes.CDLL(str(library))
+
+
+@pytest.fixture
+def machine(nvml, monkeypatch):
+    machine = Machine(nvml)
+    monkeypatch.setattr(pynvml, "nvmlLib", nvml)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    monkeypatch.setitem(sys.modules, "torch", machine.torch)
+    return machine
+
+
+@pytest.fixture
+def recorder(machine):
+    with Recorder(None) as recorder:
+        yield recorder
+
+
+def start(recorder):
+    with recorder.startup("context", "baseline/context"):
+        recorder.watch_cuda(0)
+
+
+def gpu(recorder):
+    _, ledger = recorder.ledgers()
+    return ledger
+
+
+def test_recording_creates_no_context_and_a_device_appears_once_it_is_used(machine, recorder):
+    assert [ledger.device for ledger in recorder.ledgers()] == ["cpu"]
+    assert machine.outside == 0
+    _held = machine.allocate(GIB)
+    ledger = gpu(recorder)
+    assert (ledger.unattributed_inside_bytes, ledger.unattributed_outside_bytes) == (GIB, CONTEXT_BYTES)
+    assert ledger.total_bytes == nvitop.Device(Machine.GPU).processes()[os.getpid()].gpu_memory()
+
+
+def test_the_ledger_adds_up_and_splits_what_does_not(machine, recorder):
+    start(recorder)
+    weights = machine.allocate(GIB)
+    recorder.own("weights", weights)
+    with recorder.startup("graphs", "graphs"):
+        machine.capture_graph(200 * MIB)
+        machine.take_outside(10 * MIB)
+        _workspace = machine.allocate(8 * MIB)
+    machine.allocate(300 * MIB)
+    owners = {
+        "baseline/context": CONTEXT_BYTES,
+        "weights": GIB,
+        "graphs": 218 * MIB,
+        "allocator/free": 300 * MIB,
+    }
+    assert (gpu(recorder).owners, gpu(recorder).unattributed_bytes) == (owners, 0)
+    _unowned = machine.allocate(96 * MIB)
+    machine.take_outside(50 * MIB)
+    ledger = gpu(recorder)
+    assert (ledger.unattributed_inside_bytes, ledger.unattributed_outside_bytes) == (96 * MIB, 50 * MIB)
+
+
+def test_under_host_pids_it_finds_its_own_entry_and_not_one_that_has_its_pid(machine, recorder):
+    machine.listed_pid, machine.neighbours = 4_000_001, [(os.getpid(), 30 * GIB), (4_000_002, CONTEXT_BYTES)]
+    copied = []
+
+    def a_neighbour_grows_by_as_much_once(size):
+        if size > 2 * MIB and not copied:
+            copied.append(size)
+            machine.neighbours[1] = (4_000_002, CONTEXT_BYTES + size)
+
+    machine.on_growth = a_neighbour_grows_by_as_much_once
+    start(recorder)
+    assert copied
+    assert (gpu(recorder).total_bytes, gpu(recorder).estimated) == (CONTEXT_BYTES, {})
+
+
+@pytest.mark.parametrize("obstacle", ["denied", "sizes hidden"])
+def test_without_an_entry_the_total_is_an_estimate_and_says_so(machine, recorder, obstacle):
+    machine.neighbours, machine.hide_sizes = [(77, 30 * GIB)], obstacle == "sizes hidden"
+    machine.deny(processes=obstacle == "denied", memory=False)
+    machine.publish()
+    start(recorder)
+    _held = machine.allocate(GIB)
+    assert gpu(recorder).total_bytes == CONTEXT_BYTES + GIB
+    assert "device's change" in gpu(recorder).estimated["total_bytes"]
+
+
+def test_a_driver_that_refuses_everything_gives_unknown_and_the_reason(machine, recorder):
+    machine.deny(processes=True, memory=True)
+    start(recorder)
+    weights = machine.allocate(GIB)
+    recorder.own("weights", weights)
+    ledger = gpu(recorder)
+    assert (ledger.total_bytes, ledger.peak_bytes, ledger.unattributed_bytes) == (None, None, None)
+    assert "Insufficient Permissions" in ledger.unknown["total_bytes"]
+    assert ledger.owners == {"weights": GIB, "allocator/free": 0}
+    assert "baseline/context" in ledger.unknown
+
+
+def test_an_unlisted_pid_is_unknown(machine, recorder):
+    machine.listed_pid = 4_000_001
+    _held = machine.allocate(GIB)
+    assert gpu(recorder).total_bytes is None
+    assert "host PIDs" in gpu(recorder).unknown["total_bytes"]
+
+
+def test_at_a_phase_s_peak_its_activations_are_not_free_cache(machine, tmp_path):
+    with record(tmp_path) as recorder:
+        start(recorder)
+        with recorder.phase("prefill", "activations"):
+            machine.allocate(2 * GIB)
+    (process,) = open_run(tmp_path).processes
+    peak, end = process.peak("cuda:0").ledger, process.last("cuda:0").ledger
+    assert (peak.owners["activations"], peak.owners["allocator/free"], peak.unattributed_bytes) == (
+        2 * GIB,
+        0,
+        0,
+    )
+    assert (end.owners["allocator/free"], end.total_bytes) == (2 * GIB, peak.total_bytes)
+    assert process.phase_totals("cuda:0")[-1].rise_bytes == 2 * GIB

@@ -1,0 +1,56 @@
+import pytest
+
+from memwatch.findings import analyse
+from memwatch.recording.records import Event, Run
+from memwatch.units import GIB, MIB
+from tests.support.records import START, gpu_ledger, process
+
+
+def kinds(*processes):
+    return [(finding.kind, finding.bytes) for finding in analyse(Run(None, list(processes)))]
+
+
+@pytest.mark.parametrize(
+    "healthy",
+    [
+        process([gpu_ledger()]),
+        process([gpu_ledger()], "running", events=[Event(START, "eviction", 99, GIB)]),
+        process([gpu_ledger(inside=300 * MIB, outside=300 * MIB, budget_bytes=40 * GIB)]),
+        process([gpu_ledger(inside=9 * GIB), gpu_ledger()]),
+        process([gpu_ledger(outside=9 * GIB, estimated={"total_bytes": "the device's change"})]),
+        process([gpu_ledger(total_bytes=None, peak_bytes=None, budget_bytes=1)]),
+        process([]),
+    ],
+    ids=["plain", "evicting", "small remainders", "a peak that passed", "estimate", "unknown", "no samples"],
+)
+def test_a_healthy_process_has_no_findings(healthy):
+    assert kinds(healthy) == []
+
+
+TOTAL = gpu_ledger().total_bytes
+
+
+@pytest.mark.parametrize(
+    ("faulty", "expected"),
+    [
+        (process([gpu_ledger()], "killed"), ("crash", TOTAL)),
+        (process([], "failed", failure="OutOfMemoryError"), ("crash", None)),
+        (process([gpu_ledger(inside=3 * GIB)]), ("unattributed", 3 * GIB)),
+        (process([gpu_ledger(outside=7 * GIB)]), ("outside_allocator", 7 * GIB)),
+        (process([gpu_ledger(budget_bytes=TOTAL, peak_bytes=TOTAL + 5)]), ("over_budget", 5)),
+        (process([gpu_ledger(claimed_twice={"a + b": 7})]), ("double_claim", 7)),
+        (process([gpu_ledger()], events=[Event(START, "preemption", 2, 9)] * 2), ("kv_exhausted", 18)),
+        (process([gpu_ledger()], events=[Event(START, "kv_miscount")]), ("kv_miscount", None)),
+    ],
+)
+def test_each_fault_gives_its_finding_once(faulty, expected):
+    assert kinds(faulty) == [expected]
+
+
+def test_the_most_important_comes_first():
+    small, large = (process([gpu_ledger(inside=size * GIB)], rank=size) for size in (3, 5))
+    assert kinds(small, large, process([], "killed")) == [
+        ("crash", None),
+        ("unattributed", 5 * GIB),
+        ("unattributed", 3 * GIB),
+    ]

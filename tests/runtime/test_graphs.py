@@ -1,0 +1,40 @@
+"""The bucket, padding and static-buffer logic of decode graphs. Only capture and replay need a GPU."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.support.engines import engine_for, random_prompts, worst_logprob_error
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton", "flashinfer"])
+def test_padded_decodes_over_fixed_buffers_match_transformers(request, checkpoint, backend):
+    folder, captured, replayed = checkpoint("qwen2-two-groups"), [], set()
+
+    def with_graphs(device):
+        def capture(step):
+            size = len(step.args[0].tokens)
+            captured.append(size)
+            return lambda: (replayed.add(size), step())
+
+        device.defaults, device.capture = replace(device.defaults, graphs=True), capture
+        if backend != "auto":
+            make = request.getfixturevalue(
+                "interpreted_triton" if backend == "triton" else "flashinfer_standin"
+            )
+            device.attention = lambda asked, shapes, *_: (backend, [make(shape) for shape in shapes])
+
+    with engine_for(folder, with_graphs, max_running_requests=6) as (engine, recorder):
+        # The longest finishes first, so its row of the page table is left stale for shorter ones.
+        assert worst_logprob_error(engine, folder, random_prompts(90, 15, 30, 2, 47), [2, 3, 4, 5, 6]) < 1e-4
+        assert recorder.ledgers()[0].owners["graphs"] > 0
+    assert captured == [6, 4, 2, 1]
+    assert replayed == {6, 4, 2, 1}
+
+
+def test_disable_cuda_graph(checkpoint):
+    def with_graphs(device):
+        device.defaults = replace(device.defaults, graphs=True)
+
+    with engine_for(checkpoint(), with_graphs, disable_cuda_graph=True) as (engine, _):
+        assert engine.graphs is None

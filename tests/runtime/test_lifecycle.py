@@ -1,0 +1,143 @@
+"""How the server starts, stops and dies."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+
+import httpx
+import psutil
+import pytest
+
+from benchmarks.servers import COMMAND, serving
+from memwatch import MemwatchError
+from memwatch.probes.identity import start_ticks
+from memwatch.recording.runs import open_run
+from memwatch_runtime.port import open_port, reserve_port
+from tests.support.programs import memwatch, plant, wait_for
+
+SECRET = "my-secret-passphrase"
+ENDLESS = {"prompt": SECRET, "max_tokens": 480, "n": 128, "ignore_eos": True, "stream": True}
+
+
+def statuses(server):
+    return [process.status for process in open_run(server.folder / "memwatch-runs").processes]
+
+
+def last_events(lines):
+    return [line.removeprefix("data: ") for line in lines if line][-2:]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_every_process_stops_it_cleanly(checkpoint, number):
+    with serving(checkpoint(), "--device=cpu", "--max-running-requests=1") as server:
+        worker = server.memory()["ledgers"][0]["pid"]
+        with httpx.stream("POST", f"{server.url}/v1/completions", json=ENDLESS, timeout=30) as response:
+            os.kill(worker, number)
+            server.process.send_signal(number)
+            error, done = last_events(response.iter_lines())
+        assert ("shutting down" in error, done) == (True, "[DONE]")
+        assert server.process.wait(30) == 0
+        assert start_ticks(worker) is None
+        assert statuses(server) == ["finished", "finished"]
+        assert "Traceback" not in server.log
+
+
+def test_a_signal_while_loading_stops_it_cleanly(checkpoint, tmp_path):
+    process = subprocess.Popen(
+        [*COMMAND, "serve", checkpoint(), "--port=0"], cwd=tmp_path, stderr=subprocess.PIPE
+    )
+    wait_for(lambda: len(list(tmp_path.rglob("*.sqlite"))) == 2)
+    (worker,) = psutil.Process(process.pid).children()
+    process.terminate()
+    assert b"Traceback" not in process.communicate(timeout=60)[1]
+    assert (process.returncode, start_ticks(worker.pid)) == (0, None)
+
+
+def test_after_kill_9_the_run_opens_has_lost_under_a_second_and_holds_no_prompt(checkpoint):
+    with serving(checkpoint(), "--device=cpu", "--max-running-requests=4") as server:
+        worker = server.memory()["ledgers"][0]["pid"]
+        with httpx.stream("POST", f"{server.url}/v1/completions", json=ENDLESS):
+            time.sleep(2)
+            killed = time.time()
+            os.kill(worker, signal.SIGSTOP)  # So that it cannot notice, and has to be killed with its parent.
+            server.process.kill()
+        wait_for(lambda: start_ticks(worker) is None)
+        report = json.loads(memwatch("report", "--format=json", cwd=server.folder).stdout)
+        assert [finding["kind"] for finding in report["findings"]] == ["crash", "crash"]
+        assert all(killed - ledger["time"] < 1 for ledger in report["ledgers"])
+        assert report["ledgers"][0]["owners"]["kv/active"] > 0
+        assert not any(
+            SECRET.encode() in path.read_bytes() for path in server.folder.rglob("*") if path.is_file()
+        )
+
+
+def test_a_killed_worker_fails_open_requests_and_the_server(checkpoint):
+    with serving(checkpoint(), "--device=cpu", "--max-running-requests=1") as server:
+        worker = server.memory()["ledgers"][0]["pid"]
+        with httpx.stream("POST", f"{server.url}/v1/completions", json=ENDLESS) as response:
+            os.kill(worker, signal.SIGKILL)
+            assert "SIGKILL" in last_events(response.iter_lines())[0]
+        assert server.process.wait(30) == 2
+        assert f"worker rank 0 (pid {worker}) was ended by SIGKILL" in server.log
+        assert statuses(server) == ["killed", "failed"]
+
+
+def test_a_release_path_that_frees_nothing_is_a_kv_miscount(checkpoint, tmp_path):
+    fault = "from memwatch_runtime.kv.pages import PageAllocator\nPageAllocator.release = lambda *_: None"
+    with serving(checkpoint(), "--device=cpu", env=plant(tmp_path, fault)) as server:
+        response = httpx.post(f"{server.url}/v1/completions", json={"prompt": "a", "max_tokens": 2})
+        assert (response.status_code, server.process.wait(30)) == (503, 2)
+        report = json.loads(memwatch("report", "--format=json", cwd=server.folder).stdout)
+        assert "kv_miscount" in [finding["kind"] for finding in report["findings"]]
+
+
+def test_watch_off_records_nothing_but_memory_still_answers(checkpoint):
+    with serving(checkpoint(), "--device=cpu", "--watch=off") as server:
+        worker = server.memory()["ledgers"][0]
+        assert worker["owners"]["weights"] > 0
+        assert [path.name for path in server.folder.iterdir()] == ["log"]
+        os.kill(worker["pid"], signal.SIGSTOP)
+        silent = server.memory()["ledgers"][0]
+        os.kill(worker["pid"], signal.SIGCONT)
+        assert silent["total_bytes"] is None
+        assert "did not answer" in silent["unknown"]["total_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["nobody/no-such-model"], "nobody/no-such-model"),
+        (["./no/such/folder"], "neither a folder nor a hub name"),
+        (["MODEL", "--dtype=int4"], "--dtype"),
+        (["MODEL", "--max-total-tokens=0"], "--max-total-tokens"),
+        (["MODEL", "--no-such-flag"], "--no-such-flag"),
+        (["MODEL", "--api-key="], "--api-key"),
+        (["MODEL", "--context-length=513"], "512"),
+        (["MODEL", "--max-total-tokens=2000000000"], "room for"),
+        (["MODEL", "--device=cpu", "--attention-backend=flashinfer"], "needs a GPU"),
+    ],
+)
+def test_a_mistake_gets_a_short_message_and_status_2(checkpoint, tmp_path, arguments, named):
+    arguments = [checkpoint() if argument == "MODEL" else argument for argument in arguments]
+    done = memwatch("serve", "--port=0", *arguments, cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
+    assert (done.returncode, named in done.stderr, "Traceback" in done.stderr) == (2, True, False), (
+        done.stderr
+    )
+
+
+def test_of_two_servers_that_load_on_one_port_the_second_gets_a_message():
+    with reserve_port("127.0.0.1", 0) as first, reserve_port(*first.getsockname()) as second:
+        open_port(first)
+        with pytest.raises(MemwatchError, match="already in use"):
+            open_port(second)
+
+
+def test_a_busy_port_is_reported_before_anything_is_loaded(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = memwatch("serve", f"--port={taken.getsockname()[1]}", cwd=tmp_path)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "already in use" in done.stderr
+    assert not any(tmp_path.iterdir())

@@ -1,0 +1,197 @@
+"""Scheduler, pages and prefix cache together, against a model made of integers."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS
+from memwatch_runtime.kv.pages import ACTIVE, CACHED, PageError
+from memwatch_runtime.kv.pool import KvGroup, KvPool
+from memwatch_runtime.messages import Sampling
+from memwatch_runtime.scheduler import Scheduler
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 7
+
+
+class Simulation:
+    """A slot's "KV" is a hash of all the tokens up to it, so a wrong or stale page is always noticed."""
+
+    def __init__(self, pages, windows=(None,), max_running=4, chunk=32):
+        self.seen = Counter()
+        self.pool = KvPool([KvGroup(pages, 1, window) for window in windows])
+        self.scheduler = Scheduler(self.pool, max_running, chunk, lambda _: self.seen.update(["preemption"]))
+        self.limits = max_running, chunk
+        self.slots = [{} for _ in windows]
+        self.open = {}
+        self.next_id = 0
+
+    def submit(self, prompt, max_tokens=1, **sampling):
+        self.next_id += 1
+        self.scheduler.submit(self.next_id, prompt, Sampling(max_tokens, **sampling))
+        self.open[self.next_id] = self.scheduler.waiting[self.next_id]
+        return self.open[self.next_id]
+
+    def abort(self, request):
+        stage = (
+            "queued"
+            if request.id in self.scheduler.waiting
+            else "mid-chunk"
+            if request.pending > 1
+            else "decoding"
+        )
+        self.seen[f"abort {stage}"] += 1
+        assert self.scheduler.abort(self.open.pop(request.id).id)
+        assert not self.scheduler.abort(request.id)
+        self.pool.audit()
+
+    def step(self, fails=lambda: False):
+        plan = self.scheduler.plan()
+        self.pool.audit()
+        assert 0 < len(plan.pieces) <= self.limits[0]
+        assert sum(len(piece.tokens) for piece in plan.pieces if len(piece.tokens) > 1) <= self.limits[1]
+        for write in (True, False):  # As in a layer: all the stores, then all the reads.
+            for piece in plan.pieces:
+                self._touch(piece, write)
+        sampling = [piece.request_id for piece in plan.pieces if piece.samples]
+        sampled = {i: None if fails() else next_token(self.open[i].tokens) for i in sampling}
+        for request_id, reason in self.scheduler.commit(plan, sampled).items():
+            request = self.open.pop(request_id)
+            self.seen.update([reason, "cache hit" if request.cached_tokens else "cache miss"])
+            assert reason != "length" or request.output_length == request.sampling.max_tokens
+        self.pool.audit()
+        return plan
+
+    def drain(self):
+        for _ in range(5000):
+            if self.scheduler.idle:
+                return
+            self.step()
+        raise AssertionError("the requests never finished")
+
+    def _touch(self, piece, write):
+        tokens, end = self.open[piece.request_id].tokens, piece.start + len(piece.tokens)
+        assert piece.tokens == tokens[piece.start : end]
+        for group, slots, table in zip(self.pool.groups, self.slots, piece.page_tables, strict=True):
+            first = piece.start if write else max(0, piece.start + 1 - (group.window or end))
+            for position in range(first, end):
+                slot, kv = (
+                    (table[position // PAGE_TOKENS], position % PAGE_TOKENS),
+                    hash(tuple(tokens[: position + 1])),
+                )
+                assert slot[0] != NULL_PAGE
+                if write:
+                    slots[slot] = kv
+                assert slots[slot] == kv
+
+
+def random_run(seed):
+    rng = random.Random(seed)
+    pages = rng.randint(3, 14)
+    windows = rng.choice([(None,), (None,), (rng.randint(1, 50),), (None, rng.randint(1, 50))])
+    sim = Simulation(pages, windows, rng.randint(1, 6), rng.choice([1, 7, 16, 40, 500]))
+    stems = [rng.choices(range(7), k=pages * PAGE_TOKENS) for _ in range(2)]
+    for _ in range(150):
+        roll = rng.random()
+        if roll < 0.15 and len(sim.open) < 8:
+            length = rng.randint(2, pages * PAGE_TOKENS)
+            prompt_length = rng.randint(max(1, length - 60), length - 1)
+            prompt = (rng.choice(stems)[: rng.randint(0, length)] + rng.choices(range(7), k=length))[
+                :prompt_length
+            ]
+            stops = frozenset([3] if rng.random() < 0.2 else [])
+            sim.submit(prompt, length - prompt_length, stop_token_ids=stops)
+        elif roll < 0.2 and sim.open:
+            sim.abort(rng.choice(list(sim.open.values())))
+        elif sim.open:
+            sim.step(fails=lambda: rng.random() < 0.005)
+    sim.drain()
+    assert not sim.open
+    assert all(allocator.available == pages for allocator in sim.pool.allocators)
+    # Once every page has been evicted, nothing is left of the tree.
+    sim.pool.open(0, [])
+    assert sim.pool.extend(0, pages * PAGE_TOKENS)
+    assert not sim.pool._tree.root.children
+    return sim.seen + Counter(eviction=sim.pool.evicted_bytes)
+
+
+@pytest.mark.parametrize("first_seed", range(0, 200, 40))
+def test_random_arrivals_aborts_and_preemptions(first_seed):
+    seen = sum(map(random_run, range(first_seed, first_seed + 40)), Counter())
+    aborts = {"abort queued", "abort mid-chunk", "abort decoding"}
+    assert seen.keys() >= aborts | {"preemption", "eviction", "cache hit", "stop", "length", "error"}
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    sim = Simulation(pages=7)
+    first, second = [1] * 49, [2] * 49
+    for prompt in (first, second, first, [3] * 33):
+        sim.submit(prompt)
+        sim.drain()
+    assert [len(sim.pool.match(prompt)) for prompt in (first, second)] == [3, 1]
+
+
+def test_requests_that_arrive_together_compute_their_shared_prefix_once():
+    sim = Simulation(pages=64, max_running=8, chunk=500)
+    requests = [sim.submit([1] * 160 + [tail] * 5, 3) for tail in range(2, 7)]
+    sim.drain()
+    assert [request.cached_tokens for request in requests] == [0, 160, 160, 160, 160]
+
+
+def test_decoding_goes_on_beside_a_long_prefill():
+    sim = Simulation(pages=64)
+    sim.submit([1], 20)
+    sim.step()
+    sim.submit([2] * 100)
+    assert [[len(piece.tokens) for piece in sim.step().pieces] for _ in range(4)] == [[1, 32]] * 3 + [[1, 4]]
+
+
+def test_a_sliding_group_gives_back_the_pages_behind_its_window():
+    sim = Simulation(pages=32, windows=(None, 20))
+    sim.submit([1] * 200, 50)
+    for _ in range(10):
+        sim.step()
+    full, sliding = (allocator.states for allocator in sim.pool.allocators)
+    assert (full.count(ACTIVE), sliding.count(ACTIVE), sliding.count(CACHED)) == (13, 2, 11)
+
+
+def test_a_request_that_can_never_fit_is_refused():
+    with pytest.raises(ValueError, match="64 tokens"):
+        Simulation(pages=4).submit([1] * 60, 5)
+
+
+@pytest.fixture
+def decoding():
+    sim = Simulation(pages=8)
+    request = sim.submit([1] * 20, 30)
+    sim.step()
+    return sim, request, sim.pool.allocators[0]
+
+
+def test_a_double_free_raises_at_once(decoding):
+    sim, request, allocator = decoding
+    page = sim.pool.tables(request.id)[0][1]
+    sim.abort(request)
+    with pytest.raises(PageError, match=f"double free of page {page} by request 1: it is free"):
+        allocator.release(page, request.id)
+    with pytest.raises(PageError, match="double free"):
+        sim.pool.close(request.id)
+
+
+def test_a_lost_page_fails_the_very_next_step(decoding):
+    sim, request, allocator = decoding
+    allocator._free.pop()
+    with pytest.raises(PageError, match=r"5 free \+ 0 cached \+ 2 held pages is not 8"):
+        sim.scheduler.commit(sim.scheduler.plan(), {request.id: 0})
+
+
+def test_a_page_held_by_no_request_is_named(decoding):
+    sim, request, allocator = decoding
+    allocator.take(99)
+    with pytest.raises(PageError, match=r"held by requests \[99\]"):
+        sim.pool.audit()
+    sim.scheduler.abort(request.id)
+    with pytest.raises(PageError, match="1 pages are held, but nothing is running"):
+        sim.pool.check(0)
