@@ -61,7 +61,7 @@ def _finding(
     size: int | None = None,
 ) -> Finding:
     info = process.info
-    message = f"The {info.name} (pid {info.pid}) {what}."
+    message = f"{info.name.capitalize()} (pid {info.pid}) {what}."
     return Finding(kind, info.pid, info.rank, message, remedy, device, owner, size)
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,32 +17,43 @@ from memwatch.probes.cuda_allocator import CudaAllocatorProbe, initialised_torch
 from memwatch.probes.tensors import extent, live_storages
 
 
-class Unowned(NamedTuple):
-    """What a device holds that no owner has yet. A one-time cost is its rise across a step."""
+class _Amounts(NamedTuple):
+    """Memory on one device, by where it lies. On the host it is all `outside`."""
 
-    #: None while the driver's total is unknown.
-    outside_bytes: int | None = 0
-    inside_bytes: int = 0
-    private_free_bytes: int = 0
+    #: Outside PyTorch's CUDA allocator. None if the total was unknown.
+    outside: int | None = 0
+    inside: int = 0
+    #: Free blocks that only a graph's pool can reuse.
+    pooled: int = 0
+
+    def plus(self, other: _Amounts) -> _Amounts:
+        outside = None if self.outside is None or other.outside is None else self.outside + other.outside
+        return _Amounts(outside, self.inside + other.inside, self.pooled + other.pooled)
 
 
-@dataclass
-class _Cost:
-    outside_bytes: int = 0
-    inside_bytes: int = 0
-    private_free_bytes: int = 0
-    unknown: bool = False
+@dataclass(eq=False)
+class _Step:
+    """A start-up step in progress, with what each device held unowned when it began."""
+
+    owner: str
+    before: dict[str, _Amounts]
+
+    def cost(self, device: str, now: _Amounts) -> _Amounts:
+        then = self.before.get(device, _Amounts())
+        outside = None if now.outside is None or then.outside is None else max(0, now.outside - then.outside)
+        return _Amounts(outside, max(0, now.inside - then.inside), max(0, now.pooled - then.pooled))
 
 
 class Books:
-    """Not thread-safe: the recorder holds its lock around every call."""
+    """Not thread-safe: the recorder holds its lock around every call but `charging`."""
 
     def __init__(self, budgets: Mapping[str, int]) -> None:
         self.claims = Claims()
         self._host = HostMeter()
         self.meters: dict[str, Meter] = {HOST: self._host}
         self._budgets = dict(budgets)
-        self._costs: defaultdict[str, dict[str, _Cost]] = defaultdict(dict)
+        self._costs: defaultdict[str, dict[str, _Amounts]] = defaultdict(dict)
+        self._steps: list[_Step] = []
         self._peaks: dict[str, int] = {}
         self._charge_interpreter()
 
@@ -56,7 +67,7 @@ class Books:
         ]
         held = self._host.read(disjoint(spans)).unattributed_bytes
         self.claims.declare(INTERPRETER)
-        self._costs[HOST][INTERPRETER] = _Cost(max(0, held or 0), unknown=held is None)
+        self._costs[HOST][INTERPRETER] = _Amounts(held and max(0, held))
 
     def watch_cuda(self, index: int) -> None:
         torch = sys.modules["torch"]
@@ -74,39 +85,48 @@ class Books:
                 if allocator.stats().reserved_bytes:
                     self.meters[f"cuda:{index}"] = CudaMeter(allocator)
 
-    def unowned(self) -> dict[str, Unowned]:
-        return {
-            ledger.device: Unowned(
-                ledger.unattributed_bytes
-                if ledger.unattributed_inside_bytes is None
-                else ledger.unattributed_outside_bytes,
-                ledger.unattributed_inside_bytes or 0,
-                self.meters[ledger.device].private_free_bytes(),
+    @contextmanager
+    def charging(self, owner: str, lock: AbstractContextManager[object]) -> Iterator[None]:
+        """Gives `owner`, for good, whatever appears without an owner meanwhile. Takes `lock` itself."""
+        with lock:
+            self.claims.declare(owner)
+            step = _Step(
+                owner, {ledger.device: self._unowned(ledger, pools=True) for ledger in self._settled()}
             )
-            for ledger in self.read()
-        }
+            self._steps.append(step)
+        try:
+            yield
+        finally:
+            with lock:
+                self._steps.remove(step)
+                for ledger in self._settled():
+                    cost = step.cost(ledger.device, self._unowned(ledger, pools=True))
+                    costs = self._costs[ledger.device]
+                    costs[owner] = costs.get(owner, _Amounts()).plus(cost)
 
-    def charge(self, owner: str, before: dict[str, Unowned]) -> None:
-        """Gives `owner`, for good, whatever has appeared without an owner since `before`."""
-        for device, after in self.unowned().items():
-            start = before.get(device, Unowned())
-            cost = self._costs[device].setdefault(owner, _Cost())
-            if after.outside_bytes is None or start.outside_bytes is None:
-                cost.unknown = True
-            else:
-                cost.outside_bytes += max(0, after.outside_bytes - start.outside_bytes)
-            cost.inside_bytes += max(0, after.inside_bytes - start.inside_bytes)
-            cost.private_free_bytes += max(0, after.private_free_bytes - start.private_free_bytes)
+    def _unowned(self, ledger: Ledger, *, pools: bool) -> _Amounts:
+        inside = ledger.unattributed_inside_bytes
+        outside = ledger.unattributed_bytes if inside is None else ledger.unattributed_outside_bytes
+        return _Amounts(outside, inside or 0, self.meters[ledger.device].private_free_bytes() if pools else 0)
 
     def note_peak(self, device: str, total_bytes: int) -> None:
         self._peaks[device] = max(total_bytes, self._peaks.get(device, 0))
 
     def read(self) -> list[Ledger]:
+        """With what a start-up step in progress has cost so far."""
+        ledgers = self._settled()
+        for step in reversed(self._steps):
+            ledgers = [
+                _charged(x, {step.owner: step.cost(x.device, self._unowned(x, pools=False))}) for x in ledgers
+            ]
+        return ledgers
+
+    def _settled(self) -> list[Ledger]:
         self.discover_devices()
         resolution = self.claims.resolve()
         ledgers = []
         for device, meter in self.meters.items():
-            ledger = self._with_costs(meter.read(resolution.by_device.get(device, Claimed())))
+            ledger = _charged(meter.read(resolution.by_device.get(device, Claimed())), self._costs[device])
             if ledger.total_bytes is not None:
                 self.note_peak(device, ledger.total_bytes)
             if meter.gauge_is_total:
@@ -124,21 +144,22 @@ class Books:
             )
         return ledgers
 
-    def _with_costs(self, ledger: Ledger) -> Ledger:
-        owners, unknown = Counter(ledger.owners), dict(ledger.unknown)
-        inside = ledger.unattributed_inside_bytes
-        for owner, cost in self._costs[ledger.device].items():
-            if cost.unknown:
-                unknown[owner] = "the total was unknown during its start-up step"
-                continue
-            pooled = min(cost.private_free_bytes, owners[ALLOCATOR_FREE])
-            if pooled:
-                owners[ALLOCATOR_FREE] -= pooled
-            if size := cost.outside_bytes + cost.inside_bytes + pooled:
-                owners[owner] += size
-            if inside is not None:
-                inside -= cost.inside_bytes
-        return replace(ledger, owners=dict(owners), unknown=unknown, unattributed_inside_bytes=inside)
-
     def close(self) -> None:
         self._host.close()
+
+
+def _charged(ledger: Ledger, costs: dict[str, _Amounts]) -> Ledger:
+    owners, unknown = Counter(ledger.owners), dict(ledger.unknown)
+    inside = ledger.unattributed_inside_bytes
+    for owner, cost in costs.items():
+        if cost.outside is None or owner in unknown:
+            unknown.setdefault(owner, "the total was unknown during its start-up step")
+            del owners[owner]
+            continue
+        if pooled := min(cost.pooled, owners[ALLOCATOR_FREE]):
+            owners[ALLOCATOR_FREE] -= pooled
+        if size := cost.outside + cost.inside + pooled:
+            owners[owner] += size
+        if inside is not None:
+            inside -= cost.inside
+    return replace(ledger, owners=dict(owners), unknown=unknown, unattributed_inside_bytes=inside)

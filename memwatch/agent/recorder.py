@@ -111,13 +111,11 @@ class Recorder:
     @contextmanager
     def startup(self, name: str, owner: str) -> Iterator[None]:
         """A step with a one-time cost: what it leaves behind unclaimed goes to `owner` for good."""
-        with self._lock:
-            self._books.claims.declare(owner)
-            before = self._books.unowned()
-        with self._measured(Measurement(name, None, {}, startup=True)):
+        with (
+            self._measured(Measurement(name, None, {}, startup=True)),
+            self._books.charging(owner, self._lock),
+        ):
             yield
-            with self._lock:
-                self._books.charge(owner, before)
         self._sample()
 
     def phase(self, name: str, owner: str | None = None, **shape: int) -> AbstractContextManager[None]:

@@ -109,6 +109,7 @@ def test_a_start_up_cost_is_measured_once(recorder):
     with recorder.startup("load", "baseline/table"):
         _table, weights = b"x" * (40 * MIB), tensor(36)
         recorder.own("weights", weights)
+        assert host(recorder).owners["baseline/table"] == mib(40)
     _later = tensor(48)
     assert (host(recorder).owners["baseline/table"], host(recorder).unattributed_bytes) == (mib(40), mib(48))
 

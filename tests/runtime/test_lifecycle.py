@@ -42,6 +42,8 @@ def test_a_signal_to_every_process_stops_it_cleanly(checkpoint, number):
         assert server.process.wait(30) == 0
         assert start_ticks(worker) is None
         assert statuses(server) == ["finished", "finished"]
+        last = open_run(server.folder / "memwatch-runs").processes[0].last("cpu").ledger
+        assert last.owners.keys() >= {"weights", "kv/active", "kv/cached", "kv/free"}
         assert "Traceback" not in server.log
 
 

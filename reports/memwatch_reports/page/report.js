@@ -56,7 +56,8 @@ function draw(chart, card) {
     showlegend: false, hovermode: "x", hoverdistance: -1,
     xaxis: {
       ...axis, range: [...zoom], ticksuffix: tickName, showgrid: false,
-      showspikes: true, spikemode: "across", spikethickness: 1, spikedash: "solid", spikecolor: ink,
+      showspikes: true, spikemode: "across", spikedash: "solid", spikecolor: ink,
+      spikethickness: -2, // Drawn one pixel wide, and without the halo that a positive width gets.
     },
     yaxis: {
       ...axis, range: [0, (1.05 * top) / unit], domain: [0, 1 - laneHeight],

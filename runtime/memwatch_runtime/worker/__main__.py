@@ -31,6 +31,9 @@ def main() -> int:
     # Supervisors signal every process at once, and the front end decides when its worker stops.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
+    # OpenMP's threads spin for milliseconds by default. Beside one busy neighbour they then spin on
+    # the core that the thread they wait for needs, and decoding is up to ten times slower.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
     link: Link[ToWorker] = Link(socket.socket(fileno=options.socket), ToWorker)
     with Recorder(options.run_dir, role="worker", rank=options.rank) as recorder:
@@ -38,7 +41,7 @@ def main() -> int:
             link.send(Started(recorder.address, str(recorder.path) if recorder.path else None))
             _serve(link, recorder)
         except ConnectionError:
-            pass
+            recorder.close()  # Here, while the traceback still holds the engine, so that the last ledger has it.
         except Exception as error:
             if isinstance(error, PageError):
                 recorder.event("kv_miscount", str(error))
