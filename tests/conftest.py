@@ -5,10 +5,8 @@ import sys
 import pytest
 import torch
 
-from tests.support.checkpoints import VARIANTS, write_checkpoint
-
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Read when the kernels are imported.
+    os.environ["TRITON_INTERPRET"] = "1"  # Read on import, and transformers may import Triton.
 
 
 def pytest_runtest_setup(item):
@@ -19,6 +17,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Returns the folder of a tiny random checkpoint, by its name in `VARIANTS`. Do not change it."""
+    from tests.support.checkpoints import VARIANTS, write_checkpoint
+
     root = tmp_path_factory.mktemp("checkpoints")
 
     def folder(name="llama"):
