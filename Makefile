@@ -14,7 +14,7 @@ serve: $(VENV)/.installed
 	@exec $(BIN)/memwatch serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest -m "not gpu" $(ARGS)
+	$(BIN)/pytest -m "not gpu" -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -43,7 +43,7 @@ $(VENV)/.installed-dev: $(VENV)/.torch $(SOURCES)
 
 # Offline, and straight from the checkout: it installs nothing. Each part takes under 8 minutes, and
 # can be run alone as `make gpu-check-PART`. See docs/gpu.md.
-GPU_PARTS := triton flashinfer bench-triton bench-flashinfer
+GPU_PARTS := triton ranks flashinfer bench-triton bench-flashinfer
 PACKAGES := $(CURDIR):$(CURDIR)/cli:$(CURDIR)/kernels:$(CURDIR)/models:$(CURDIR)/reports:$(CURDIR)/runtime
 GPU_PYTHON = HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 PYTHONPATH="$(PACKAGES)$${PYTHONPATH:+:$$PYTHONPATH}" \
 	timeout 470 $(or $(wildcard $(BIN)/python),$(PYTHON))
@@ -56,10 +56,13 @@ gpu-present:
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "gpu-check: torch sees no GPU")'
 
 gpu-check-triton: gpu-present
-	$(GPU_PYTHON) -m pytest -m gpu -k "not flashinfer"
+	$(GPU_PYTHON) -m pytest -m gpu tests/gpu/test_cuda.py -k "not flashinfer"
+
+gpu-check-ranks: gpu-present
+	$(GPU_PYTHON) -m pytest -m gpu tests/gpu/test_cuda_ranks.py
 
 gpu-check-flashinfer: gpu-present
-	$(GPU_PYTHON) -m pytest -m gpu -k flashinfer
+	$(GPU_PYTHON) -m pytest -m gpu tests/gpu/test_cuda.py -k flashinfer
 
 gpu-check-bench-%: gpu-present
 	$(GPU_PYTHON) -m benchmarks.gpu $*

@@ -1,5 +1,6 @@
 """A model folder made without a network: a config, and a generated tokenizer."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,14 @@ _CHAT_TEMPLATE = (
 START_ID, END_ID = 0, 1
 
 
-def write_offline_model(folder: Path, config: Any) -> None:
-    """The tokenizer is byte-level BPE of under 512 tokens, in which each of `WORDS` is one."""
+def write_offline_model(folder: Path, config: Any, special_tokens: Sequence[str] = ()) -> None:
+    """The tokenizer is byte-level BPE of up to 512 tokens: special ones first, and one for each word."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=512,
-        special_tokens=["<|start|>", "<|end|>"],
+        special_tokens=["<|start|>", "<|end|>", *special_tokens],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
+from statistics import median
 
-from memwatch.ledger import UNATTRIBUTED, Ledger
-from memwatch.recording.records import Process, Run
+from memwatch.ledger import HOST, UNATTRIBUTED, Ledger
+from memwatch.recording.records import Finding, Process, Run
 from memwatch.units import MIB, format_bytes, format_seconds
 
 #: Most important first.
 KINDS = (
-    "crash",
+    "stall",
     "kv_miscount",
+    "crash",
+    "wrong_device",
     "over_budget",
+    "imbalance",
     "outside_allocator",
     "unattributed",
     "kv_exhausted",
@@ -22,33 +26,24 @@ KINDS = (
 # Unattributed memory is a finding only when it is large both in bytes and as a share of the total.
 _NOTABLE_BYTES = 64 * MIB
 _NOTABLE_SHARE = 0.05
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    pid: int
-    rank: int | None
-    message: str
-    remedy: str
-    device: str | None = None
-    owner: str | None = None
-    bytes: int | None = None
-    bytes_per_request: int | None = None
-    trigger: str | None = None
-    site: str | None = None
-    held_by: str | None = None
+# The same for a rank's excess over its peers. Owners that differ by design, or with load, are left out.
+_EXCESS_BYTES = 128 * MIB
+_EXCESS_SHARE = 0.1
+_UNEVEN = ("weights", "kv/", "vision/", "multimodal/", "activations", "logits")
 
 
 def analyse(run: Run) -> list[Finding]:
-    findings = []
+    findings = list(_imbalance(run))
     for process in run.processes:
-        findings += [*_crash(process), *_kv(process)]
+        findings += [*process.info.findings, *_crash(process), *_kv(process)]
         for device in process.devices:
             ledger = process.last(device).ledger
-            for rule in (_over_budget, _unattributed, _double_claim):
+            stray = process.info.strays_on(device)
+            for rule in [_wrong_device] if stray else [_over_budget, _unattributed, _double_claim]:
                 findings += rule(process, ledger)
-    return sorted(findings, key=lambda finding: (KINDS.index(finding.kind), -(finding.bytes or 0)))
+    return sorted(
+        findings, key=lambda finding: ((*KINDS, finding.kind).index(finding.kind), -(finding.bytes or 0))
+    )
 
 
 def _finding(
@@ -93,6 +88,58 @@ def _kv(process: Process) -> Iterator[Finding]:
         what = f"ran out of KV pages, and {times} set a running request aside to compute it again later"
         remedy = "Raise --max-total-tokens, or lower --max-running-requests."
         yield _finding("kv_exhausted", process, what, remedy, owner="kv/active", size=preempted.nbytes)
+
+
+def _wrong_device(process: Process, ledger: Ledger) -> Iterator[Finding]:
+    gpu = ledger.device if ledger.driver_index is None else f"{ledger.device} (GPU {ledger.driver_index})"
+    in_torch = sum(ledger.owners.values()) + (ledger.unattributed_inside_bytes or 0)
+    size = "an unknown amount" if ledger.total_bytes is None else format_bytes(ledger.total_bytes)
+    kind = f"{format_bytes(in_torch)} of it PyTorch's" if in_torch else "a bare context"
+    what = f"belongs on {process.info.own_device}, but holds {size} on {gpu}: {kind}"
+    remedy = (
+        "Send host bytes between processes, since an unpickled CUDA tensor is rebuilt on the sender's GPU."
+        if in_torch
+        else "Choose the device before the first CUDA call in every thread: a new thread starts on GPU 0."
+    )
+    if in_torch and ledger.site is None:
+        remedy += " With torch.cuda.memory._record_memory_history() on, the line is named."
+    finding = _finding("wrong_device", process, what, remedy, ledger.device, size=ledger.total_bytes)
+    yield replace(finding, site=ledger.site)
+
+
+def _imbalance(run: Run) -> Iterator[Finding]:
+    ranks = []
+    for process in run.processes:
+        if process.info.rank is not None and (device := process.info.own_device or HOST) in process.devices:
+            ledger = process.last(device).ledger
+            if ledger.total_bytes is not None and not ledger.estimated:
+                uneven = sum(size for owner, size in ledger.owners.items() if owner.startswith(_UNEVEN))
+                ranks.append((process, ledger, ledger.total_bytes - uneven))
+    for process, ledger, held in ranks:
+        # A rank that died during start-up is no measure of what the others should hold.
+        peers = [
+            (x, size) for p, x, size in ranks if p is not process and x.owners.keys() >= _one_time(ledger)
+        ]
+        if not peers:
+            continue
+        excess = held - int(median(size for _, size in peers))
+        if excess > max(_EXCESS_BYTES, _EXCESS_SHARE * median(x.total_bytes or 0 for x, _ in peers)):
+            owner = _furthest_above(ledger, [x for x, _ in peers])
+            what = f"holds {format_bytes(excess)} more on {ledger.device} than its peers, mostly in {owner}"
+            remedy = "Weights, KV and caches are left out of this. Compare the ranks' ledgers and timelines."
+            yield _finding("imbalance", process, what, remedy, ledger.device, owner, excess)
+
+
+def _one_time(ledger: Ledger) -> set[str]:
+    return ledger.owners.keys() & {"baseline/imports", "baseline/kernels", "weights"}
+
+
+def _furthest_above(ledger: Ledger, peers: list[Ledger]) -> str:
+    def size(of: Ledger, owner: str) -> int:
+        return of.unattributed_bytes or 0 if owner == UNATTRIBUTED else of.owners.get(owner, 0)
+
+    owners = [UNATTRIBUTED, *(owner for owner in ledger.owners if not owner.startswith(_UNEVEN))]
+    return max(owners, key=lambda owner: size(ledger, owner) - median(size(peer, owner) for peer in peers))
 
 
 def _over_budget(process: Process, ledger: Ledger) -> Iterator[Finding]:

@@ -31,6 +31,10 @@ class Ledger:
     unknown: dict[str, str] = field(default_factory=dict)
     #: Figures that are given but inexact, with how each was obtained.
     estimated: dict[str, str] = field(default_factory=dict)
+    #: CUDA only: the GPU's number in nvidia-smi, which need not be the one in `device`.
+    driver_index: int | None = None
+    #: On a device that is not the process's own, the line that allocated there, if PyTorch recorded it.
+    site: str | None = None
 
     @property
     def unattributed_bytes(self) -> int | None:

@@ -1,8 +1,15 @@
+import ctypes
+import functools
 import importlib
 import os
+import subprocess
 import sys
+from pathlib import Path
 
+import pynvml
 import pytest
+
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # As in a worker, and before torch reads it.
 import torch
 
 if not torch.cuda.is_available():
@@ -46,3 +53,29 @@ def flashinfer_standin(monkeypatch):
     backend = importlib.import_module(adapter).FlashInferAttention
     del sys.modules[adapter]
     return lambda shape: backend(shape, torch.float32, torch.zeros(8, dtype=torch.uint8))
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", Path(__file__).with_name("standins") / "nvml.c", "-o", library], check=True
+    )
+    return ctypes.CDLL(str(library))
+
+
+@pytest.fixture
+def nvml(nvml_library, monkeypatch):
+    """The real pynvml, over a stand-in driver with eight GPUs."""
+    monkeypatch.setattr(pynvml, "nvmlLib", nvml_library)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    return nvml_library
+
+
+@pytest.fixture(scope="session")
+def vision_checkpoint(tmp_path_factory):
+    from tests.support.vision import write_vision_checkpoint
+
+    return functools.cache(
+        lambda family="idefics3": write_vision_checkpoint(tmp_path_factory.mktemp(family), family)
+    )

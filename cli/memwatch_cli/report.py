@@ -10,7 +10,7 @@ from rich.console import Console
 
 from memwatch.errors import MemwatchError
 from memwatch.recording.records import Run
-from memwatch.recording.runs import open_run
+from memwatch.recording.runs import open_run, open_runs
 from memwatch.recording.schema import SUFFIX
 from memwatch_cli.errors import explained
 from memwatch_reports import as_json, page, perfetto, terminal
@@ -20,9 +20,11 @@ _BY_SUFFIX: dict[str, Format] = {".json": "json", ".html": "html", ".htm": "html
 
 
 def report(
-    run: Annotated[
-        Path | None,
-        typer.Argument(help="A run's folder, or a folder of runs.", show_default="the newest run"),
+    runs: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            help="A run's folder, or a folder of runs. Several are merged.", show_default="the newest run"
+        ),
     ] = None,
     format: Annotated[Format | None, typer.Option(show_default="by the file's ending, or text")] = None,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="Write to this file.")] = None,
@@ -31,7 +33,7 @@ def report(
     with explained():
         if output is not None and output.suffix == SUFFIX:
             raise MemwatchError(f"-o {output} would replace a recording; the run goes before -o")
-        opened = open_run(run)
+        opened = open_runs(runs) if runs else open_run()
         format = format or _BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
         if format != "text" or output is not None:
             for note in opened.notes:

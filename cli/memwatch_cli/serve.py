@@ -15,11 +15,12 @@ from memwatch_runtime.settings import (
     EngineSettings,
     LoadFormat,
     ServerSettings,
+    Topology,
     Watch,
 )
 
 _DEFAULTS = ServerSettings()
-_KEY_VARIABLE = "MEMWATCH_API_KEY"
+_KEY_VARIABLE, _ADMIN_KEY_VARIABLE = "MEMWATCH_API_KEY", "MEMWATCH_ADMIN_API_KEY"
 
 
 def _http(text: str, *names: str, **options: Any) -> Any:
@@ -30,12 +31,33 @@ def _engine(text: str, *names: str, **options: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Engine", **options)
 
 
+def _ranks(text: str, *names: str, min: int) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Ranks", min=min, max=1024, metavar="N")
+
+
 def _count(text: str, default: str) -> Any:
     return _engine(text, min=1, max=2**31 - 1, metavar="N", show_default=default)
 
 
 def _recording(text: str, **options: Any) -> Any:
     return typer.Option(help=text, rich_help_panel="Recording", **options)
+
+
+def _meeting_point(topology: Topology, node: int, address: str | None) -> tuple[str, int] | None:
+    if topology.ranks % topology.nodes:
+        raise typer.BadParameter(f"{topology.ranks} ranks cannot be divided evenly", param_hint="--nnodes")
+    if node >= topology.nodes:
+        raise typer.BadParameter("it must be less than --nnodes", param_hint="--node-rank")
+    if topology.nodes == 1:
+        return None
+    host, _, port = (address or "").rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise typer.BadParameter("several nodes need node 0's HOST:PORT", param_hint="--dist-init-addr")
+    if host.strip("[]") in ("0.0.0.0", "::"):
+        raise typer.BadParameter(
+            "give an address at which the others reach node 0", param_hint="--dist-init-addr"
+        )
+    return host.strip("[]"), int(port)
 
 
 def serve(
@@ -51,10 +73,28 @@ def serve(
     max_queued_requests: Annotated[
         int, _http("Past this, requests get 429.", min=0, metavar="N")
     ] = _DEFAULTS.max_queued_requests,
+    admin_api_key: Annotated[str | None, _http("Guards control routes.", envvar=_ADMIN_KEY_VARIABLE)] = None,
+    allowed_media_domains: Annotated[
+        list[str] | None, _http("Hosts that images may be fetched from.", metavar="HOST,...")
+    ] = None,
+    allowed_local_media_path: Annotated[
+        Path | None, _http("A folder that images may be read from.", exists=True, file_okay=False)
+    ] = None,
+    watchdog_timeout: Annotated[
+        float, _http("Seconds without progress that make a stall.", min=0.1)
+    ] = _DEFAULTS.watchdog_timeout,
+    tp_size: Annotated[
+        int, _ranks("Ranks that share each copy of the model.", "--tp-size", "--tp", min=1)
+    ] = 1,
+    dp_size: Annotated[int, _ranks("Copies of the model.", "--dp-size", "--dp", min=1)] = 1,
+    nnodes: Annotated[int, _ranks("Machines that the ranks are divided among.", min=1)] = 1,
+    node_rank: Annotated[int, _ranks("Which of them this is. Node 0 serves HTTP.", min=0)] = 0,
+    dist_init_addr: Annotated[
+        str | None, typer.Option(help="Node 0's HOST:PORT.", rich_help_panel="Ranks")
+    ] = None,
+    base_gpu_id: Annotated[int, _ranks("The visible GPU of this machine's first rank.", min=0)] = 0,
+    gpu_id_step: Annotated[int, _ranks("From one rank's GPU to the next's. 0 shares one.", min=0)] = 1,
     device: Annotated[DeviceName, _engine("auto is CUDA if there is a GPU.")] = "auto",
-    base_gpu_id: Annotated[
-        int, _engine("Which of the visible GPUs to use.", min=0, max=1023, metavar="N")
-    ] = 0,
     dtype: Annotated[DtypeName, _engine("The type of weights and KV.")] = "auto",
     load_format: Annotated[LoadFormat, _engine("dummy makes random weights.")] = "auto",
     attention_backend: Annotated[BackendName, _engine("auto is the fastest that can run.")] = "auto",
@@ -65,6 +105,12 @@ def serve(
         int | None, _count("Prompt tokens in one step.", "CPU 512, CUDA 4096")
     ] = None,
     disable_cuda_graph: Annotated[bool, _engine("Decode without graphs.", "--disable-cuda-graph")] = False,
+    vision_cache_mib: Annotated[
+        int, _engine("Image embeddings kept on each rank.", min=1, max=2**20, metavar="N")
+    ] = _DEFAULTS.engine.vision_cache_mib,
+    max_encoder_tokens: Annotated[
+        int, _engine("A Qwen image is scaled down to this.", min=4, max=2**20, metavar="N")
+    ] = _DEFAULTS.engine.max_encoder_tokens,
     watch: Annotated[Watch, _recording("off records nothing.")] = _DEFAULTS.watch,
     run_dir: Annotated[
         Path | None, _recording("Where to record.", show_default="under memwatch-runs/")
@@ -76,15 +122,20 @@ def serve(
     # An unset shell variable must not open the server to all, or serve another model.
     for name, value in (
         ("--api-key", os.environ.get(_KEY_VARIABLE) if api_key is None else api_key),
+        ("--admin-api-key", os.environ.get(_ADMIN_KEY_VARIABLE) if admin_api_key is None else admin_api_key),
         ("--host", host),
         ("--model-path", model_path),
         ("MODEL", model),
     ):
         if value is not None and not value.strip():
             raise typer.BadParameter("it is empty", param_hint=name)
+    topology = Topology(tp_size, dp_size, nnodes)
     engine = EngineSettings(
         device=device,
         base_gpu_id=base_gpu_id,
+        gpu_id_step=gpu_id_step,
+        vision_cache_mib=vision_cache_mib,
+        max_encoder_tokens=max_encoder_tokens,
         dtype=dtype,
         load_format=load_format,
         attention_backend=attention_backend,
@@ -101,6 +152,15 @@ def serve(
         served_model_name=served_model_name,
         chat_template=chat_template,
         api_key=api_key and api_key.strip(),
+        admin_api_key=admin_api_key and admin_api_key.strip(),
+        allowed_media_domains=tuple(
+            host.strip() for hosts in allowed_media_domains or () for host in hosts.split(",")
+        ),
+        allowed_local_media_path=allowed_local_media_path,
+        watchdog_timeout=watchdog_timeout,
+        topology=topology,
+        node_rank=node_rank,
+        dist_init_addr=_meeting_point(topology, node_rank, dist_init_addr),
         max_queued_requests=max_queued_requests,
         watch=watch,
         run_dir=run_dir,

@@ -51,6 +51,7 @@ class Books:
         self.claims = Claims()
         self._host = HostMeter()
         self.meters: dict[str, Meter] = {HOST: self._host}
+        self._home: CudaMeter | None = None
         self._budgets = dict(budgets)
         self._costs: defaultdict[str, dict[str, _Amounts]] = defaultdict(dict)
         self._steps: list[_Step] = []
@@ -70,20 +71,19 @@ class Books:
         self._costs[HOST][INTERPRETER] = _Amounts(held and max(0, held))
 
     def watch_cuda(self, index: int) -> None:
-        torch = sys.modules["torch"]
-        has_context = initialised_torch() is not None
-        meter = CudaMeter(CudaAllocatorProbe(torch, index))
-        meter.identify(has_context)
-        self.meters[meter.device] = meter
+        self._home = CudaMeter(CudaAllocatorProbe(sys.modules["torch"], index))
+        self._home.identify()
+        self.meters[self._home.device] = self._home
 
     def discover_devices(self) -> None:
-        """Adds each CUDA device on which the program has allocated."""
+        """Adds each CUDA device on which the program has a context, even a bare one."""
         torch = initialised_torch()
         for index in range(torch.cuda.device_count() if torch else 0):
-            if f"cuda:{index}" not in self.meters:
-                allocator = CudaAllocatorProbe(torch, index)
-                if allocator.stats().reserved_bytes:
-                    self.meters[f"cuda:{index}"] = CudaMeter(allocator)
+            if (
+                f"cuda:{index}" not in self.meters
+                and (allocator := CudaAllocatorProbe(torch, index)).has_context()
+            ):
+                self.meters[f"cuda:{index}"] = CudaMeter(allocator, self._home)
 
     @contextmanager
     def charging(self, owner: str, lock: AbstractContextManager[object]) -> Iterator[None]:
@@ -137,7 +137,8 @@ class Books:
                 unknown["unattributed_bytes"] = "the total is unknown"
             if device not in self._peaks:
                 unknown["peak_bytes"] = "the total is unknown"
-            owners = {owner: size for owner, size in ledger.owners.items() if owner not in unknown}
+            owners = dict.fromkeys(self.claims.always_shown[device], 0) | ledger.owners
+            owners = {owner: size for owner, size in owners.items() if owner not in unknown}
             peak, budget = self._peaks.get(device), self._budgets.get(device)
             ledgers.append(
                 replace(ledger, owners=owners, unknown=unknown, peak_bytes=peak, budget_bytes=budget)

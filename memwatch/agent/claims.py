@@ -71,6 +71,8 @@ class Claims:
     def __init__(self) -> None:
         self._claims: list[_Claim] = []
         self._prune_at = 64
+        #: By device, the owners that are listed there even when they hold nothing.
+        self.always_shown: defaultdict[str, set[str]] = defaultdict(set)
         self._names = {ALLOCATOR_FREE, LIBRARIES}
 
     def declare(self, owner: str) -> None:

@@ -110,23 +110,29 @@ class HostMeter:
 class CudaMeter:
     gauge_is_total = False
 
-    def __init__(self, allocator: CudaAllocatorProbe) -> None:
+    def __init__(self, allocator: CudaAllocatorProbe, home: CudaMeter | None = None) -> None:
+        """`home` is the meter of the process's own device, if this is another."""
         self.device = f"cuda:{allocator.index}"
         self._allocator = allocator
-        self._driver_pid = os.getpid()
-        self._unidentified: str | None = None
+        self._driver_pid: int = os.getpid() if home is None else home._driver_pid
+        self._unidentified: str | None = None if home is None else home._unidentified
         self._used_before_context: int | None = None
+        self._stray, self._site_at = home is not None, 0
+        self._site: str | None = None
         self._nvml: NvmlProbe | None = None
+        self._driver_index: int | None = None
         try:
             self._nvml = NvmlProbe(allocator.uuid())
+            self._driver_index = self._nvml.index()
         except UnreadableError as error:
             self._unidentified = str(error)
 
-    def identify(self, has_context: bool) -> None:
-        """Creates the context if need be, and finds this process among the driver's entries."""
-        if self._nvml is not None and not has_context:
+    def identify(self) -> None:
+        """Makes this the thread's device, and finds this process among the driver's entries."""
+        if self._nvml is not None and not self._allocator.has_context():
             with suppress(UnreadableError):
                 self._used_before_context = self._nvml.used_bytes()
+        self._allocator.make_current()
         with self._allocator.held_block(1):
             pass
         if self._nvml is not None:
@@ -150,6 +156,8 @@ class CudaMeter:
             stats = self._allocator.stats()
             inside = stats.allocated_bytes - sum(owners.values())
             owners[ALLOCATOR_FREE] = stats.reserved_bytes - stats.allocated_bytes
+            if self._stray and self._site is None and stats.reserved_bytes != self._site_at:
+                self._site, self._site_at = self._allocator.largest_block_site(), stats.reserved_bytes
         except UnreadableError as error:
             unknown[ALLOCATOR_FREE] = str(error)
         return Ledger(
@@ -160,6 +168,8 @@ class CudaMeter:
             claimed_twice=dict(claimed.twice),
             unknown=unknown,
             estimated={"total_bytes": estimate} if estimate else {},
+            driver_index=self._driver_index,
+            site=self._site,
         )
 
     def _total(self) -> tuple[int, str | None]:

@@ -68,7 +68,7 @@ class Phases:
                 except UnreadableError:
                     continue
                 phase.levels[device] = [level, level]
-        if phase.owner is not None:
+        if phase.owner is not None and not phase.startup:  # The books follow a start-up step themselves.
             phase.start_in_use_bytes = self._recent_in_use()
         self._open.append(phase)
         phase.time, phase.seconds = time.time(), -time.monotonic()

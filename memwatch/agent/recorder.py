@@ -22,11 +22,12 @@ from memwatch.agent.phases import Measurement, Phases
 from memwatch.ledger import Ledger
 from memwatch.probes import identity
 from memwatch.recording.folders import new_run_folder
-from memwatch.recording.records import Event, ProcessInfo, Sample
+from memwatch.recording.records import Event, Finding, ProcessInfo, Sample
 from memwatch.recording.writer import DEFAULT_MAX_BYTES, Writer
 
 #: Often enough that `kill -9` loses under a second.
 SAMPLE_SECONDS = 0.7
+_MAX_FINDINGS = 32
 _log = logging.getLogger("memwatch")
 
 
@@ -52,6 +53,7 @@ class Recorder:
         rank: int | None = None,
         budgets: Mapping[str, int] | None = None,
         max_bytes: int = DEFAULT_MAX_BYTES,
+        commands: Mapping[str, Callable[[], Any]] | None = None,
     ) -> None:
         if role not in ("frontend", "worker", "other"):
             raise ValueError(f"role must be 'frontend', 'worker' or 'other', not {role!r}")
@@ -62,7 +64,7 @@ class Recorder:
         self._phases = Phases(self._books)
         self._journal = Journal()
         self._counters: Counter[str] = Counter()
-        self._channel = Channel({"read": self.reading})
+        self._channel = Channel({**(commands or {}), "read": self.reading})
         pid = os.getpid()
         self._info = ProcessInfo(
             pid, role, rank, platform.node(), time.time(), identity.pid_space(), identity.start_ticks(pid)
@@ -77,7 +79,7 @@ class Recorder:
 
     @property
     def address(self) -> str:
-        """Where `memwatch.recording.live.read_live` reaches this process."""
+        """Where `memwatch.agent.channel.ask` reaches this process, for `read` or one of `commands`."""
         return self._channel.address
 
     @property
@@ -85,15 +87,17 @@ class Recorder:
         """This process's file in the run."""
         return self._writer.path if self._writer else None
 
-    def own(self, owner: str, source: object) -> None:
+    def own(self, owner: str, source: object, *, device: str | None = None) -> None:
         """Counts tensors under `owner`: a tensor, a module, or a function that returns any number.
 
         A tensor's claim lasts as long as its storage, and a module's as long as the module; neither is
         kept alive. A function is called at every reading, from another thread, and may return
-        tensors and modules in lists and dictionaries.
+        tensors and modules in lists and dictionaries. On `device` the owner is listed even when empty.
         """
         with self._lock:
             self._books.claims.add(owner, source)
+            if device is not None:
+                self._books.claims.always_shown[device].add(owner)
 
     def own_pool(self, pool: Any, owners: Sequence[str], rows: Callable[[], bytes | bytearray]) -> None:
         """Divides one tensor among owners: `rows()[i]` is the index in `owners` of `pool[i]`'s."""
@@ -101,18 +105,20 @@ class Recorder:
             self._books.claims.add_pool(pool, owners, rows)
 
     def watch_cuda(self, index: int) -> None:
-        """Creates this process's context on a device, and finds its entry in the driver's list.
+        """Declares this process's own GPU, makes it the thread's device, and creates its context.
 
-        Needed only where NVML lists host PIDs. Call it before any other CUDA call.
+        Any other GPU that the process touches is then a finding. This also finds the process in
+        NVML's list where that has host PIDs. Call it before any other CUDA call.
         """
         with self._lock:
             self._books.watch_cuda(index)
+            self._info = replace(self._info, device=f"cuda:{index}")
 
     @contextmanager
     def startup(self, name: str, owner: str) -> Iterator[None]:
         """A step with a one-time cost: what it leaves behind unclaimed goes to `owner` for good."""
         with (
-            self._measured(Measurement(name, None, {}, startup=True)),
+            self._measured(Measurement(name, owner, {}, startup=True)),
             self._books.charging(owner, self._lock),
         ):
             yield
@@ -141,6 +147,13 @@ class Recorder:
         """Stores versions, settings or hardware with the recording."""
         with self._lock:
             self._info = replace(self._info, facts={**self._info.facts, **facts})
+
+    def report(self, finding: Finding) -> None:
+        """Stores what only the running program can know. The latest few are kept, one for each cause."""
+        with self._lock:
+            cause = (finding.kind, finding.pid, finding.trigger)
+            others = [f for f in self._info.findings if (f.kind, f.pid, f.trigger) != cause]
+            self._info = replace(self._info, findings=[*others, finding][-_MAX_FINDINGS:])
 
     def ledgers(self) -> list[Ledger]:
         """A fresh reading: the host, then each CUDA device in use."""
@@ -213,13 +226,15 @@ class Recorder:
                 self._counters["recorder_cpu_ns"] += cpu_ns + time.thread_time_ns()
 
     def _sample_until_closed(self) -> None:
-        cpu_ns = 0
+        cpu_ns, due = 0, time.monotonic()
         while self._recording:
             self._write()
             now_ns = time.thread_time_ns()
             self.count("recorder_cpu_ns", now_ns - cpu_ns)
             cpu_ns = now_ns
-            if self._closed.wait(SAMPLE_SECONDS):
+            # From when the last was due, or a slow sample would stretch what a kill can lose.
+            due = max(due + SAMPLE_SECONDS, time.monotonic() + SAMPLE_SECONDS / 4)
+            if self._closed.wait(due - time.monotonic()):
                 return
             self._sample()
 

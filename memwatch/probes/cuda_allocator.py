@@ -1,7 +1,8 @@
-"""PyTorch's CUDA caching allocator. Only `held_block` creates a context."""
+"""PyTorch's CUDA caching allocator. Only `make_current` and `held_block` create a context."""
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from memwatch.errors import UnreadableError
+
+_GENERAL = re.compile(r"-packages/(torch|numpy|PIL)/|/lib/python[\d.]+/(?!site-packages|dist-packages)")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,13 @@ class CudaAllocatorProbe:
         """How NVML knows this device. Its indices need not match CUDA's ordinals."""
         return f"GPU-{self._torch.cuda.get_device_properties(self.index).uuid}"
 
+    def has_context(self) -> bool:
+        """Whether this process has one on the device, whoever made it. Asking creates none."""
+        return bool(self._torch._C._cuda_hasPrimaryContext(self.index))
+
+    def make_current(self) -> None:
+        self._torch.cuda.set_device(self.index)
+
     def stats(self) -> AllocatorStats:
         # `memory_allocated` and its kin flatten and sort this whole dictionary on every call.
         stats = self._torch.cuda.memory_stats_as_nested_dict(self.index)
@@ -44,15 +54,24 @@ class CudaAllocatorProbe:
     def reset_peak(self) -> None:
         self._torch.cuda.reset_peak_memory_stats(self.index)
 
+    def largest_block_site(self) -> str | None:
+        """Known only while the program has `torch.cuda.memory._record_memory_history` on."""
+        blocks = [block for segment in self._segments() for block in segment["blocks"] if block.get("frames")]
+        for block in sorted(blocks, key=lambda block: -block["size"]):
+            for frame in block["frames"]:
+                if frame["filename"].endswith(".py") and not _GENERAL.search(frame["filename"]):
+                    return f"{frame['filename']}:{frame['line']}"
+        return None
+
     def private_pool_free_bytes(self) -> int:
         """Free blocks that only a graph's pool can reuse. Walks every segment: for start-up only."""
+        private = [segment for segment in self._segments() if tuple(segment["segment_pool_id"]) != (0, 0)]
+        return sum(segment["total_size"] - segment["allocated_size"] for segment in private)
+
+    def _segments(self) -> list[dict[str, Any]]:
         if self._torch.cuda.get_allocator_backend() != "native":
-            return 0  # cudaMallocAsync keeps no pools of PyTorch's, and has no snapshot.
-        return sum(
-            segment["total_size"] - segment["allocated_size"]
-            for segment in self._torch.cuda.memory_snapshot()
-            if segment["device"] == self.index and tuple(segment["segment_pool_id"]) != (0, 0)
-        )
+            return []  # cudaMallocAsync keeps no pools of PyTorch's, and has no snapshot.
+        return [segment for segment in self._torch.cuda.memory_snapshot() if segment["device"] == self.index]
 
     @contextmanager
     def held_block(self, size: int) -> Iterator[int]:

@@ -68,6 +68,9 @@ class HeapProbe:
     def _size(self, start: int) -> int:
         """The size of the thread heap at this address, or 0 if something else is there."""
         try:
+            # Reading an untouched page would map the zero page there, which then looks resident.
+            if not self._host.anonymous_residency(start, start + 1).count(start, start + 1):
+                return 0
             arena, _, size, writable = _HEAP_INFO.unpack(self._memory.read(_HEAP_INFO.size, start))
         except UnreadableError:
             return 0

@@ -32,6 +32,9 @@ class NvmlProbe:
         except self._nvml.NVMLError as error:
             raise UnreadableError(f"{name}: {error}") from error
 
+    def index(self) -> int:
+        return int(self._call("nvmlDeviceGetIndex", self._handle))
+
     def used_bytes(self) -> int:
         """All processes together, without what the driver reserves, as nvidia-smi shows it."""
         return int(self._call("nvmlDeviceGetMemoryInfo", self._handle, version=self._nvml.nvmlMemory_v2).used)

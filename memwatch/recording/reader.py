@@ -9,7 +9,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import fields
 from pathlib import Path
 
 from memwatch.errors import MemwatchError
@@ -24,14 +23,15 @@ _SAMPLES = "SELECT time, ledger, counters, phase FROM samples"
 
 
 def read_process(path: Path, *, latest_only: bool = False) -> Process:
-    """With `latest_only`, just the last sample of each device. Raises `MemwatchError`."""
+    """With `latest_only`, just the last phase, and sample of each device. Raises `MemwatchError`."""
     try:
         with _snapshot(path) as db:
             _check_format(db, path)
             info = _info(db, path)
             if latest_only:
                 latest = "WHERE rowid IN (SELECT MAX(rowid) FROM samples GROUP BY device)"
-                rows, phase_rows = db.execute(f"{_SAMPLES} {latest}").fetchall(), []
+                rows = db.execute(f"{_SAMPLES} {latest}").fetchall()
+                phase_rows = db.execute("SELECT * FROM phases ORDER BY rowid DESC LIMIT 1").fetchall()
             else:
                 rows = db.execute(_SAMPLES).fetchall()
                 phase_rows = db.execute("SELECT * FROM phases").fetchall()
@@ -83,8 +83,7 @@ def _info(db: sqlite3.Connection, path: Path) -> ProcessInfo:
     row = db.execute("SELECT info FROM process").fetchone()
     if row is None:
         raise MemwatchError(f"{path} is empty: its process ended before its first record")
-    stored = json.loads(row[0])
-    return ProcessInfo(**{f.name: stored[f.name] for f in fields(ProcessInfo)})
+    return ProcessInfo.from_json(json.loads(row[0]))
 
 
 def _sample(at: float, ledger: str, counters: str, phase: str | None) -> Sample:

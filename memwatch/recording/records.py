@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from memwatch.ledger import HOST, Ledger
 
 Status = Literal["running", "finished", "failed", "killed"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    pid: int
+    rank: int | None
+    message: str
+    remedy: str
+    device: str | None = None
+    owner: str | None = None
+    bytes: int | None = None
+    bytes_per_request: int | None = None
+    trigger: str | None = None
+    site: str | None = None
+    held_by: str | None = None
+    #: Innermost frame first.
+    stack: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -24,6 +42,22 @@ class ProcessInfo:
     ended: float | None = None
     failure: str | None = None
     facts: dict[str, Any] = field(default_factory=dict)
+    #: The GPU that it declared its own.
+    device: str | None = None
+    #: What it reported while it ran, of itself or of others.
+    findings: list[Finding] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> ProcessInfo:
+        stored = {f.name: data[f.name] for f in fields(cls) if f.name in data}
+        return cls(**{**stored, "findings": [Finding(**finding) for finding in data.get("findings", ())]})
+
+    @property
+    def own_device(self) -> str | None:
+        return HOST if self.role == "frontend" else self.device
+
+    def strays_on(self, device: str) -> bool:
+        return device not in (HOST, self.own_device or device)
 
     @property
     def name(self) -> str:

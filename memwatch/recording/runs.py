@@ -32,6 +32,19 @@ def open_run(path: Path | None = None) -> Run:
     return _read_run(inside[0], _crash_notes(inside[1:]))
 
 
+def open_runs(paths: list[Path]) -> Run:
+    """Merges the parts of one run that several machines recorded."""
+    runs = [open_run(path) for path in paths]
+    processes = {(p.info.host, p.info.pid, p.info.started): p for run in runs for p in run.processes}
+    return Run(
+        runs[0].path, sorted(processes.values(), key=_order), [note for run in runs for note in run.notes]
+    )
+
+
+def _order(process: Process) -> tuple[bool, int, float]:
+    return process.info.rank is None, process.info.rank or 0, process.info.started
+
+
 def _read_run(folder: Path, notes: list[str]) -> Run:
     processes, problems = [], []
     for file in recordings_in(folder):
@@ -41,7 +54,7 @@ def _read_run(folder: Path, notes: list[str]) -> Run:
             problems.append(str(error))
     if not processes:
         raise MemwatchError("\n".join(problems + notes))
-    processes.sort(key=lambda p: (p.info.rank is None, p.info.rank or 0, p.info.started))
+    processes.sort(key=_order)
     return Run(folder, processes, [f"Left out: {problem}" for problem in problems] + notes)
 
 

@@ -1,5 +1,8 @@
 """What a decoder computes, as plain data that one process can send to another."""
 
+from copy import deepcopy
+from typing import Any
+
 from msgspec import Struct
 
 
@@ -20,6 +23,8 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
+    #: M-RoPE: how many of the frequencies follow each of time, height and width.
+    mrope_section: tuple[int, int, int] | None = None
 
 
 class LayerGroup(Struct, frozen=True):
@@ -27,6 +32,18 @@ class LayerGroup(Struct, frozen=True):
 
     layers: tuple[int, ...]
     window: int | None
+
+
+class VisionConfig(Struct, frozen=True):
+    family: str
+    image_token_id: int
+    #: The whole of config.json, from which transformers builds the tower.
+    raw: dict[str, Any]
+
+    def for_transformers(self) -> Any:
+        from transformers import CONFIG_MAPPING
+
+        return CONFIG_MAPPING[self.family].from_dict(deepcopy(self.raw))
 
 
 class ModelConfig(Struct, frozen=True):
@@ -49,6 +66,7 @@ class ModelConfig(Struct, frozen=True):
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    vision: VisionConfig | None = None
 
     @property
     def groups(self) -> list[LayerGroup]:

@@ -1,26 +1,21 @@
-"""The decoder of the Llama, Mistral, Qwen2 and Qwen3 families."""
-
-from collections.abc import Callable
+"""The decoder of the Llama, Mistral, Qwen2 and Qwen3 families, and of the vision models built on them."""
 
 import torch
 from torch import Tensor
 
-from memwatch_kernels.ops import Ops
-from memwatch_models.config import ModelConfig
-from memwatch_models.layers import GatedMlp, RmsNorm, SelfAttention, Step
+from memwatch_models.layers import Attend, GatedMlp, Kit, RmsNorm, SelfAttention, Step
 from memwatch_models.rope import Rotary
-from memwatch_models.weights import Loader
-
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+from memwatch_models.sharding import vocab_widths
+from memwatch_models.weights import Part
 
 
 class Block:
-    def __init__(self, ops: Ops, load: Loader, config: ModelConfig, layer: int) -> None:
-        name, norm = f"model.layers.{layer}", (config.hidden_size, config.norm_eps)
-        self.attention_norm = RmsNorm(ops, load, f"{name}.input_layernorm", *norm)
-        self.attention = SelfAttention(ops, load, f"{name}.self_attn", config, layer)
-        self.mlp_norm = RmsNorm(ops, load, f"{name}.post_attention_layernorm", *norm)
-        self.mlp = GatedMlp(ops, load, f"{name}.mlp", config)
+    def __init__(self, kit: Kit, layer: int) -> None:
+        name, hidden = f"model.layers.{layer}", kit.config.hidden_size
+        self.attention_norm = RmsNorm(kit, f"{name}.input_layernorm", hidden)
+        self.attention = SelfAttention(kit, f"{name}.self_attn", layer)
+        self.mlp_norm = RmsNorm(kit, f"{name}.post_attention_layernorm", hidden)
+        self.mlp = GatedMlp(kit, f"{name}.mlp")
 
     def __call__(self, residual: Tensor, update: Tensor | None, step: Step) -> Tensor:
         """Returns what must still be added to `residual`. The next norm does that as it reads."""
@@ -29,26 +24,43 @@ class Block:
 
 
 class Decoder:
-    def __init__(self, ops: Ops, load: Loader, config: ModelConfig, compute_dtype: torch.dtype) -> None:
-        self._ops, self._dtype = ops, compute_dtype
-        self.embedding = load.tensor(_EMBEDDING, config.vocab_size, config.hidden_size)
-        self.blocks = [Block(ops, load, config, layer) for layer in range(len(config.windows))]
-        self.norm = RmsNorm(ops, load, "model.norm", config.hidden_size, config.norm_eps)
+    """With several ranks, each must make the same calls in the same order."""
+
+    def __init__(self, kit: Kit, compute_dtype: torch.dtype) -> None:
+        config, load = kit.config, kit.load
+        self._ops, self._shard, self._dtype = kit.ops, kit.shard, compute_dtype
+        self._widths = vocab_widths(config, kit.shard.size)
+        table = Part("model.embed_tokens.weight", (config.vocab_size, config.hidden_size), kit.shard.vocab)
+        head = table._replace(name="lm_head.weight")
+        self.embedding = load(table)
+        self.blocks = [Block(kit, layer) for layer in range(len(config.windows))]
+        self.norm = RmsNorm(kit, "model.norm", config.hidden_size)
         # Some fine-tunes train the head and leave the config tied. transformers then uses the head too.
-        tied = config.tied_embeddings and not load.source.differs(_HEAD, _EMBEDDING)
-        self.head = self.embedding if tied else load.tensor(_HEAD, config.vocab_size, config.hidden_size)
-        load.source.check_all_used()
+        self.head = (
+            self.embedding if config.tied_embeddings and not load.source.differs(head, table) else load(head)
+        )
         self.rotary = Rotary(config.rope, config.head_size, load.allocate)
 
-    def __call__(
-        self, tokens: Tensor, positions: Tensor, attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]
-    ) -> Tensor:
-        """The final hidden state of each token."""
-        step = Step(*self.rotary(positions), attend)
-        residual, update = self.embedding.index_select(0, tokens).to(self._dtype), None
+    def embed(self, tokens: Tensor) -> Tensor:
+        if self._shard.size == 1:
+            return self.embedding.index_select(0, tokens).to(self._dtype)
+        rows = tokens - self._shard.vocab.start
+        ours = rows.clamp(0, len(self.embedding) - 1)
+        found = self.embedding.index_select(0, ours).to(self._dtype)
+        return self._shard.all_reduce(found.masked_fill_((rows != ours)[:, None], 0))
+
+    def __call__(self, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """The final hidden state of each token. Overwrites `embeddings`."""
+        step, update = Step(*self.rotary(positions), attend), None
         for block in self.blocks:
-            update = block(residual, update, step)
-        return self.norm(residual, update)
+            update = block(embeddings, update, step)
+        return self.norm(embeddings, update)
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
-        return self._ops.linear(hidden, self.head, out=out)
+        if self._shard.size == 1:
+            return self._ops.linear(hidden, self.head, out=out)
+        ours = self._ops.linear(hidden, self.head)
+        padded = torch.nn.functional.pad(ours, (0, self._widths[0] - ours.shape[1]))
+        for columns, theirs in zip(out.split(self._widths, 1), self._shard.all_gather(padded), strict=True):
+            columns.copy_(theirs[:, : columns.shape[1]])
+        return out

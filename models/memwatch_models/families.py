@@ -6,13 +6,14 @@ the arithmetic and is not implemented is refused by name.
 
 import json
 from collections.abc import Callable
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
 from memwatch.errors import MemwatchError
-from memwatch_models.config import ModelConfig, Rope
+from memwatch_models.config import ModelConfig, Rope, VisionConfig
 
 
 class Family(NamedTuple):
@@ -36,12 +37,28 @@ FAMILIES = {
     ),
 }
 
+
+class VisionModel(NamedTuple):
+    architecture: str
+    #: Its decoder's family, unless `text_config` names one.
+    decoder: str
+    mrope: bool = False
+
+
+VISION_MODELS = {
+    "idefics3": VisionModel("Idefics3ForConditionalGeneration", "llama"),
+    "smolvlm": VisionModel("SmolVLMForConditionalGeneration", "llama"),
+    "qwen2_vl": VisionModel("Qwen2VLForConditionalGeneration", "qwen2", mrope=True),
+    "qwen2_5_vl": VisionModel("Qwen2_5_VLForConditionalGeneration", "qwen2", mrope=True),
+}
+
 #: Settings that we implement only at these values, or when absent or null.
 _ONLY: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "is_causal": (True,),
     "partial_rotary_factor": (1,),
     **dict.fromkeys(("rope_interleaved", "use_bidirectional_attention", "add_cross_attention"), (False,)),
+    **dict.fromkeys(("qk_layer_norms", "use_resampler"), (False,)),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"), ()),
     **dict.fromkeys(("quantization_config", "compression_config", "quantization"), ()),
     **dict.fromkeys(("dual_chunk_attention_config", "attention_chunk_size", "per_layer_config"), ()),
@@ -70,47 +87,61 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def check_supported(raw: dict[str, Any]) -> Family:
-    family = FAMILIES.get(str(raw.get("model_type")))
-    if family is None:
+    """Returns the decoder's family."""
+    kind, text = str(raw.get("model_type")), raw.get("text_config") or {}
+    if kind not in FAMILIES and kind not in VISION_MODELS:
+        served = ", ".join([*FAMILIES, *VISION_MODELS])
         raise MemwatchError(
-            f"model_type {raw.get('model_type')!r} is not supported; memwatch serves {', '.join(FAMILIES)}"
+            f"model_type {raw.get('model_type')!r} is not supported; memwatch serves {served}"
         )
-    for name, allowed in {**_ONLY, "architectures": ([family.architecture], [])}.items():
-        if raw.get(name) is not None and raw[name] not in allowed:
-            raise _refusal(name, raw[name])
-    if not family.sliding and raw.get("sliding_window") is not None:
-        raise _refusal("sliding_window", raw["sliding_window"])
+    vision = VISION_MODELS.get(kind)
+    decoder = (
+        kind if vision is None else vision.decoder if vision.mrope else text.get("model_type", vision.decoder)
+    )
+    if decoder not in FAMILIES:
+        raise _refusal("text_config.model_type", decoder)
+    family = FAMILIES[decoder]
+    if raw.get("architectures") not in (None, [], [(vision or family).architecture]):
+        raise _refusal("architectures", raw["architectures"])
+    for settings in (raw, text):
+        for name, allowed in {**_ONLY, **({} if family.sliding else {"sliding_window": ()})}.items():
+            if settings.get(name) is not None and settings[name] not in allowed:
+                raise _refusal(name, settings[name])
     return family
 
 
 def read_config(folder: Path) -> ModelConfig:
     raw = read_json(folder / "config.json")
-    family = check_supported(raw)
+    family, vision = check_supported(raw), VISION_MODELS.get(raw["model_type"])
     from transformers import CONFIG_MAPPING  # Slow, and needed only for its defaults and old spellings.
 
     try:
-        config = CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
+        whole = CONFIG_MAPPING[raw["model_type"]].from_dict(deepcopy(raw))
     except Exception as error:  # Its validators raise errors of many kinds.
         raise MemwatchError(f"{folder / 'config.json'} is not valid: {error}") from error
+    config = whole if vision is None else whole.text_config
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     if min(heads, kv_heads, config.num_hidden_layers) < 1 or heads % kv_heads:
         raise MemwatchError(f"config.json: {heads} attention heads cannot share {kv_heads} KV heads evenly")
-    rope = _rope(config)
+    rope, head_size = _rope(config), getattr(config, "head_dim", None) or config.hidden_size // heads
+    if sum(rope.mrope_section or ()) != (head_size // 2 if vision and vision.mrope else 0):
+        raise _refusal("rope_parameters.mrope_section", rope.mrope_section)
     stretched = (rope.original_max_position_embeddings or 0) * (rope.factor or 0) * (rope.rope_type == "yarn")
     return ModelConfig(
-        family=config.model_type,
+        family=whole.model_type,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
         heads=heads,
         kv_heads=kv_heads,
-        head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        head_size=head_size,
         windows=_windows(config),
         norm_eps=config.rms_norm_eps,
         rope=rope,
         context_length=max(config.max_position_embeddings, int(stretched)),
-        tied_embeddings=config.tie_word_embeddings,
-        dtype=str(config.dtype or "float32").removeprefix("torch."),
+        tied_embeddings=whole.tie_word_embeddings,
+        dtype=str(whole.dtype or config.dtype or "float32").removeprefix("torch."),
+        vision=vision and VisionConfig(whole.model_type, whole.image_token_id, raw),
         **family.switches(config),
     )
 

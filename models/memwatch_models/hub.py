@@ -1,5 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub. Never fetches code or pickles."""
 
+import hashlib
+import json
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -14,6 +16,7 @@ _SMALL_FILES = [
     *("config.json", "generation_config.json", INDEX),
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
     *("chat_template.*", "additional_chat_templates/*.jinja"),
+    *("preprocessor_config.json", "processor_config.json"),
 ]
 
 
@@ -42,6 +45,20 @@ def weight_files(folder: Path) -> list[Path]:
     if not files:
         raise MemwatchError(f"{folder} has no .safetensors weights; other formats are not loaded")
     return files
+
+
+def fingerprint(folder: Path, *, weights: bool) -> str:
+    """Tells checkpoints apart in a moment, by their config and by samples of their weights."""
+    digest = hashlib.sha256(json.dumps(read_json(folder / "config.json"), sort_keys=True).encode())
+    for path in weight_files(folder) if weights else ():
+        try:
+            with path.open("rb") as file:
+                for offset in range(0, size := path.stat().st_size, size // 64 + 1):
+                    file.seek(offset)
+                    digest.update(file.read(4096))
+        except OSError as error:
+            raise MemwatchError(f"cannot read {path}: {error.strerror}") from error
+    return digest.hexdigest()
 
 
 def _shard_names(folder: Path) -> list[str]:

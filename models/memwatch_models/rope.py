@@ -23,10 +23,13 @@ class Rotary:
             kept, self._gain = _yarn_kept(rope, head_size), _yarn_gain(rope, factor)
         self._speeds = allocate((head_size // 2,), torch.float32)
         self._speeds.copy_(speeds * kept + speeds / factor * (1 - kept))
+        self._axes = allocate((head_size // 2,), torch.int64)
+        if rope.mrope_section is not None:
+            self._axes.copy_(torch.arange(3).repeat_interleave(torch.tensor(rope.mrope_section)))
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """float32 cos and sin, [tokens, head_size / 2]."""
-        angles = positions[:, None].float() * self._speeds
+        """From (time, height, width) for each token, float32 cos and sin: [tokens, head_size / 2]."""
+        angles = positions.index_select(1, self._axes).float() * self._speeds
         return angles.cos().mul_(self._gain), angles.sin().mul_(self._gain)
 
 

@@ -1,9 +1,10 @@
 """Reads weights straight into memory that the runtime provides, one tensor at a time."""
 
+import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,56 +15,80 @@ from memwatch_models.hub import weight_files
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 _STORED = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+# Vision-language checkpoints nest their parts in several ways. We ask for one spelling.
+_DECODER_PREFIX = re.compile(r"^model\.(text_model|language_model)\.")
+_VISION_PREFIX = re.compile(r"^model\.(?=visual\.|vision_model\.|connector\.)")
+
+
+class Part(NamedTuple):
+    """A stored tensor, or a rank's share of it."""
+
+    name: str
+    #: Of the whole tensor.
+    shape: tuple[int, ...]
+    span: range | None = None
+    axis: int = 0
+
+    @property
+    def selection(self) -> tuple[slice, ...]:
+        return (
+            ()
+            if self.span is None
+            else (slice(None),) * self.axis + (slice(self.span.start, self.span.stop),)
+        )
+
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        if self.span is None:
+            return self.shape
+        return *self.shape[: self.axis], len(self.span), *self.shape[self.axis + 1 :]
 
 
 class Source(Protocol):
     def dtype(self, name: str) -> torch.dtype: ...
 
-    def read_into(self, name: str, target: Tensor) -> None: ...
+    def read_into(self, part: Part, target: Tensor) -> None: ...
 
-    def differs(self, name: str, other: str) -> bool:
-        """Whether `name` is stored, with other values than `other`."""
+    def differs(self, part: Part, other: Part) -> bool:
+        """Whether `part` is stored, with other values than `other`."""
 
     def check_all_used(self) -> None: ...
 
 
+class _Stored(NamedTuple):
+    path: Path
+    key: str
+    dtype: str
+
+
 class Checkpoint:
     def __init__(self, folder: Path, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
-        self._files: dict[str, Any] = {}
+        self._stored: dict[str, _Stored] = {}
         for path in weight_files(folder):
             try:
-                # Not mapped: the file's pages would stay in the resident set beside our copy of them.
-                file = safe_open(path, "pt", backend="pread")
+                with safe_open(path, "pt") as file:
+                    for key in file.keys():  # noqa: SIM118 (it is no dictionary)
+                        name = _VISION_PREFIX.sub("", _DECODER_PREFIX.sub("model.", key))
+                        self._stored[name] = _Stored(path, key, file.get_slice(key).get_dtype())
             except (OSError, SafetensorError) as error:
                 raise MemwatchError(f"{path} is missing, cut short or damaged: {error}") from error
-            self._files.update(dict.fromkeys(file.keys(), file))
-        self._unused = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
+        self._unused = {name for name in self._stored if not name.endswith("inv_freq")}
         self._total = len(self._unused)
         self._progress = progress
 
     def dtype(self, name: str) -> torch.dtype:
-        if name not in self._files:
+        if name not in self._stored:
             raise MemwatchError(f"the checkpoint has no tensor {name}")
-        stored = self._files[name].get_slice(name).get_dtype()
-        if stored not in _STORED:
+        if (stored := self._stored[name].dtype) not in _STORED:
             raise MemwatchError(f"{name} is stored as {stored}; only F32, BF16 and F16 are supported")
         return _STORED[stored]
 
-    def read_into(self, name: str, target: Tensor) -> None:
-        tensor = self._files[name].get_tensor(name)
-        if tensor.shape != target.shape:
-            raise MemwatchError(
-                f"{name} has shape {[*tensor.shape]}, but config.json implies {[*target.shape]}"
-            )
-        target.copy_(tensor)
-        self._unused.discard(name)
+    def read_into(self, part: Part, target: Tensor) -> None:
+        target.copy_(self._mapped(part))
         self._progress(self._total - len(self._unused), self._total)
 
-    def differs(self, name: str, other: str) -> bool:
-        if name not in self._files:
-            return False
-        self._unused.discard(name)
-        return not torch.equal(self._files[name].get_tensor(name), self._files[other].get_tensor(other))
+    def differs(self, part: Part, other: Part) -> bool:
+        return part.name in self._stored and not torch.equal(self._mapped(part), self._mapped(other))
 
     def check_all_used(self) -> None:
         if self._unused:
@@ -72,9 +97,24 @@ class Checkpoint:
                 f"such as {min(self._unused)}; leaving them out would change the answers"
             )
 
+    def _mapped(self, part: Part) -> Tensor:
+        """A view of the file, so that only this rank's share is read.
+
+        The file is mapped anew for each tensor, or all of it would stay resident beside our copy.
+        """
+        stored = self._stored[part.name]
+        with safe_open(stored.path, "pt") as file:
+            tensor: Tensor = file.get_tensor(stored.key)
+        if tensor.shape != part.shape:
+            raise MemwatchError(
+                f"{stored.key} has shape {[*tensor.shape]}, but config.json implies {[*part.shape]}"
+            )
+        self._unused.discard(part.name)
+        return tensor[part.selection]
+
 
 class RandomWeights:
-    """For `--load-format dummy`. Each tensor is seeded by its name."""
+    """For `--load-format dummy`. Each part is seeded by its name and place."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
@@ -82,14 +122,14 @@ class RandomWeights:
     def dtype(self, name: str) -> torch.dtype:
         return self._dtype
 
-    def read_into(self, name: str, target: Tensor) -> None:
-        if "norm" in name:
+    def read_into(self, part: Part, target: Tensor) -> None:
+        if "norm" in part.name and part.name.endswith("weight"):
             target.fill_(1)
         else:
-            generator = torch.Generator(target.device).manual_seed(zlib.crc32(name.encode()))
-            target.uniform_(-0.03, 0.03, generator=generator)
+            seed = zlib.crc32(f"{part.name}{part.span}".encode())
+            target.uniform_(-0.03, 0.03, generator=torch.Generator(target.device).manual_seed(seed))
 
-    def differs(self, name: str, other: str) -> bool:
+    def differs(self, part: Part, other: Part) -> bool:
         return False
 
     def check_all_used(self) -> None:
@@ -101,14 +141,12 @@ class Loader:
         """With no `dtype`, weights stay as they are stored."""
         self.source, self.allocate, self._dtype = source, allocate, dtype
 
-    def tensor(self, name: str, rows: int, *columns: int) -> Tensor:
-        return self.stacked({name: rows}, *columns)
-
-    def stacked(self, rows: Mapping[str, int], *columns: int) -> Tensor:
-        """Several tensors, given by name and row count, one under another."""
-        stored = {self.source.dtype(name) for name in rows}
-        dtype = self._dtype or (stored.pop() if len(stored) == 1 else torch.float32)
-        whole = self.allocate((sum(rows.values()), *columns), dtype)
-        for name, part in zip(rows, whole.split(list(rows.values())), strict=True):
-            self.source.read_into(name, part)
+    def __call__(self, *parts: Part, dtype: torch.dtype | None = None) -> Tensor:
+        """The parts, one under another."""
+        stored = {self.source.dtype(part.name) for part in parts}
+        dtype = dtype or self._dtype or (stored.pop() if len(stored) == 1 else torch.float32)
+        rows = [part.own_shape[0] for part in parts]
+        whole = self.allocate((sum(rows), *parts[0].own_shape[1:]), dtype)
+        for part, target in zip(parts, whole.split(rows), strict=True):
+            self.source.read_into(part, target)
         return whole

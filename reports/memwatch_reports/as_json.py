@@ -6,6 +6,7 @@ from typing import Any
 
 from memwatch.findings import analyse
 from memwatch.recording.records import Process, Run, Sample
+from memwatch_reports.tables import device_name
 
 FORMAT = 1
 
@@ -17,6 +18,7 @@ def summary(run: Run, now: float | None = None) -> dict[str, Any]:
         "run": run.path and str(run.path),
         "ledgers": [_ledger(process, device, now) for process in run.processes for device in process.devices],
         "findings": [asdict(finding) for finding in analyse(run)],
+        "devices": _devices(run),
         "processes": [_process(process) for process in run.processes],
         "notes": run.notes,
     }
@@ -34,6 +36,21 @@ def _ledger(process: Process, device: str, now: float | None) -> dict[str, Any]:
     peak = process.peak(device)
     phases = [asdict(phase) for phase in process.phase_totals(device)]
     return ledger | {"at_peak": _reading(peak) | {"phase": peak.phase}, "phases": phases}
+
+
+def _devices(run: Run) -> list[dict[str, Any]]:
+    """The table of processes by devices, a device at a time."""
+    table: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for process in run.processes:
+        for device in process.devices:
+            info, ledger = process.info, process.last(device).ledger
+            cell = {"pid": info.pid, "role": info.role, "rank": info.rank, "total_bytes": ledger.total_bytes}
+            table.setdefault((info.host, device_name(ledger)), []).append(
+                cell | {"own": not info.strays_on(device)}
+            )
+    return [
+        {"host": host, "device": name, "processes": cells} for (host, name), cells in sorted(table.items())
+    ]
 
 
 def _reading(sample: Sample) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from memwatch.ledger import UNATTRIBUTED, Ledger
+from memwatch.ledger import HOST, UNATTRIBUTED, Ledger
 from memwatch.recording.records import Event, Phase, Process, Run
 from memwatch.units import format_bytes, format_seconds
 from memwatch_reports.owners import in_order
@@ -67,6 +67,33 @@ def caveats(ledgers: Sequence[Ledger]) -> list[str]:
         if name not in _FIGURES[1:]
     ]
     return list(dict.fromkeys(lines))
+
+
+class DeviceTable(NamedTuple):
+    #: The host's memory, then each GPU by its number in nvidia-smi.
+    devices: list[str]
+    #: Each process's name and, for each device, its total and whether that is not its own device.
+    rows: list[tuple[str, list[tuple[str, bool]]]]
+
+
+def device_name(ledger: Ledger) -> str:
+    return ledger.device if ledger.driver_index is None else f"GPU {ledger.driver_index}"
+
+
+def device_table(run: Run) -> DeviceTable:
+    held = [{device_name(x): x for x in (p.last(d).ledger for d in p.devices)} for p in run.processes]
+    devices = sorted({name for row in held for name in row}, key=lambda name: (name != HOST, len(name), name))
+    several_hosts, rows = len({process.info.host for process in run.processes}) > 1, []
+    for process, ledgers in zip(run.processes, held, strict=True):
+        info = process.info
+        cells = [
+            (format_bytes(ledgers[name].total_bytes), info.strays_on(ledgers[name].device))
+            if name in ledgers
+            else ("-", False)
+            for name in devices
+        ]
+        rows.append((f"{info.name} on {info.host}" if several_hosts else info.name, cells))
+    return DeviceTable(devices, rows)
 
 
 PHASE_COLUMNS = ("phase", "count", "time", "peak", "rise", "at its peak")

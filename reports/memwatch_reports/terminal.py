@@ -39,7 +39,14 @@ def render(run: Run) -> RenderableType:
                 plain(f"{finding.kind}: ", "bold red") + plain(finding.message, "not bold default"), (0, 2)
             )
         )
-        parts.append(Padding(plain(finding.remedy, "dim"), (0, 4)))
+        details = [
+            finding.remedy,
+            *([f"Allocated at {finding.site}"] if finding.site else []),
+            *finding.stack,
+        ]
+        parts += [Padding(plain(line, "dim"), (0, 4)) for line in details]
+    if len(run.processes) > 1:
+        parts += ["", device_table(run)]
     for process in run.processes:
         for device in process.devices:
             parts += _section(run, process, device)
@@ -64,6 +71,19 @@ def ledger_table(columns: Mapping[str, Ledger]) -> RenderableType:
         ]
         table.add_row(Text.assemble(mark, plain(row.label)), *cells, style=style)
     return Group(table, *(plain(line, "yellow") for line in tables.caveats(list(columns.values()))))
+
+
+def device_table(run: Run) -> Table:
+    """Processes by devices. `!` marks memory on a device that is not the process's own."""
+    table, (devices, rows) = _table(), tables.device_table(run)
+    table.add_column("process")
+    for device in devices:
+        table.add_column(plain(device), justify="right", overflow="fold")
+    for name, cells in rows:
+        table.add_row(
+            plain(name), *(Text(f"!{size}", "bold red") if stray else size for size, stray in cells)
+        )
+    return table
 
 
 def _table() -> Table:

@@ -5,7 +5,7 @@ from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColum
 from rich.progress import Progress as Bar
 
 from memwatch.recording.records import Run
-from memwatch_reports.terminal import ledger_table, plain
+from memwatch_reports.terminal import device_table, ledger_table, plain
 from memwatch_runtime.messages import Progress
 
 
@@ -41,10 +41,12 @@ class StartupConsole:
         self._console.print()
         columns = {
             f"{process.info.name}\n{device}": process.last(device).ledger
-            for process in run.processes
+            for process in (run.processes[0], run.processes[-1])
             for device in process.devices
         }
         self._console.print(ledger_table(columns))
+        if len(run.processes) > 2:
+            self._console.print("", device_table(run))
         self.say(f"\n{summary}")
         self.say(f"Recording in {run.path}; see it with `memwatch report`" if run.path else "Not recording")
         host, port = address

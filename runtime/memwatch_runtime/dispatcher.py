@@ -1,108 +1,197 @@
-"""The front end's side of a serving worker: sends it requests, and routes its tokens back."""
+"""Sends requests to replicas, and acts on what the workers send back."""
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 
+from memwatch.units import MIB, format_bytes
 from memwatch_runtime.errors import ApiError
-from memwatch_runtime.messages import LENGTH, Abort, Failed, Sampling, Submit, Token, Tokens, frame
-from memwatch_runtime.supervisor import WorkerProcess
+from memwatch_runtime.images.pictures import Picture
+from memwatch_runtime.job import Job
+from memwatch_runtime.messages import (
+    Abort,
+    Flush,
+    Flushed,
+    FromWorker,
+    NeedPixels,
+    Pixels,
+    Prompt,
+    Ready,
+    Sampling,
+    Status,
+    Submit,
+    Token,
+    Tokens,
+)
+from memwatch_runtime.prompts import Input
+from memwatch_runtime.ranks.connections import Connections
+from memwatch_runtime.ranks.router import Router
+from memwatch_runtime.settings import Topology
+
+#: Of the image files that open requests hold.
+_MAX_IMAGE_BYTES = 512 * MIB
+_FLUSH_SECONDS = 10
 
 
-class Job:
-    """The sequences of one HTTP request. Whoever gets one must `close` it."""
-
-    def __init__(self, dispatcher: "Dispatcher", ids: Sequence[int]) -> None:
-        self._dispatcher, self._ids = dispatcher, ids
-        self._unfinished = {request_id: index for index, request_id in enumerate(ids)}
-        #: Bounded by the tokens that were asked for, so a slow reader never holds the worker up.
-        self.inbox: asyncio.Queue[Token | ApiError] = asyncio.Queue()
-
-    async def tokens(self) -> AsyncIterator[tuple[int, Token]]:
-        """Each sequence's index with its next token, until all have finished."""
-        while self._unfinished:
-            token = await self.inbox.get()
-            if isinstance(token, ApiError):
-                raise token
-            if token.request_id in self._unfinished:
-                index = self._unfinished[token.request_id]
-                if token.finish:
-                    del self._unfinished[token.request_id]
-                yield index, token
-
-    def finish(self, index: int) -> None:
-        self._unfinished.pop(self._ids[index], None)
-        self._dispatcher.abort(self._ids[index])
-
-    def close(self) -> None:
-        for index in range(len(self._ids)):
-            self.finish(index)
+@dataclass
+class OpenRequest:
+    job: Job
+    leader: int
+    pictures: list[Picture]
+    #: When it was last known to be making progress.
+    moved_at: float
+    next_index: int = 0
 
 
 class Dispatcher:
-    def __init__(self, worker: WorkerProcess, capacity: int) -> None:
-        """`capacity` is how many sequences may be running or queued."""
-        self.capacity = capacity
+    def __init__(
+        self, connections: Connections, topology: Topology, ready: list[Ready], max_queued: int
+    ) -> None:
+        self.connections = connections
+        self.leaders = range(0, topology.ranks, topology.tp_size)
+        self.open: dict[int, OpenRequest] = {}
         #: Why no more requests are taken, once that is so.
         self.closed_because: str | None = None
-        self._worker = worker
-        self._jobs: dict[int, Job] = {}
+        self.on_status: Callable[[int, Status], None] = lambda leader, status: None
+        self.on_lost_token: Callable[[int], None] = lambda request_id: None
+        #: When each leader's replica last gave a sign of life.
+        self.alive_at = dict.fromkeys(self.leaders, time.monotonic())
+        self._ranks = topology.ranks
+        self._capacity = sum(ready[rank].max_running_requests for rank in self.leaders) + max_queued
+        self._router = Router([ready[rank].max_total_tokens for rank in self.leaders])
+        self._loads: Counter[int] = Counter()
+        self._steps: Counter[int] = Counter()
+        self._holders: Counter[Picture] = Counter()
         self._ids = itertools.count()
-
-    async def connect(self) -> None:
-        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._worker.link.socket)
-
-    async def route_until_failure(self) -> str:
-        """Returns why the worker stopped, having ended every open request with that reason."""
-        reason = None
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
-            while reason is None:
-                (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
-                message = self._worker.link.decode(await self._reader.readexactly(length))
-                if isinstance(message, Failed):
-                    reason = f"worker rank {self._worker.rank} failed: {message.reason}"
-                elif isinstance(message, Tokens):
-                    self._route(message.tokens)
-        reason = reason or await asyncio.to_thread(self._worker.obituary)
-        self.close(reason)
-        return reason
+        self._flushes: dict[int, asyncio.Queue[tuple[int, bool]]] = {}
+        self._preparing: set[asyncio.Task[None]] = set()
 
     def check_room(self, sequences: int = 1) -> None:
-        if self.closed_because is not None:
-            raise ApiError(503, self.closed_because)
-        if sequences > self.capacity:
+        self._check_serving()
+        if sequences > self._capacity:
             raise ApiError(
-                400, f"{sequences} choices are more than this server holds at once ({self.capacity})", "n"
+                400, f"{sequences} choices are more than this server holds at once ({self._capacity})", "n"
             )
-        if len(self._jobs) + sequences > self.capacity:
+        if len(self.open) + sequences > self._capacity:
             raise ApiError(
-                429, f"the queue is full, with {len(self._jobs)} requests running or waiting; retry later"
+                429, f"the queue is full, with {len(self.open)} requests running or waiting; retry later"
             )
+        if (held := sum(len(picture.file) for picture in self._holders)) > _MAX_IMAGE_BYTES:
+            raise ApiError(429, f"the queue is full, with {format_bytes(held)} of images; retry later")
 
-    def submit(self, sequences: Sequence[tuple[list[int], Sampling]]) -> Job:
+    def submit(self, sequences: Sequence[tuple[Input, Sampling]]) -> Job:
         self.check_room(len(sequences))
         ids = [next(self._ids) for _ in sequences]
-        job = Job(self, ids)
-        for request_id, (prompt, sampling) in zip(ids, sequences, strict=True):
-            self._jobs[request_id] = job
-            self._writer.write(frame(Submit(request_id, prompt, sampling)))
+        job = Job(ids, self.abort)
+        for request_id, (given, sampling) in zip(ids, sequences, strict=True):
+            replica = self._router.choose(given.prompt, [self._loads[rank] for rank in self.leaders])
+            self._send(request_id, job, self.leaders[replica], given, sampling)
         return job
 
+    async def probe(self) -> None:
+        """Returns once every replica has generated a token, for anyone: a busy one is healthy too."""
+        self._check_serving()
+        before, ids = self._steps.copy(), [next(self._ids) for _ in self.leaders]
+        with closing(Job(ids, self.abort)) as job:
+            for request_id, leader in zip(ids, self.leaders, strict=True):
+                self._send(request_id, job, leader, Input(Prompt([0]), []), Sampling(1))
+            while any(self._steps[leader] == before[leader] for leader in self.leaders):
+                await asyncio.sleep(0.01)
+                self._check_serving()
+
     def abort(self, request_id: int) -> None:
-        if self._jobs.pop(request_id, None) is not None:
-            self._writer.write(frame(Abort(request_id)))
+        if request_id in self.open:
+            self.connections.send(self._forget(request_id).leader, Abort(request_id))
+
+    def fail(self, request_id: int, error: ApiError) -> None:
+        if request_id in self.open:
+            self.open[request_id].job.inbox.put_nowait(error)
+            self.abort(request_id)
 
     def close(self, reason: str) -> None:
+        """Ends every open request with an error, and takes no more."""
         self.closed_because = self.closed_because or reason
-        for job in set(self._jobs.values()):
-            job.inbox.put_nowait(ApiError(503, reason))
-        self._jobs.clear()
-        self._writer.transport.abort()
+        for request_id in list(self.open):
+            self.fail(request_id, ApiError(503, reason))
 
-    def _route(self, tokens: list[Token]) -> None:
-        for token in tokens:
-            if job := self._jobs.get(token.request_id):
-                job.inbox.put_nowait(token)
-                if token.finish:
-                    del self._jobs[token.request_id]
+    async def flush(self) -> None:
+        """Raises `ApiError` unless every rank has emptied its caches."""
+        self._check_serving()
+        if self.open:
+            raise ApiError(
+                400, f"the cache was not flushed: {len(self.open)} requests are running or waiting"
+            )
+        call, silent = next(self._ids), set(range(self._ranks))
+        self._flushes[call] = answers = asyncio.Queue[tuple[int, bool]]()
+        self._router.forget()
+        for leader in self.leaders:
+            self.connections.send(leader, Flush(call))
+        try:
+            async with asyncio.timeout(_FLUSH_SECONDS):
+                while silent:
+                    rank, done = await answers.get()
+                    if not done:
+                        raise ApiError(400, f"the cache was not flushed on rank {rank}, which is busy")
+                    silent.discard(rank)
+        except TimeoutError:
+            raise ApiError(503, f"ranks {sorted(silent)} did not confirm the flush") from None
+        finally:
+            del self._flushes[call]
+
+    def deliver(self, rank: int, message: FromWorker) -> None:
+        if rank in self.alive_at:
+            self.alive_at[rank] = time.monotonic()
+        match message:
+            case Tokens():
+                self._steps[rank] += 1
+                for token in message.tokens:
+                    self._deliver_token(token)
+            case NeedPixels():
+                task = asyncio.create_task(self._send_pixels(rank, message.key))
+                self._preparing.add(task)
+                task.add_done_callback(self._preparing.discard)
+            case Status():
+                self.on_status(rank, message)
+            case Flushed() if message.call in self._flushes:
+                self._flushes[message.call].put_nowait((rank, message.done))
+
+    def _check_serving(self) -> None:
+        if self.closed_because is not None:
+            raise ApiError(503, self.closed_because)
+
+    def _send(self, request_id: int, job: Job, leader: int, given: Input, sampling: Sampling) -> None:
+        self.connections.send(leader, Submit(request_id, given.prompt, sampling))
+        self.open[request_id] = OpenRequest(job, leader, given.pictures, time.monotonic())
+        self._loads[leader] += 1
+        self._holders.update(given.pictures)
+
+    def _deliver_token(self, token: Token) -> None:
+        if (request := self.open.get(token.request_id)) is None:
+            return
+        if token.index != request.next_index:
+            self.on_lost_token(token.request_id)
+            return
+        request.next_index, request.moved_at = token.index + 1, time.monotonic()
+        request.job.inbox.put_nowait(token)
+        if token.finish:
+            self._forget(token.request_id)
+
+    async def _send_pixels(self, leader: int, key: bytes) -> None:
+        picture, data = next((picture for picture in self._holders if picture.key == key), None), None
+        try:
+            data = None if picture is None else await picture.pixels()
+        except ApiError as error:
+            for request_id in [i for i, r in self.open.items() if any(p.key == key for p in r.pictures)]:
+                self.fail(request_id, error)
+        self.connections.send(leader, Pixels(key, data))
+
+    def _forget(self, request_id: int) -> OpenRequest:
+        request = self.open.pop(request_id)
+        self._loads[request.leader] -= 1
+        if request.pictures:
+            self._holders -= Counter(request.pictures)
+        return request

@@ -1,4 +1,4 @@
-"""One end of the connection between the front end and a worker, with blocking calls."""
+"""One end of the connection between two of our processes, with blocking calls."""
 
 import select
 import socket
@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from memwatch_runtime.messages import LENGTH, FromWorker, ToWorker, frame
+from memwatch_runtime.messages import LENGTH, frame
 
 Incoming = TypeVar("Incoming")
 
@@ -20,14 +20,21 @@ class Link(Generic[Incoming]):
         self._readable = select.poll()
         self._readable.register(connection, select.POLLIN)
 
-    def send(self, message: ToWorker | FromWorker) -> None:
+    def send(self, message: msgspec.Struct) -> None:
         self.socket.sendall(frame(message))
 
-    def has_message(self) -> bool:
-        return bool(self._readable.poll(0))
+    def has_message(self, within: float = 0) -> bool:
+        return bool(self._readable.poll(within * 1000))
 
-    def receive(self) -> Incoming:
+    def closes_within(self, seconds: float) -> bool:
+        hang_up = select.poll()
+        hang_up.register(self.socket, select.POLLRDHUP)
+        return bool(hang_up.poll(seconds * 1000))
+
+    def receive(self, limit: int = 2**32) -> Incoming:
         (length,) = LENGTH.unpack(self._read(LENGTH.size))
+        if length > limit:
+            raise ConnectionError(f"a message of {length} bytes was not expected")
         message: Incoming = self.decode(self._read(length))
         return message
 

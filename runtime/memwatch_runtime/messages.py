@@ -1,4 +1,7 @@
-"""Everything that passes between our processes: typed structs of numbers and text. Nothing is pickled."""
+"""Everything that passes between our processes: typed structs of numbers, text and host bytes.
+
+Nothing is pickled, and no field can hold a tensor: a pickled CUDA tensor is rebuilt on the sender's GPU.
+"""
 
 import struct
 from typing import Literal
@@ -7,12 +10,14 @@ import msgspec
 from msgspec import Struct
 
 from memwatch_models.config import ModelConfig
-from memwatch_runtime.settings import EngineSettings
+from memwatch_runtime.settings import EngineSettings, Topology
 
 #: A message travels as its length, then its MessagePack encoding.
 LENGTH = struct.Struct("<I")
 
 FinishReason = Literal["stop", "length", "error"]
+#: (time, height, width). All three are equal for text.
+Position = tuple[int, int, int]
 
 
 class Sampling(Struct, frozen=True):
@@ -29,21 +34,44 @@ class Sampling(Struct, frozen=True):
     seed: int = 0
     #: How many alternatives to give beside each token's log-probability. None for neither.
     logprobs: int | None = None
+    #: Also score each of the prompt's tokens after the one at this index.
+    score_prompt_after: int | None = None
     stop_token_ids: frozenset[int] = frozenset()
 
 
-# From the front end to a worker.
+class ImageRef(Struct, frozen=True):
+    """An image in a prompt. Its pixels follow only if a worker asks for them."""
+
+    #: The SHA-256 of its size and pixels.
+    key: bytes
+    #: For each of its embeddings, the index in the prompt of the token that it replaces.
+    slots: list[int]
+    shape: tuple[int, ...]
+    pieces: int
+    grid: tuple[int, int] | None
+
+
+class Prompt(Struct, frozen=True):
+    tokens: list[int]
+    images: list[ImageRef] = []
+    #: For M-RoPE. Otherwise a token's position is its index.
+    positions: list[Position] | None = None
+
+
+# From the front end to a worker. Only the first rank of each replica, its leader, gets any after `Load`.
 
 
 class Load(Struct, frozen=True, tag=True):
-    folder: str
     config: ModelConfig
     settings: EngineSettings
+    topology: Topology
+    #: Where ranks find one another: a file's path, or HOST:PORT. None if they need not.
+    store: str | None = None
 
 
 class Submit(Struct, frozen=True, tag=True):
     request_id: int
-    prompt: list[int]
+    prompt: Prompt
     sampling: Sampling
 
 
@@ -51,7 +79,21 @@ class Abort(Struct, frozen=True, tag=True):
     request_id: int
 
 
-ToWorker = Load | Submit | Abort
+class Pixels(Struct, frozen=True, tag=True):
+    key: bytes
+    #: None if no request that has this image is left.
+    data: bytes | None
+
+
+class Flush(Struct, frozen=True, tag=True):
+    call: int
+
+
+class AskStatus(Struct, frozen=True, tag=True):
+    pass
+
+
+ToWorker = Load | Submit | Abort | Pixels | Flush | AskStatus
 
 # From a worker to the front end.
 
@@ -73,6 +115,9 @@ class Ready(Struct, frozen=True, tag=True):
     #: The most tokens that one request can have, prompt and output together.
     context_length: int
     max_running_requests: int
+    max_total_tokens: int
+    #: The most embeddings that one image can have.
+    max_image_tokens: int
     summary: str
 
 
@@ -80,6 +125,14 @@ class Failed(Struct, frozen=True, tag=True):
     """The worker's last message."""
 
     reason: str
+    #: It lost another rank, which has the real story.
+    collateral: bool = False
+
+
+class Scored(Struct, frozen=True, array_like=True):
+    token_id: int
+    logprob: float
+    alternatives: list[tuple[int, float]]
 
 
 class Token(Struct, frozen=True, array_like=True):
@@ -88,34 +141,87 @@ class Token(Struct, frozen=True, array_like=True):
     finish: FinishReason | None = None
     logprob: float | None = None
     alternatives: list[tuple[int, float]] = []
+    #: Its place in the output, so that a lost one is noticed.
+    index: int = 0
     #: How many of the prompt's tokens the prefix cache supplied.
     cached_tokens: int = 0
+    #: With the first token only.
+    prompt_scores: list[Scored] = []
 
 
 class Tokens(Struct, frozen=True, tag=True):
     tokens: list[Token]
 
 
-FromWorker = Started | Progress | Ready | Failed | Tokens
+class NeedPixels(Struct, frozen=True, tag=True):
+    key: bytes
 
-# From the scheduler to whatever runs the model.
+
+class Flushed(Struct, frozen=True, tag=True):
+    """From every rank; or, if it is busy, from the leader alone."""
+
+    call: int
+    done: bool
+
+
+Wait = Literal["its turn", "pages", "the vision cache", "pixels", "the encoder"]
+
+
+class Waiting(Struct, frozen=True):
+    waits_for: Wait
+    #: Since the request, or what it waits behind, last moved.
+    seconds: float
+
+
+class Status(Struct, frozen=True, tag=True):
+    """Every request that the leader has."""
+
+    requests: dict[int, Waiting]
+
+
+FromWorker = Started | Progress | Ready | Failed | Tokens | NeedPixels | Flushed | Status
+
+# From a leader to the other ranks of its replica.
+
+
+class Embeddings(Struct, frozen=True, array_like=True):
+    """Consecutive embeddings of one image, and which of a piece's tokens they replace."""
+
+    key: bytes
+    first: int
+    offsets: list[int]
 
 
 class Piece(Struct, frozen=True, array_like=True):
     """One request's share of a step."""
 
     request_id: int
-    #: The position of the first of `tokens`. The KV of all before it is in place.
+    #: The index of the first of `tokens`. The KV of all before it is in place.
     start: int
     tokens: list[int]
-    #: For each layer group, the pages of positions 0 to the last of `tokens`.
+    #: For each layer group, the pages of indices 0 to the last of `tokens`.
     page_tables: list[list[int]]
     #: Whether these are the request's last known tokens, so that the next must be sampled.
     samples: bool
+    positions: list[Position] | None = None
+    embeddings: list[Embeddings] = []
+    #: The tokens, from and to, whose logits are needed to score the prompt.
+    scored: tuple[int, int] = (0, 0)
+
+
+class Encode(Struct, frozen=True):
+    """Some consecutive pieces of an image, whose pixels the leader then broadcasts."""
+
+    image: ImageRef
+    first: int
+    count: int
 
 
 class StepPlan(Struct, frozen=True):
     pieces: list[Piece]
+    #: Images to drop from the vision cache, first of all.
+    forget: list[bytes] = []
+    encode: Encode | None = None
 
     @property
     def token_count(self) -> int:
@@ -123,9 +229,17 @@ class StepPlan(Struct, frozen=True):
 
     @property
     def is_decode(self) -> bool:
-        return all(piece.samples and len(piece.tokens) == 1 for piece in self.pieces)
+        return all(piece.samples and len(piece.tokens) == 1 and not piece.embeddings for piece in self.pieces)
 
 
-def frame(message: ToWorker | FromWorker) -> bytes:
+class Order(Struct, frozen=True):
+    plan: StepPlan
+    #: For each layer group, the pages whose state has changed and their states, for the ledger.
+    page_changes: list[tuple[list[int], bytes]]
+    #: Set if this order completes a flush, which each rank then confirms.
+    flush: int | None = None
+
+
+def frame(message: Struct) -> bytes:
     body = msgspec.msgpack.encode(message)
     return LENGTH.pack(len(body)) + body

@@ -6,30 +6,30 @@ import socket
 from memwatch.errors import MemwatchError
 
 
-def reserve_port(host: str, number: int) -> socket.socket:
+def reserve_port(host: str, number: int, flag: str = "--port") -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, number, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError) as error:
-        raise MemwatchError(f"--host {host} is not an address of this machine: {error}") from error
+        raise MemwatchError(f"{host} is not an address of this machine: {error}") from error
     port = socket.socket(family, kind, protocol)
     port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         port.bind(address)
     except OSError as error:
         port.close()
-        raise _refusal(host, number, error) from error
+        raise _refusal(host, number, flag, error) from error
     return port
 
 
-def open_port(port: socket.socket) -> None:
+def open_port(port: socket.socket, flag: str = "--port") -> None:
     """Can still fail: two servers that are both loading can both have bound the port."""
     try:
         port.listen()
     except OSError as error:
         host, number = port.getsockname()[:2]
-        raise _refusal(host, number, error) from error
+        raise _refusal(host, number, flag, error) from error
 
 
-def _refusal(host: str, number: int, error: OSError) -> MemwatchError:
-    hint = "; choose another with --port" if error.errno == errno.EADDRINUSE else ""
+def _refusal(host: str, number: int, flag: str, error: OSError) -> MemwatchError:
+    hint = f"; choose another with {flag}" if error.errno == errno.EADDRINUSE else ""
     return MemwatchError(f"cannot listen on {host}, port {number}: {error.strerror}{hint}")

@@ -1,33 +1,16 @@
 """Decides what each step computes: continuous batching, chunked prefill and preemption."""
 
+import time
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from itertools import islice
 
-from memwatch_kernels.pages import PAGE_TOKENS
+from memwatch_kernels.pages import PAGE_TOKENS, pages_for
+from memwatch_runtime.image_queue import ImageQueue
 from memwatch_runtime.kv.pool import KvPool
-from memwatch_runtime.messages import FinishReason, Piece, Sampling, StepPlan
-
-
-@dataclass(eq=False, slots=True)
-class Request:
-    id: int
-    #: The prompt, then the output so far.
-    tokens: list[int]
-    prompt_length: int
-    sampling: Sampling
-    #: How many leading tokens have their KV in the pool.
-    computed: int = 0
-    #: How many the prefix cache supplied when the request was first admitted.
-    cached_tokens: int | None = None
-
-    @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
-
-    @property
-    def output_length(self) -> int:
-        return len(self.tokens) - self.prompt_length
+from memwatch_runtime.messages import FinishReason, Piece, Prompt, Sampling, StepPlan, Wait, Waiting
+from memwatch_runtime.request import Request
 
 
 class Scheduler:
@@ -36,27 +19,32 @@ class Scheduler:
     def __init__(
         self,
         pool: KvPool,
+        images: ImageQueue,
         max_running: int,
         chunk_tokens: int,
         on_preempt: Callable[[int], None] = lambda released_bytes: None,
     ) -> None:
-        self.pool = pool
+        self.pool, self.images = pool, images
         self.running: dict[int, Request] = {}  # Oldest first.
         self.waiting: OrderedDict[int, Request] = OrderedDict()
         self._max_running, self._chunk_tokens, self._on_preempt = max_running, chunk_tokens, on_preempt
         self._max_length = min(group.pages for group in pool.groups) * PAGE_TOKENS
+        self._short_of_pages = False
+        self._stepped_at = 0.0
 
     @property
     def idle(self) -> bool:
         return not self.running and not self.waiting
 
-    def submit(self, request_id: int, prompt: list[int], sampling: Sampling) -> None:
+    def submit(self, request_id: int, prompt: Prompt, sampling: Sampling) -> None:
         # Such a request would wait at the head of the queue for ever.
-        if not prompt or len(prompt) + sampling.max_tokens > self._max_length:
+        if not prompt.tokens or len(prompt.tokens) + sampling.max_tokens > self._max_length:
             raise ValueError(
                 f"request {request_id} is empty, or longer than the pool's {self._max_length} tokens"
             )
-        self.waiting[request_id] = Request(request_id, list(prompt), len(prompt), sampling)
+        if any(len(image.slots) > self.images.capacity for image in prompt.images):
+            raise ValueError(f"request {request_id} has an image that is larger than the vision cache")
+        self.waiting[request_id] = Request(request_id, prompt, sampling)
 
     def abort(self, request_id: int) -> bool:
         """Returns whether the request was still here: it may have finished while the abort was on its way."""
@@ -65,37 +53,40 @@ class Scheduler:
             return True
         return self.waiting.pop(request_id, None) is not None
 
-    def plan(self) -> StepPlan:
-        """Every decode, and up to a chunk of prompt tokens. Not empty unless the scheduler is idle."""
+    def plan(self) -> tuple[StepPlan, list[bytes]]:
+        """Every decode, a chunk of prompt tokens and a piece of an image; and the pixels to ask for.
+
+        A plan with nothing to compute means that nothing can move until the next message.
+        """
         pieces: list[Piece] = []
         budget, running_before = self._chunk_tokens, len(self.running)
         for request in list(self.running.values()):
-            count = 1 if request.pending == 1 else min(request.pending, budget)
+            count = self._computable(request, 1 if request.pending == 1 else budget)
             if count and self._make_room(request, count):
-                pieces.append(self._piece(request, count))
+                pieces.append(request.piece(count, self.pool.tables(request.id)))
                 budget -= count if request.pending > 1 else 0
-        preempted = len(self.running) < running_before
-        while self.waiting and budget and len(self.running) < self._max_running and not preempted:
-            piece = self._admit(next(iter(self.waiting.values())), budget, pieces)
-            if piece is None:
-                break
-            pieces.append(piece)
-            budget -= len(piece.tokens)
-        return StepPlan(pieces)
+        self._short_of_pages = len(self.running) < running_before
+        if self.waiting and not self._short_of_pages:
+            self._admit(budget, pieces)
+        needed = [image for request in self.running.values() for image in request.images_ahead()[:1]]
+        work = self.images.plan(needed, (part.key for piece in pieces for part in piece.embeddings))
+        return StepPlan(pieces, work.forget, work.encode), work.fetch
 
     def commit(self, plan: StepPlan, sampled: Mapping[int, int | None]) -> dict[int, FinishReason]:
         """Takes in a step's tokens, None where sampling failed. Returns the requests that finished."""
         finished: dict[int, FinishReason] = {}
+        self._stepped_at = time.monotonic()
         for piece in plan.pieces:
             request = self.running[piece.request_id]
+            request.moved_at = self._stepped_at
             token = sampled[request.id] if piece.samples else None
             if piece.samples and token is None:
                 finished[request.id] = "error"  # And its KV is suspect, so it is not shared.
             else:
                 request.computed += len(piece.tokens)
-                self.pool.commit(request.id, request.tokens, request.computed)
+                self.pool.commit(request.id, request.keys, request.computed)
             if token is not None:
-                request.tokens.append(token)
+                request.append(token)
                 if token in request.sampling.stop_token_ids:
                     finished[request.id] = "stop"
                 elif request.output_length >= request.sampling.max_tokens:
@@ -105,11 +96,35 @@ class Scheduler:
         self.pool.check(len(self.running))
         return finished
 
+    def status(self) -> dict[int, Waiting]:
+        """What each request waits for. One behind others counts as moving while steps are taken."""
+        now, status = time.monotonic(), {}
+        for request in self.running.values():
+            wait: Wait = "its turn"
+            moved_at = max(request.moved_at, self._stepped_at)
+            if not self._computable(request, 1):
+                key = request.images_ahead()[0].key
+                if (wait := self.images.awaited(key)) == "pixels":
+                    moved_at = max(request.moved_at, self.images.asked_at(key))
+            status[request.id] = Waiting(wait, now - moved_at)
+        for request in self.waiting.values():
+            moved_at = max(request.moved_at, self._stepped_at)
+            status[request.id] = Waiting("pages" if self._short_of_pages else "its turn", now - moved_at)
+        return status
+
     def _release(self, request: Request) -> int:
         """The one way out of the batch, for finish, failure, abort and preemption alike."""
         del self.running[request.id]
         request.computed = 0
         return self.pool.close(request.id)
+
+    def _computable(self, request: Request, limit: int) -> int:
+        """Up to `limit` tokens, stopping short of an image that is not yet encoded."""
+        count = min(request.pending, limit)
+        for image in request.images_ahead():
+            if not self.images.is_ready(image.key):
+                return min(count, image.slots[bisect_left(image.slots, request.computed)] - request.computed)
+        return count
 
     def _make_room(self, request: Request, count: int) -> bool:
         """Preempts the youngest requests until this one fits, or is itself preempted."""
@@ -122,33 +137,33 @@ class Scheduler:
             self.waiting.move_to_end(youngest.id, last=False)
         return False
 
-    def _admit(self, request: Request, budget: int, pieces: list[Piece]) -> Piece | None:
-        prefix = self.pool.match(request.tokens)
-        start = len(prefix) * PAGE_TOKENS
-        if self._is_being_computed(request, start, pieces):
-            return None
-        if not self.pool.has_room(prefix, len(request.tokens), self._chunk_tokens):
-            return None
-        self.running[request.id] = self.waiting.pop(request.id)
-        self.pool.open(request.id, prefix)
-        request.computed = start
-        if request.cached_tokens is None:
-            request.cached_tokens = start
-        count = min(request.pending, budget)
-        self.pool.extend(request.id, start + count)
-        return self._piece(request, count)
+    def _admit(self, budget: int, pieces: list[Piece]) -> None:
+        prefilling = [request for request in self.running.values() if request.pending > 1]
+        for request in list(islice(self.waiting.values(), self._max_running)):
+            if not budget or len(self.running) >= self._max_running:
+                return
+            prefix = self.pool.match(request.keys, request.cacheable)
+            start = len(prefix) * PAGE_TOKENS
+            if _would_repeat(request, start + PAGE_TOKENS, prefilling):
+                continue
+            promised = sum(pages_for(len(other.tokens)) - self.pool.span(other.id) for other in prefilling)
+            if not self.pool.has_room(prefix, len(request.tokens), self._chunk_tokens, promised):
+                self._short_of_pages = True
+                return
+            self.running[request.id] = self.waiting.pop(request.id)
+            self.pool.open(request.id, prefix)
+            request.computed, request.moved_at = start, time.monotonic()
+            if request.cached_tokens is None:
+                request.cached_tokens = start
+            prefilling.append(request)
+            if count := self._computable(request, budget):
+                self.pool.extend(request.id, start + count)
+                pieces.append(request.piece(count, self.pool.tables(request.id)))
+                budget -= count
 
-    def _is_being_computed(self, request: Request, start: int, pieces: list[Piece]) -> bool:
-        """Whether this step fills the request's next page for another, so that it can share it after."""
-        end = start + PAGE_TOKENS
-        return end < len(request.tokens) and any(
-            piece.start < end <= piece.start + len(piece.tokens)
-            and self.running[piece.request_id].tokens[:end] == request.tokens[:end]
-            for piece in pieces
-        )
 
-    def _piece(self, request: Request, count: int) -> Piece:
-        tokens = request.tokens[request.computed : request.computed + count]
-        return Piece(
-            request.id, request.computed, tokens, self.pool.tables(request.id), count == request.pending
-        )
+def _would_repeat(request: Request, end: int, prefilling: list[Request]) -> bool:
+    """Whether another request is about to compute this one's next page, which it can then share."""
+    return end <= request.cacheable and any(
+        other.computed < end and other.keys[:end] == request.keys[:end] for other in prefilling
+    )

@@ -1,4 +1,4 @@
-"""The front end's life: start the worker, load the tokenizer, serve, and stop. It never touches CUDA."""
+"""The front end's life: start the workers, load the tokenizer, serve, and stop. It never touches CUDA."""
 
 import asyncio
 import os
@@ -10,32 +10,44 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+import msgspec
+
 from memwatch import MemwatchError, Recorder, __version__
 from memwatch.recording.folders import new_run_folder
 from memwatch.recording.live import process_from_reading
 from memwatch.recording.records import Run
+from memwatch_models.config import ModelConfig
 from memwatch_runtime.console import StartupConsole
-from memwatch_runtime.messages import Load, Progress
+from memwatch_runtime.messages import Progress
 from memwatch_runtime.port import open_port, reserve_port
+from memwatch_runtime.ranks.cluster import Cluster
+from memwatch_runtime.ranks.protocol import hello
+from memwatch_runtime.ranks.remote import launch
 from memwatch_runtime.settings import ServerSettings
-from memwatch_runtime.supervisor import WorkerProcess
 
 
 def serve(settings: ServerSettings) -> None:
-    """Returns after SIGINT or SIGTERM. Raises `MemwatchError` if it cannot start, or its worker fails."""
+    """Returns after SIGINT or SIGTERM. Raises `MemwatchError` if it cannot start, or a worker fails."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # One thread tokenises, and transformers' advice about models that we do not run is only noise.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        port = stack.enter_context(reserve_port(settings.host, settings.port))
+        port = (
+            stack.enter_context(reserve_port(settings.host, settings.port))
+            if settings.node_rank == 0
+            else None
+        )
         console = stack.enter_context(StartupConsole())
         folder = _fetch(settings, console)
         run_dir = _run_folder(settings, console)
-        recorder = stack.enter_context(Recorder(run_dir, role="frontend"))
-        worker = WorkerProcess(0, run_dir)
-        stack.callback(worker.stop)
-        _load_and_listen(settings, folder, port, worker, recorder, console)
+        if port is not None:
+            recorder = stack.enter_context(Recorder(run_dir, role="frontend"))
+            cluster = stack.enter_context(Cluster(settings))
+            cluster.start(folder, run_dir)
+            _load_and_listen(settings, folder, port, cluster, recorder, console)
+        elif settings.dist_init_addr is not None:
+            launch(settings.dist_init_addr, hello(settings, folder), folder, run_dir, console.say)
 
 
 def _fetch(settings: ServerSettings, console: StartupConsole) -> Path:
@@ -63,41 +75,61 @@ def _load_and_listen(
     settings: ServerSettings,
     folder: Path,
     port: socket.socket,
-    worker: WorkerProcess,
+    cluster: Cluster,
     recorder: Recorder,
     console: StartupConsole,
 ) -> None:
     console.show(Progress("imports"))
-    # Imported here so that their cost is measured, and while the worker does its own.
+    # Imported here so that their cost is measured, and while the workers do their own.
     with recorder.startup("imports", "baseline/imports"):
         from memwatch_models.families import read_config
+        from memwatch_models.vision import vision_family
         from memwatch_runtime.dispatcher import Dispatcher
-        from memwatch_runtime.http.app import create_app
+        from memwatch_runtime.http.app import Service, create_app
         from memwatch_runtime.http.listener import listen
-        from memwatch_runtime.http.openai import OpenAiApi
+        from memwatch_runtime.images.pictures import Pictures
+        from memwatch_runtime.images.sources import Sources
+        from memwatch_runtime.prompts import Prompts
+        from memwatch_runtime.ranks.connections import Connections
         from memwatch_runtime.text.tokenizer import Tokenizer
+        from memwatch_runtime.watchdog import Watchdog
 
         config = read_config(folder)
-    if (settings.engine.context_length or 0) > config.context_length:
-        raise MemwatchError(f"--context-length is over the model's own, which is {config.context_length}")
-    worker.load(Load(str(folder), config, settings.engine))
+    _check_fits(settings, config)
+    cluster.load(folder, config, console.show)
     console.show(Progress("tokenizer"))
     with recorder.startup("tokenizer", "baseline/tokenizer"):
-        tokenizer = Tokenizer(folder, settings.chat_template)
-    versions = {"memwatch": __version__, "transformers": version("transformers")}
-    recorder.describe(model=settings.model, python=platform.python_version(), **versions)
-    ready = worker.wait_until_ready(console.show)
+        tokenizer, pictures = Tokenizer(folder, settings.chat_template), None
+        if config.vision is not None:
+            sources = Sources(settings.allowed_media_domains, settings.allowed_local_media_path)
+            pictures = Pictures(
+                vision_family(folder, config.vision, settings.engine.max_encoder_tokens), sources
+            )
+            pictures.warm_up()
+    versions = {
+        "memwatch": __version__,
+        "transformers": version("transformers"),
+        "python": platform.python_version(),
+    }
+    recorder.describe(model=settings.model, **versions, **msgspec.structs.asdict(settings.topology))
+    ready = cluster.wait_until_ready(console.show)
 
-    dispatcher = Dispatcher(worker, ready.max_running_requests + settings.max_queued_requests)
-    name = settings.served_model_name or settings.model
-    read_memory = partial(_read_memory, recorder, worker)
+    def read_memory() -> Run:
+        return Run(recorder.run_dir, [*cluster.read_memory(), process_from_reading(recorder.reading())])
+
+    least = min(ready, key=lambda rank: rank.max_total_tokens)
     with recorder.startup("routes", "baseline/http"):
-        api = OpenAiApi(name, tokenizer, ready.context_length, config.vocab_size, dispatcher)
-        app = create_app(api, read_memory, settings.api_key)
-    announce = partial(console.announce, read_memory(), ready.summary, name, port.getsockname()[:2])
+        dispatcher = Dispatcher(Connections(cluster), settings.topology, ready, settings.max_queued_requests)
+        watchdog = Watchdog(dispatcher, cluster.inspect, recorder, settings.watchdog_timeout, console.say)
+        prompts = Prompts(config, tokenizer, pictures, least.context_length, least.max_image_tokens)
+        app = create_app(Service(settings, least, prompts, dispatcher, read_memory))
+    announce = partial(console.announce, read_memory(), least.summary, settings.name, port.getsockname()[:2])
     open_port(port)
-    asyncio.run(listen(app, port, dispatcher, announce))
+    asyncio.run(listen(app, port, dispatcher, watchdog, announce))
 
 
-def _read_memory(recorder: Recorder, worker: WorkerProcess) -> Run:
-    return Run(recorder.run_dir, [worker.read_memory(), process_from_reading(recorder.reading())])
+def _check_fits(settings: ServerSettings, config: ModelConfig) -> None:
+    if (settings.engine.context_length or 0) > config.context_length:
+        raise MemwatchError(f"--context-length is over the model's own, which is {config.context_length}")
+    if settings.topology.tp_size > config.heads:
+        raise MemwatchError(f"--tp-size is over the model's {config.heads} attention heads")

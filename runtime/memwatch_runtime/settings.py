@@ -19,6 +19,7 @@ class EngineSettings(Struct, frozen=True):
 
     device: DeviceName = "auto"
     base_gpu_id: int = 0
+    gpu_id_step: int = 1
     dtype: DtypeName = "auto"
     load_format: LoadFormat = "auto"
     attention_backend: BackendName = "auto"
@@ -27,6 +28,30 @@ class EngineSettings(Struct, frozen=True):
     max_total_tokens: int | None = None
     chunked_prefill_size: int | None = None
     disable_cuda_graph: bool = False
+    vision_cache_mib: int = 256
+    max_encoder_tokens: int = 4096
+
+
+class Topology(Struct, frozen=True):
+    """Ranks are numbered replica by replica, and dealt to the nodes in equal runs."""
+
+    tp_size: int = 1
+    dp_size: int = 1
+    nodes: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tp_size * self.dp_size
+
+    @property
+    def ranks_a_node(self) -> int:
+        return self.ranks // self.nodes
+
+    def on_node(self, node: int) -> range:
+        return range(node * self.ranks_a_node, (node + 1) * self.ranks_a_node)
+
+    def in_replica(self, replica: int) -> range:
+        return range(replica * self.tp_size, (replica + 1) * self.tp_size)
 
 
 class ServerSettings(Struct, frozen=True):
@@ -36,7 +61,18 @@ class ServerSettings(Struct, frozen=True):
     served_model_name: str | None = None
     chat_template: Path | None = None
     api_key: str | None = None
+    admin_api_key: str | None = None
+    allowed_media_domains: tuple[str, ...] = ()
+    allowed_local_media_path: Path | None = None
     max_queued_requests: int = 1024
+    watchdog_timeout: float = 300
+    topology: Topology = Topology()
+    node_rank: int = 0
+    dist_init_addr: tuple[str, int] | None = None
     watch: Watch = "counters"
     run_dir: Path | None = None
     engine: EngineSettings = EngineSettings()
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model

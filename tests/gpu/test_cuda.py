@@ -50,7 +50,7 @@ def test_float32_with_graphs_matches_transformers(checkpoint, variant):
         "max_running_requests": 6,
     }
     with engine_for(checkpoint(variant), **options) as (engine, _):
-        assert engine.graphs.sizes == [1, 2, 4, 6]
+        assert engine.executor.graphs.sizes == [1, 2, 4, 6]
         assert worst_logprob_error(engine, checkpoint(variant), PROMPTS, [10, 20, 30, 40, 50]) < 1e-3
 
 

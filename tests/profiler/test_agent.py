@@ -12,7 +12,6 @@ import pytest
 
 import memwatch
 from memwatch.agent import channel
-from memwatch.recording.live import read_live
 from memwatch.recording.runs import open_run
 from tests.support.programs import python, wait_for
 
@@ -38,14 +37,14 @@ def test_it_needs_only_the_standard_library_and_closes_at_exit(tmp_path, interpr
 def test_a_forked_child_leaves_its_parent_s_recording_alone(tmp_path):
     source = """
         import os, sys, memwatch
-        from memwatch.recording.live import read_live
+        from memwatch.agent.channel import ask
         recorder = memwatch.record(sys.argv[1])
         if not os.fork():
             with recorder.phase("child"):
                 recorder.event("child")
             sys.exit()
         assert os.wait()[1] == 0
-        assert read_live(recorder.address, None).status == "running"
+        assert ask(recorder.address, "read", 5)["ledgers"]
         recorder.event("parent")
     """
     python(source, tmp_path)
@@ -97,7 +96,7 @@ def test_the_channel_survives_a_bad_command_and_answers_only_its_own_user(monkey
     with memwatch.Recorder(None) as recorder:
         with pytest.raises(ConnectionError, match="KeyError"):
             channel.ask(recorder.address, "no-such-command", 5)
-        assert read_live(recorder.address, None, 5).info.pid == os.getpid()
+        assert channel.ask(recorder.address, "read", 5)["info"]["pid"] == os.getpid()
         if os.geteuid() == 0:
             source = """
                 import os, socket, sys

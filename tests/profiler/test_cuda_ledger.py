@@ -1,37 +1,23 @@
 """A GPU's ledger, from the real pynvml over a stand-in driver and a stand-in allocator."""
 
-import ctypes
 import os
-import subprocess
 import sys
-from pathlib import Path
 
 import nvitop
-import pynvml
 import pytest
 
 from memwatch import Recorder, record
 from memwatch.recording.runs import open_run
 from memwatch.units import GIB, MIB
-from tests.standins.cuda import CONTEXT_BYTES, Machine
-
-
-@pytest.fixture(scope="module")
-def nvml(tmp_path_factory):
-    library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", Path(__file__).parents[1] / "standins/nvml.c", "-o", library], check=True
-    )
-    return ctypes.CDLL(str(library))
+from tests.standins.cuda import CONTEXT_BYTES, Gpu, torch_with
 
 
 @pytest.fixture
 def machine(nvml, monkeypatch):
-    machine = Machine(nvml)
-    monkeypatch.setattr(pynvml, "nvmlLib", nvml)
-    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-    monkeypatch.setitem(sys.modules, "torch", machine.torch)
-    return machine
+    """One visible device, cuda:0, which is the driver's GPU 5."""
+    gpu = Gpu(nvml, 0, 5)
+    monkeypatch.setitem(sys.modules, "torch", torch_with([gpu]))
+    return gpu
 
 
 @pytest.fixture
@@ -56,7 +42,7 @@ def test_recording_creates_no_context_and_a_device_appears_once_it_is_used(machi
     _held = machine.allocate(GIB)
     ledger = gpu(recorder)
     assert (ledger.unattributed_inside_bytes, ledger.unattributed_outside_bytes) == (GIB, CONTEXT_BYTES)
-    assert ledger.total_bytes == nvitop.Device(Machine.GPU).processes()[os.getpid()].gpu_memory()
+    assert ledger.total_bytes == nvitop.Device(5).processes()[os.getpid()].gpu_memory()
 
 
 def test_the_ledger_adds_up_and_splits_what_does_not(machine, recorder):

@@ -85,6 +85,13 @@ def test_a_pool_counts_only_its_resident_rows(recorder):
     assert (host(recorder).owners["kv/free"], host(recorder).owners["kv/active"]) == (mib(32, 2), 16 * MIB)
 
 
+def test_reading_the_ledger_touches_nothing():
+    untouched = torch.frombuffer(mmap.mmap(-1, 256 * MIB, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+    with Recorder(None) as recorder:  # Which searches the mappings for thread heaps.
+        recorder.own("pool", untouched)
+        assert host(recorder).owners["pool"] == 0
+
+
 def test_weights_in_a_mapped_file_are_not_counted_again_as_libraries(recorder, tmp_path):
     (tmp_path / "weights").write_bytes(bytes(64 * MIB))
     mapped = torch.from_file(str(tmp_path / "weights"), size=64 * MIB, dtype=torch.uint8)

@@ -37,4 +37,4 @@ def test_disable_cuda_graph(checkpoint):
         device.defaults = replace(device.defaults, graphs=True)
 
     with engine_for(checkpoint(), with_graphs, disable_cuda_graph=True) as (engine, _):
-        assert engine.graphs is None
+        assert engine.executor.graphs is None

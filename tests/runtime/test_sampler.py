@@ -4,13 +4,16 @@ import pytest
 import torch
 import transformers as hf
 
-from memwatch_runtime.messages import Sampling
-from memwatch_runtime.scheduler import Request
+from memwatch_runtime.messages import Prompt, Sampling
+from memwatch_runtime.request import Request
 from memwatch_runtime.worker.sampler import sample
 
 
-def request(tokens=(0,), prompt_length=1, **settings):
-    return Request(0, list(tokens), prompt_length, Sampling(100, **settings))
+def request(tokens=(0,), **settings):
+    """The first token is the prompt."""
+    made = Request(0, Prompt([tokens[0]]), Sampling(100, **settings))
+    made.tokens += tokens[1:]
+    return made
 
 
 def pick(logits, one):

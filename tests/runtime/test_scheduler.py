@@ -6,10 +6,15 @@ from collections import Counter
 import pytest
 
 from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS
+from memwatch_runtime.image_queue import ImageQueue
 from memwatch_runtime.kv.pages import ACTIVE, CACHED, PageError
 from memwatch_runtime.kv.pool import KvGroup, KvPool
-from memwatch_runtime.messages import Sampling
+from memwatch_runtime.messages import ImageRef, Prompt, Sampling
 from memwatch_runtime.scheduler import Scheduler
+
+CACHE_ROWS = 30
+#: Three images that look alike to a tokenizer. Two fit in the vision cache.
+IMAGE_TOKEN, IMAGE_ROWS, IMAGE_PIECES = 9, 12, 3
 
 
 def next_token(tokens):
@@ -22,15 +27,23 @@ class Simulation:
     def __init__(self, pages, windows=(None,), max_running=4, chunk=32):
         self.seen = Counter()
         self.pool = KvPool([KvGroup(pages, 1, window) for window in windows])
-        self.scheduler = Scheduler(self.pool, max_running, chunk, lambda _: self.seen.update(["preemption"]))
+        self.scheduler = Scheduler(
+            self.pool,
+            ImageQueue(CACHE_ROWS, 2),
+            max_running,
+            chunk,
+            lambda _: self.seen.update(["preemption"]),
+        )
         self.limits = max_running, chunk
         self.slots = [{} for _ in windows]
         self.open = {}
         self.next_id = 0
+        #: A rank's view: pieces encoded by image, and the pixels that the front end owes.
+        self.encoded, self.owed = {}, []
 
-    def submit(self, prompt, max_tokens=1, **sampling):
+    def submit(self, prompt, max_tokens=1, images=(), **sampling):
         self.next_id += 1
-        self.scheduler.submit(self.next_id, prompt, Sampling(max_tokens, **sampling))
+        self.scheduler.submit(self.next_id, Prompt(prompt, list(images)), Sampling(max_tokens, **sampling))
         self.open[self.next_id] = self.scheduler.waiting[self.next_id]
         return self.open[self.next_id]
 
@@ -48,18 +61,25 @@ class Simulation:
         self.pool.audit()
 
     def step(self, fails=lambda: False):
-        plan = self.scheduler.plan()
+        plan, wanted = self.scheduler.plan()
         self.pool.audit()
-        assert 0 < len(plan.pieces) <= self.limits[0]
+        self._images(plan, wanted)
+        assert len(plan.pieces) <= self.limits[0]
+        assert self.scheduler.status().keys() == self.open.keys()
         assert sum(len(piece.tokens) for piece in plan.pieces if len(piece.tokens) > 1) <= self.limits[1]
         for write in (True, False):  # As in a layer: all the stores, then all the reads.
             for piece in plan.pieces:
                 self._touch(piece, write)
+        for piece in plan.pieces:
+            scores = self.open[piece.request_id].prompt_scores
+            scores += range(piece.start + piece.scored[0], piece.start + piece.scored[1])
         sampling = [piece.request_id for piece in plan.pieces if piece.samples]
         sampled = {i: None if fails() else next_token(self.open[i].tokens) for i in sampling}
         for request_id, reason in self.scheduler.commit(plan, sampled).items():
             request = self.open.pop(request_id)
             self.seen.update([reason, "cache hit" if request.cached_tokens else "cache miss"])
+            if (after := request.sampling.score_prompt_after) is not None:
+                assert request.prompt_scores == list(range(after, request.prompt_length - 1))
             assert reason != "length" or request.output_length == request.sampling.max_tokens
         self.pool.audit()
         return plan
@@ -71,9 +91,37 @@ class Simulation:
             self.step()
         raise AssertionError("the requests never finished")
 
+    def _images(self, plan, wanted):
+        for key in plan.forget:
+            self.seen["image forgotten"] += self.encoded.pop(key, None) is not None
+        assert all(
+            self.encoded[part.key] == IMAGE_PIECES for piece in plan.pieces for part in piece.embeddings
+        )
+        if work := plan.encode:
+            assert work.first == self.encoded.get(work.image.key, 0)
+            self.encoded[work.image.key] = work.first + work.count
+        assert len(self.encoded) * IMAGE_ROWS <= CACHE_ROWS
+        self.owed += wanted
+        if not plan.pieces and not plan.encode:
+            assert self.owed, "nothing can move, and nothing is on its way"
+        if self.owed and (len(plan.pieces) < 2 or len(self.owed) > 1):
+            self.scheduler.images.arrived(self.owed.pop(0))
+
     def _touch(self, piece, write):
         tokens, end = self.open[piece.request_id].tokens, piece.start + len(piece.tokens)
         assert piece.tokens == tokens[piece.start : end]
+        slots = {
+            slot: (image.key, row)
+            for image in self.open[piece.request_id].prompt.images
+            for row, slot in enumerate(image.slots)
+        }
+        given = {
+            piece.start + at: (x.key, row)
+            for x in piece.embeddings
+            for row, at in enumerate(x.offsets, x.first)
+        }
+        assert given == {slot: row for slot, row in slots.items() if piece.start <= slot < end}
+        tokens = [slots.get(index, token) for index, token in enumerate(tokens)]
         for group, slots, table in zip(self.pool.groups, self.slots, piece.page_tables, strict=True):
             first = piece.start if write else max(0, piece.start + 1 - (group.window or end))
             for position in range(first, end):
@@ -102,7 +150,14 @@ def random_run(seed):
                 :prompt_length
             ]
             stops = frozenset([3] if rng.random() < 0.2 else [])
-            sim.submit(prompt, length - prompt_length, stop_token_ids=stops)
+            images = []
+            for start in (5, 30):
+                if start + IMAGE_ROWS <= prompt_length and rng.random() < 0.4:
+                    prompt[start : start + IMAGE_ROWS] = [IMAGE_TOKEN] * IMAGE_ROWS
+                    slots = list(range(start, start + IMAGE_ROWS))
+                    images.append(ImageRef(bytes([rng.randrange(3)]), slots, (), IMAGE_PIECES, None))
+            after = rng.randrange(prompt_length) if rng.random() < 0.2 else None
+            sim.submit(prompt, length - prompt_length, images, stop_token_ids=stops, score_prompt_after=after)
         elif roll < 0.2 and sim.open:
             sim.abort(rng.choice(list(sim.open.values())))
         elif sim.open:
@@ -121,7 +176,15 @@ def random_run(seed):
 def test_random_arrivals_aborts_and_preemptions(first_seed):
     seen = sum(map(random_run, range(first_seed, first_seed + 40)), Counter())
     aborts = {"abort queued", "abort mid-chunk", "abort decoding"}
-    assert seen.keys() >= aborts | {"preemption", "eviction", "cache hit", "stop", "length", "error"}
+    assert seen.keys() >= aborts | {
+        "preemption",
+        "eviction",
+        "cache hit",
+        "stop",
+        "length",
+        "error",
+        "image forgotten",
+    }
 
 
 def test_the_least_recently_used_prefix_is_evicted_from_its_end():
@@ -130,7 +193,7 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     for prompt in (first, second, first, [3] * 33):
         sim.submit(prompt)
         sim.drain()
-    assert [len(sim.pool.match(prompt)) for prompt in (first, second)] == [3, 1]
+    assert [len(sim.pool.match(prompt, 48)) for prompt in (first, second)] == [3, 1]
 
 
 def test_requests_that_arrive_together_compute_their_shared_prefix_once():
@@ -184,7 +247,7 @@ def test_a_lost_page_fails_the_very_next_step(decoding):
     sim, request, allocator = decoding
     allocator._free.pop()
     with pytest.raises(PageError, match=r"5 free \+ 0 cached \+ 2 held pages is not 8"):
-        sim.scheduler.commit(sim.scheduler.plan(), {request.id: 0})
+        sim.scheduler.commit(sim.scheduler.plan()[0], {request.id: 0})
 
 
 def test_a_page_held_by_no_request_is_named(decoding):

@@ -13,10 +13,10 @@ UNAVAILABLE = 2**64 - 1
 class Tensor:
     """Its own storage, too."""
 
-    def __init__(self, machine, size):
-        self._machine, self._size, self.device = machine, size, "cuda:0"
-        machine.next_address += size + 4096
-        self._address = machine.next_address - size
+    def __init__(self, gpu, size):
+        self._gpu, self._size, self.device = gpu, size, f"cuda:{gpu.ordinal}"
+        gpu.next_address += size + 4096
+        self._address = gpu.next_address - size
 
     def untyped_storage(self):
         return self
@@ -28,53 +28,38 @@ class Tensor:
         return self._size
 
     def __del__(self):
-        self._machine.allocated -= self._size
+        self._gpu.allocated -= self._size
 
 
-class Machine:
-    """One visible device, cuda:0, which is the driver's GPU 5."""
+class Gpu:
+    """One visible device, as one process sees it. `index` is the driver's number for it."""
 
-    GPU = 5
-
-    def __init__(self, nvml):
-        self._nvml = nvml
+    def __init__(self, nvml, ordinal, index):
+        self._nvml, self.ordinal, self.index = nvml, ordinal, index
         self.listed_pid = os.getpid()
-        self.neighbours = []
+        self.neighbours, self.blocks = [], []
         self.hide_sizes = False
         self.allocated = self.peak = self.reserved = self.outside = self.pool_free = 0
         self.next_address = 1 << 40
         self.on_growth = lambda size: None
         self.deny(processes=False, memory=False)
-        self.torch = SimpleNamespace(Tensor=Tensor, uint8=None, empty=lambda size, **_: self.allocate(size))
-        self.torch.cuda = SimpleNamespace(
-            is_initialized=lambda: self.outside > 0,
-            device_count=lambda: 1,
-            get_device_properties=lambda index: SimpleNamespace(
-                uuid=f"00000000-0000-0000-0000-{self.GPU:012}"
-            ),
-            memory_stats_as_nested_dict=self._stats,
-            memory_reserved=lambda index: self.reserved,
-            reset_peak_memory_stats=lambda index: setattr(self, "peak", self.allocated),
-            get_allocator_backend=lambda: "native",
-            memory_snapshot=lambda: [
-                {"device": 0, "segment_pool_id": (0, 1), "total_size": self.pool_free, "allocated_size": 0}
-            ],
-            empty_cache=self._empty_cache,
-        )
         self.publish()
 
     def deny(self, processes, memory):
         ctypes.c_int.in_dll(self._nvml, "deny_processes").value = processes
         ctypes.c_int.in_dll(self._nvml, "deny_memory").value = memory
 
-    def allocate(self, size):
+    def make_context(self):
         self.outside = self.outside or CONTEXT_BYTES
+        self.publish()
+
+    def allocate(self, size):
         self.allocated += size
         self.peak = max(self.peak, self.allocated)
         growth = max(0, _segments(self.allocated) + self.pool_free - self.reserved)
         self.reserved += growth
         self.on_growth(growth)
-        self.publish()
+        self.make_context()
         return Tensor(self, size)
 
     def take_outside(self, size):
@@ -89,19 +74,46 @@ class Machine:
     def publish(self):
         ours = [(self.listed_pid, self.outside + self.reserved)] if self.outside else []
         entries = [*self.neighbours, *ours]
-        pids = (ctypes.c_uint32 * 16 * 8).in_dll(self._nvml, "pids")[self.GPU]
-        sizes = (ctypes.c_uint64 * 16 * 8).in_dll(self._nvml, "sizes")[self.GPU]
+        pids = (ctypes.c_uint32 * 16 * 8).in_dll(self._nvml, "pids")[self.index]
+        sizes = (ctypes.c_uint64 * 16 * 8).in_dll(self._nvml, "sizes")[self.index]
         for slot, (pid, size) in enumerate([*entries, (0, 0)]):
             pids[slot], sizes[slot] = pid, UNAVAILABLE if self.hide_sizes else size
-        (ctypes.c_uint64 * 8).in_dll(self._nvml, "used")[self.GPU] = sum(size for _, size in entries)
+        (ctypes.c_uint64 * 8).in_dll(self._nvml, "used")[self.index] = sum(size for _, size in entries)
 
-    def _stats(self, index):
+    def stats(self):
         allocated = {"all": {"current": self.allocated, "peak": self.peak}}
         return {"allocated_bytes": allocated, "reserved_bytes": {"all": {"current": self.reserved}}}
 
-    def _empty_cache(self):
+    def segment(self):
+        sizes = {"total_size": self.pool_free, "allocated_size": 0}
+        return {"device": self.ordinal, "segment_pool_id": (0, 1), "blocks": self.blocks, **sizes}
+
+    def empty_cache(self):
         self.reserved = _segments(self.allocated) + self.pool_free
         self.publish()
+
+
+def torch_with(gpus):
+    """`gpus` are the visible ones, in the order of CUDA_VISIBLE_DEVICES."""
+    cuda = SimpleNamespace(
+        is_initialized=lambda: any(gpu.outside for gpu in gpus),
+        device_count=lambda: len(gpus),
+        set_device=lambda i: gpus[i].make_context(),
+        get_device_properties=lambda i: SimpleNamespace(uuid=f"00000000-0000-0000-0000-{gpus[i].index:012}"),
+        memory_stats_as_nested_dict=lambda i: gpus[i].stats(),
+        memory_reserved=lambda i: gpus[i].reserved,
+        reset_peak_memory_stats=lambda i: setattr(gpus[i], "peak", gpus[i].allocated),
+        get_allocator_backend=lambda: "native",
+        memory_snapshot=lambda: [gpu.segment() for gpu in gpus],
+        empty_cache=lambda: [gpu.empty_cache() for gpu in gpus],
+    )
+    return SimpleNamespace(
+        Tensor=Tensor,
+        uint8=None,
+        cuda=cuda,
+        empty=lambda size, dtype, device: gpus[int(device.removeprefix("cuda:"))].allocate(size),
+        _C=SimpleNamespace(_cuda_hasPrimaryContext=lambda i: gpus[i].outside > 0),
+    )
 
 
 def _segments(size):

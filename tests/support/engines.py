@@ -1,7 +1,6 @@
 """A worker's engine, run in the test's own process."""
 
 import random
-from collections import defaultdict
 from contextlib import contextmanager
 
 import torch
@@ -9,8 +8,11 @@ import torch
 from memwatch import Recorder
 from memwatch_models.families import read_config
 from memwatch_runtime.devices import open_device
-from memwatch_runtime.messages import Load, Sampling, Submit
-from memwatch_runtime.settings import EngineSettings
+from memwatch_runtime.messages import Load, Prompt, Sampling, Submit
+from memwatch_runtime.settings import EngineSettings, Topology
+from memwatch_runtime.worker.activity import Activity
+from memwatch_runtime.worker.engine import Leader
+from memwatch_runtime.worker.group import Group
 from memwatch_runtime.worker.startup import Startup
 from tests.support.checkpoints import VOCAB, reference_logits
 
@@ -21,21 +23,24 @@ def engine_for(folder, prepare=lambda device: None, **settings):
     with Recorder(None) as recorder, torch.inference_mode():
         device = open_device(settings, recorder)
         prepare(device)
-        load = Load(str(folder), read_config(folder), settings)
-        yield Startup(load, device, recorder, lambda progress: None).run()[0], recorder
+        load, activity, sent = Load(read_config(folder), settings, Topology()), Activity(), []
+        group = Group(0, 1, activity)
+        rank = Startup(load, folder, device, group, recorder, activity, lambda progress: None).run()
+        leader = Leader(rank.scheduler, rank.executor, group, recorder, sent.append)
+        leader.sent = sent
+        yield leader, recorder
 
 
 def generate(engine, prompts, max_tokens, **sampling):
     """Each prompt's tokens, with the pool audited after every step."""
     counts = max_tokens if isinstance(max_tokens, list) else [max_tokens] * len(prompts)
     for index, (prompt, count) in enumerate(zip(prompts, counts, strict=True)):
-        engine.handle(Submit(index, prompt, Sampling(count, **sampling)))
-    tokens = defaultdict(list)
-    while not engine.scheduler.idle:
-        for token in engine.step():
-            tokens[token.request_id].append(token)
+        engine.handle(Submit(index, Prompt(prompt), Sampling(count, **sampling)))
+    engine.sent.clear()
+    while engine.step():
         engine.scheduler.pool.audit()
-    return [tokens[index] for index in range(len(prompts))]
+    tokens = [token for message in engine.sent for token in message.tokens]
+    return [[token for token in tokens if token.request_id == index] for index in range(len(prompts))]
 
 
 def ids(tokens):

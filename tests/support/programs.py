@@ -32,9 +32,10 @@ def wait_for(condition, seconds=30):
     return result
 
 
-def plant(folder, source):
-    """An environment in which the worker, and no other process, runs `source` as it starts."""
-    guarded = "import sys\nif 'memwatch_runtime.worker' in sys.orig_argv:\n"
+def plant(folder, source, rank=None):
+    """An environment in which one rank, or else every worker, runs `source` as it starts."""
+    mark = "memwatch_runtime.worker" if rank is None else f"--rank={rank}"
+    guarded = f"import sys\nif {mark!r} in sys.orig_argv:\n"
     (folder / "sitecustomize.py").write_text(guarded + textwrap.indent(textwrap.dedent(source), "    "))
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 

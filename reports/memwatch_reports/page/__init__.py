@@ -26,6 +26,12 @@ class _Card:
     last: Sample
 
     @property
+    def passing_owners(self) -> list[str]:
+        """Those in the chart but not in the table beside it, which is the legend for the rest."""
+        drawn = {owner for sample in self.process.timeline(self.device) for owner in sample.ledger.owners}
+        return in_order(drawn - self.peak.ledger.owners.keys() - self.last.ledger.owners.keys())
+
+    @property
     def total_name(self) -> str:
         return "resident set" if self.device == HOST else "driver's total"
 

@@ -8,7 +8,7 @@ const tip = document.getElementById("tip");
 const MIB = 2 ** 20, GIB = 2 ** 30;
 const [tick, tickName] = run.seconds > 7200 ? [3600, " h"] : run.seconds > 300 ? [60, " min"] : [1, " s"];
 const wholeRun = [0, Math.max(run.seconds, 0.1) / tick];
-const ALARMS = new Set(["preemption", "kv_miscount", "reading_failed"]);
+const ALARMS = new Set(["stall", "preemption", "kv_miscount", "reading_failed"]);
 let zoom = wholeRun;
 
 function formatBytes(size) {

@@ -11,7 +11,7 @@ from memwatch_kernels.attention.base import Attention, AttentionShape
 from memwatch_kernels.ops import Ops
 from memwatch_runtime.settings import BackendName, DtypeName
 
-Region = Literal["weights", "kv", "logits", "graphs", "workspace"]
+Region = Literal["weights", "kv", "logits", "graphs", "workspace", "vision/weights"]
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,15 @@ class Defaults:
     #: And its limit in bytes, if any, unless one whole context needs more.
     kv_bytes: int | None
     graphs: bool
+    #: How many of an image's tiles are encoded in one step.
+    image_pieces: int
 
 
 class Device(Protocol):
     torch_device: torch.device
     description: str
+    #: The `torch.distributed` back end for its tensors.
+    collectives: str
     defaults: Defaults
     ops: Ops
 
@@ -43,6 +47,9 @@ class Device(Protocol):
 
     def allocate(self, region: Region, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Zeros that live as long as the worker."""
+
+    def staging_buffer(self, size: int) -> Tensor:
+        """Host bytes from which this device can be uploaded to quickly."""
 
     def tensors(self, region: Region) -> list[Tensor]:
         """Tensors that between them cover all that the region has handed out."""

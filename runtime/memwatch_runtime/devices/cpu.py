@@ -54,11 +54,23 @@ class _Mappings:
 
 class CpuDevice:
     torch_device = torch.device("cpu")
+    collectives = "gloo"
     defaults = Defaults(
-        max_running_requests=32, chunked_prefill_size=512, kv_share=0.5, kv_bytes=GIB, graphs=False
+        max_running_requests=32,
+        chunked_prefill_size=512,
+        kv_share=0.5,
+        kv_bytes=GIB,
+        graphs=False,
+        image_pieces=1,
     )
 
-    def __init__(self) -> None:
+    def __init__(self, sharers: int) -> None:
+        """`sharers` ranks divide this machine's cores and memory."""
+        self._sharers = sharers
+        if "OMP_NUM_THREADS" not in os.environ and sharers > 1:
+            torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
+        # oneDNN would keep a compiled kernel for every size of image that it has seen.
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         path = library.best_library()
         self._library = library.load(path) if path else None
         self.ops: Ops = CpuOps(self._library) if self._library else TorchOps()
@@ -80,11 +92,14 @@ class CpuDevice:
     def allocate(self, region: Region, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self._regions[region].allocate(shape, dtype)
 
+    def staging_buffer(self, size: int) -> Tensor:
+        return torch.zeros(size, dtype=torch.uint8)
+
     def tensors(self, region: Region) -> list[Tensor]:
         return self._regions[region].used
 
     def available_bytes(self) -> int:
-        return available_host_bytes()
+        return available_host_bytes() // self._sharers
 
     def attention(
         self, asked: BackendName, shapes: Sequence[AttentionShape], dtypes: Dtypes, max_batch: int

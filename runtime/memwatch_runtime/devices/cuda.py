@@ -38,16 +38,26 @@ def choose_backend(asked: BackendName, head_size: int, dtype: torch.dtype) -> st
 
 
 class CudaDevice:
-    defaults = Defaults(
-        max_running_requests=256, chunked_prefill_size=4096, kv_share=0.7, kv_bytes=None, graphs=True
-    )
-
-    def __init__(self, index: int, recorder: Recorder) -> None:
+    def __init__(self, index: int, sharers: int, recorder: Recorder) -> None:
+        """`sharers` ranks use this GPU. NCCL allows only one, and gloo's collectives cannot be captured."""
         if index >= torch.cuda.device_count():
-            raise MemwatchError(f"--base-gpu-id {index}: only {torch.cuda.device_count()} GPUs are visible")
+            raise MemwatchError(
+                f"a rank needs GPU {index}, but only {torch.cuda.device_count()} are visible; "
+                "see --tp-size, --dp-size, --base-gpu-id and CUDA_VISIBLE_DEVICES"
+            )
+        self._sharers = sharers
+        self.collectives = "nccl" if sharers == 1 else "gloo"
+        self.defaults = Defaults(
+            max_running_requests=256,
+            chunked_prefill_size=4096,
+            kv_share=0.7,
+            kv_bytes=None,
+            graphs=sharers == 1,
+            image_pieces=8,
+        )
         self.torch_device = torch.device("cuda", index)
-        recorder.watch_cuda(index)  # First, because it reads the device before our context exists.
-        torch.cuda.set_device(index)
+        recorder.watch_cuda(index)  # Which also makes it this thread's device.
+        torch.backends.cudnn.allow_tf32 = False  # Or a float32 tower's convolutions would keep only 10 bits.
         self._properties = torch.cuda.get_device_properties(index)
         self.description = f"cuda:{index}, {self._properties.name}"
         self.ops: Ops = TorchOps()
@@ -67,11 +77,14 @@ class CudaDevice:
         self._regions[region].append(torch.zeros(shape, dtype=dtype, device=self.torch_device))
         return self._regions[region][-1]
 
+    def staging_buffer(self, size: int) -> Tensor:
+        return torch.zeros(size, dtype=torch.uint8, pin_memory=True)
+
     def tensors(self, region: Region) -> list[Tensor]:
         return self._regions[region]
 
     def available_bytes(self) -> int:
-        return torch.cuda.mem_get_info(self.torch_device)[0]
+        return torch.cuda.mem_get_info(self.torch_device)[0] // self._sharers
 
     def attention(
         self, asked: BackendName, shapes: Sequence[AttentionShape], dtypes: Dtypes, max_batch: int

@@ -2,59 +2,50 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
 
-from fastapi import FastAPI, Request, Response
+import msgspec
+from fastapi import FastAPI, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 
+from memwatch import __version__
 from memwatch.recording.records import Run
+from memwatch.units import MIB
 from memwatch_reports.as_json import summary
+from memwatch_runtime.dispatcher import Dispatcher
 from memwatch_runtime.errors import ApiError
-from memwatch_runtime.http.guards import RequireKey, read_body
+from memwatch_runtime.http.control import require_control
+from memwatch_runtime.http.guards import Bodies, RequireKey
 from memwatch_runtime.http.openai import OpenAiApi
-from memwatch_runtime.http.reply import Generation, Reply, error_response, json_response
+from memwatch_runtime.http.reply import Reply, error_response, json_response, unless_hung_up
+from memwatch_runtime.http.sglang import SglangApi
+from memwatch_runtime.messages import Ready
+from memwatch_runtime.prompts import Prompts
+from memwatch_runtime.settings import ServerSettings
+
+_TEXT_BODY_BYTES, _IMAGE_BODY_BYTES = 8 * MIB, 32 * MIB
+_HEALTH_SECONDS = 20
 
 
-def create_app(api: OpenAiApi, read_memory: Callable[[], Run], api_key: str | None) -> FastAPI:
-    app = FastAPI(title="memwatch", docs_url=None, redoc_url=None)
-    if api_key is not None:
-        app.add_middleware(RequireKey, key=api_key)
-    started = int(time.time())
-    # One thread, which bounds the memory that tokenising takes at any moment.
-    tokenising = ThreadPoolExecutor(1, "tokenise")
-    reading: asyncio.Task[Run] | None = None
+@dataclass(frozen=True)
+class Service:
+    settings: ServerSettings
+    ready: Ready
+    prompts: Prompts
+    dispatcher: Dispatcher
+    read_memory: Callable[[], Run]
 
-    async def generate(request: Request, prepare: Callable[[bytes], Generation]) -> Response:
-        api.dispatcher.check_room()
-        body = await read_body(request)
-        return Reply(await asyncio.get_running_loop().run_in_executor(tokenising, prepare, body))
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await generate(request, api.completion)
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await generate(request, api.chat)
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        card = {"id": api.name, "object": "model", "created": started, "owned_by": "memwatch"}
-        return json_response({"object": "list", "data": [card | {"max_model_len": api.context_length}]})
-
-    @app.get("/health")
-    async def health() -> Response:
-        serving = api.dispatcher.closed_because is None
-        return json_response({"status": "ok" if serving else "stopping"}, 200 if serving else 503)
-
-    @app.get("/memory")
-    async def memory() -> Response:
-        # Callers share a reading in progress, or a silent worker would make them queue for a second each.
-        nonlocal reading
-        if reading is None or reading.done():
-            reading = asyncio.create_task(asyncio.to_thread(read_memory))
-        return json_response(summary(await asyncio.shield(reading), now=time.time()))
+def create_app(service: Service) -> FastAPI:
+    app, settings = FastAPI(title="memwatch", docs_url=None, redoc_url=None), service.settings
+    if settings.api_key is not None:
+        app.add_middleware(RequireKey, keys=list(filter(None, (settings.api_key, settings.admin_api_key))))
+    for add in (_add_generation, _add_information, _add_health, _add_control):
+        add(app, service)
 
     @app.exception_handler(ApiError)
     async def api_error(request: Request, error: ApiError) -> Response:
@@ -66,4 +57,100 @@ def create_app(api: OpenAiApi, read_memory: Callable[[], Run], api_key: str | No
             ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
         )
 
+    @app.exception_handler(RequestValidationError)
+    async def query_error(request: Request, error: RequestValidationError) -> Response:
+        first = error.errors()[0]
+        return error_response(ApiError(400, f"{first['loc'][-1]}: {first['msg']}", first["loc"][-1]))
+
     return app
+
+
+def _add_generation(app: FastAPI, service: Service) -> None:
+    openai = OpenAiApi(service.settings.name, service.prompts, service.dispatcher)
+    sglang = SglangApi(service.prompts, service.dispatcher)
+    bodies = Bodies(_TEXT_BODY_BYTES if service.prompts.pictures is None else _IMAGE_BODY_BYTES)
+
+    async def reply(request: Request, prepare: Callable[[bytes], Awaitable[Reply]]) -> Response:
+        service.dispatcher.check_room()
+        async with bodies.read(request) as body:
+            return await unless_hung_up(prepare(body), request.receive)
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        return await reply(request, openai.completion)
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        return await reply(request, openai.chat)
+
+    @app.post("/generate")
+    async def generate(request: Request) -> Response:
+        return await reply(request, sglang.generate)
+
+
+def _add_information(app: FastAPI, service: Service) -> None:
+    settings, ready, started = service.settings, service.ready, int(time.time())
+    reading: asyncio.Task[Run] | None = None
+    model: dict[str, Any] = {"model_path": settings.model, "tokenizer_path": settings.model}
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        card = {"id": settings.name, "object": "model", "created": started, "owned_by": "memwatch"}
+        return json_response({"object": "list", "data": [card | {"max_model_len": ready.context_length}]})
+
+    @app.get("/get_model_info")
+    async def model_info() -> Response:
+        abilities = {"is_generation": True, "has_image_understanding": service.prompts.pictures is not None}
+        return json_response(model | abilities | {"model_type": service.prompts.config.family})
+
+    @app.get("/get_server_info")
+    @app.get("/server_info")
+    async def server_info() -> Response:
+        # Named one by one, or from structs that hold no key.
+        chosen = {
+            "served_model_name": settings.name,
+            "version": __version__,
+            "max_total_num_tokens": ready.max_total_tokens,
+        }
+        parts = (settings.engine, settings.topology, ready)
+        return json_response(
+            model | chosen | {k: v for part in parts for k, v in msgspec.structs.asdict(part).items()}
+        )
+
+    @app.get("/memory")
+    async def memory() -> Response:
+        # Callers share a reading in progress, or a silent worker would make them queue for a second each.
+        nonlocal reading
+        if reading is None or reading.done():
+            reading = asyncio.create_task(asyncio.to_thread(service.read_memory))
+        return json_response(summary(await asyncio.shield(reading), now=time.time()))
+
+
+def _add_health(app: FastAPI, service: Service) -> None:
+    dispatcher = service.dispatcher
+
+    @app.get("/health")
+    async def health() -> Response:
+        serving = dispatcher.closed_because is None
+        return json_response({"status": "ok" if serving else "stopping"}, 200 if serving else 503)
+
+    @app.get("/health_generate")
+    async def health_generate() -> Response:
+        try:
+            async with asyncio.timeout(_HEALTH_SECONDS):
+                await dispatcher.probe()
+        except TimeoutError:
+            raise ApiError(503, f"a replica generated no token within {_HEALTH_SECONDS} seconds") from None
+        return json_response({"status": "ok"})
+
+
+def _add_control(app: FastAPI, service: Service) -> None:
+    @app.get("/flush_cache")
+    @app.post("/flush_cache")
+    async def flush_cache(request: Request, timeout: Annotated[float, Query(ge=0, le=3600)] = 0) -> Response:
+        require_control(request, service.settings.admin_api_key)
+        deadline = time.monotonic() + timeout
+        while service.dispatcher.open and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        await service.dispatcher.flush()
+        return PlainTextResponse("Cache flushed.\n")

@@ -1,11 +1,10 @@
 """OpenAI's two shapes of reply."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
+from memwatch_runtime.http.reply import Json
 from memwatch_runtime.text.stream import Delta
 from memwatch_runtime.text.tokenizer import Tokenizer
-
-Json = dict[str, Any]
 
 
 class Format(Protocol):

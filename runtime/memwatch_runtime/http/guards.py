@@ -1,44 +1,64 @@
 """What a request must pass before a route looks at it."""
 
 import hmac
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from memwatch.units import MIB, format_bytes
+from memwatch.units import format_bytes
 from memwatch_runtime.errors import ApiError
 from memwatch_runtime.http.reply import error_response
 
-MAX_BODY_BYTES = 8 * MIB
+#: How many bodies of the largest size fit.
+_ALL_BODIES = 8
+
+
+def bears(scope: Scope, keys: list[str]) -> bool:
+    scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+    return scheme.lower() == b"bearer" and any(hmac.compare_digest(given, key.encode()) for key in keys)
 
 
 class RequireKey:
     """Middleware, so that a route added later is guarded without asking to be."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
+    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
+        self._app, self._keys = app, keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        if scope["path"] == "/health" or (
-            scheme.lower() == b"bearer" and hmac.compare_digest(given, self._key)
-        ):
+        if scope["path"] == "/health" or bears(scope, self._keys):
             await self._app(scope, receive, send)
         else:
             message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
             await error_response(ApiError(401, message, code="invalid_api_key"))(scope, receive, send)
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = f"the body is larger than the limit of {format_bytes(MAX_BODY_BYTES)}"
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise ApiError(413, too_large)
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise ApiError(413, too_large)
-    except ClientDisconnect as error:
-        raise ApiError(400, "the client hung up before the end of the body") from error
-    return bytes(body)
+class Bodies:
+    """Bounds the bodies of requests that have arrived and are not yet in the queue."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._held = limit, 0
+
+    @asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytes]:
+        too_large = f"the body is larger than the limit of {format_bytes(self._limit)}"
+        if int(request.headers.get("content-length", 0)) > self._limit:
+            raise ApiError(413, too_large)
+        chunks, size = [], 0
+        try:
+            async for chunk in request.stream():
+                chunks.append(chunk)
+                size, self._held = size + len(chunk), self._held + len(chunk)
+                if size > self._limit:
+                    raise ApiError(413, too_large)
+                if self._held > _ALL_BODIES * self._limit:
+                    raise ApiError(
+                        429, "the queue is full of requests that are still being read; retry later"
+                    )
+            chunks = [b"".join(chunks)]
+            yield chunks[0]
+        except ClientDisconnect as error:
+            raise ApiError(400, "the client hung up") from error
+        finally:
+            self._held -= size

@@ -5,15 +5,19 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 
 from memwatch.errors import MemwatchError
 from memwatch_runtime.dispatcher import Dispatcher
+from memwatch_runtime.watchdog import Watchdog
 
 #: How long open requests may go on after a signal. A second signal ends them at once.
 _GRACE_SECONDS = 3
+#: How long a wedged server still answers `/health`, with 503, and `/memory`.
+_WEDGED_SECONDS = 5
 
 
 class _Server(uvicorn.Server):
@@ -34,29 +38,39 @@ class _Server(uvicorn.Server):
 
 
 async def listen(
-    app: FastAPI, port: socket.socket, dispatcher: Dispatcher, on_listening: Callable[[], None]
+    app: FastAPI,
+    port: socket.socket,
+    dispatcher: Dispatcher,
+    watchdog: Watchdog,
+    on_listening: Callable[[], None],
 ) -> None:
-    """Returns after a signal. Raises `MemwatchError` if the worker fails."""
+    """Returns after a signal. Raises `MemwatchError` if a worker fails or is wedged."""
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    await dispatcher.connect()
+    await dispatcher.connections.open()
     server = _Server(app, on_listening)
     serving = asyncio.create_task(server.serve([port]))
-    routing = asyncio.create_task(dispatcher.route_until_failure())
+    lost = asyncio.create_task(dispatcher.connections.until_failure(dispatcher.deliver))
+    wedged = asyncio.create_task(watchdog.until_wedged())
 
-    async def until_next_signal(timeout: float | None) -> None:
+    async def until_next_signal(timeout: float | None, *tasks: asyncio.Task[Any]) -> None:
         waiting = asyncio.create_task(signalled.wait())
-        await asyncio.wait((serving, routing, waiting), timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait((serving, waiting, *tasks), timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         waiting.cancel()
         signalled.clear()
 
-    await until_next_signal(None)
+    await until_next_signal(None, lost, wedged)
+    if wedged.done():
+        dispatcher.close(wedged.result())
+        await until_next_signal(_WEDGED_SECONDS)
     server.should_exit = True
-    await until_next_signal(_GRACE_SECONDS)
-    failure = routing.result() if routing.done() else None
-    routing.cancel()
-    dispatcher.close("the server is shutting down")
+    await until_next_signal(_GRACE_SECONDS, lost, wedged)
+    failure = next((task.result() for task in (wedged, lost) if task.done()), None)
+    lost.cancel()
+    wedged.cancel()
+    dispatcher.close(failure or "the server is shutting down")
+    dispatcher.connections.close()
     await serving
     if failure is not None:
         raise MemwatchError(failure)

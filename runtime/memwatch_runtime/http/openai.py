@@ -1,101 +1,122 @@
-"""From an OpenAI request body to the sequences that the worker will generate."""
+"""OpenAI's routes: from a body to sequences, and from their outputs to a reply."""
 
+import secrets
+import time
 from dataclasses import dataclass
 from functools import partial
 
 from memwatch_runtime.dispatcher import Dispatcher
 from memwatch_runtime.errors import ApiError
-from memwatch_runtime.http.formats import ChatFormat, CompletionFormat
-from memwatch_runtime.http.reply import Generation
+from memwatch_runtime.http.formats import ChatFormat, CompletionFormat, Format
+from memwatch_runtime.http.reply import Json, Output, Reply
 from memwatch_runtime.http.schema import MAX_CHOICES, ChatRequest, CompletionRequest, Options, parse
-from memwatch_runtime.text.stream import TextStream
-from memwatch_runtime.text.tokenizer import Tokenizer
+from memwatch_runtime.prompts import Input, Prompts
+from memwatch_runtime.text.stream import Delta, TextStream
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's. A chat may go on to the end of the context.
 
 
 @dataclass(frozen=True)
 class OpenAiApi:
-    """Its methods tokenise, so they run off the event loop."""
-
     name: str
-    tokenizer: Tokenizer
-    context_length: int
-    vocab_size: int
+    prompts: Prompts
     dispatcher: Dispatcher
 
-    def completion(self, body: bytes) -> Generation:
-        request = parse(body, CompletionRequest)
+    async def completion(self, body: bytes) -> Reply:
+        request = await self.prompts.off_loop(parse, body, CompletionRequest)
         self._check(request)
         given = request.prompts()
         if len(given) * request.n > MAX_CHOICES:
             raise ApiError(
                 400, f"{len(given)} prompts times n={request.n} is over {MAX_CHOICES} choices", "prompt"
             )
-        prompts = [self._tokens(prompt, "prompt") for prompt in given]
-        return self._generation(request, prompts, request.max_tokens, request.logprobs)
+        inputs = await self.prompts.build([(prompt, []) for prompt in given], "prompt", special_tokens=True)
+        return self._reply(request, inputs, request.max_tokens, request.logprobs)
 
-    def chat(self, body: bytes) -> Generation:
-        request = parse(body, ChatRequest)
+    async def chat(self, body: bytes) -> Reply:
+        request = await self.prompts.off_loop(parse, body, ChatRequest)
         self._check(request)
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        messages = [message.for_template() for message in request.messages]
-        prompt = self._tokens(self.tokenizer.render_chat(messages, request.chat_template_kwargs), "messages")
-        logprobs = request.top_logprobs if request.logprobs else None
-        return self._generation(
-            request, [prompt], request.max_completion_tokens or request.max_tokens, logprobs
+        messages = [
+            message.for_template(vision=self.prompts.pictures is not None) for message in request.messages
+        ]
+        text = await self.prompts.off_loop(
+            self.prompts.tokenizer.render_chat, messages, request.chat_template_kwargs
         )
+        images = [source for message in request.messages for source in message.images()]
+        # A chat template writes its own special tokens.
+        inputs = await self.prompts.build([(text, images)], "messages", special_tokens=False)
+        logprobs = request.top_logprobs if request.logprobs else None
+        return self._reply(request, inputs, request.max_completion_tokens or request.max_tokens, logprobs)
 
     def _check(self, options: Options) -> None:
         if options.model and options.model != self.name:
             message = f"there is no model {options.model[:200]!r} here; this server has {self.name!r}"
             raise ApiError(404, message, "model", "model_not_found")
-        self._check_ids(list(options.logit_bias), "logit_bias")
+        self.prompts.check_ids(list(options.logit_bias), "logit_bias")
 
-    def _check_ids(self, ids: list[int], param: str) -> None:
-        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
-            raise ApiError(400, f"{param} has a token id outside 0 to {self.vocab_size - 1}", param)
-
-    def _tokens(self, prompt: str | list[int], param: str) -> list[int]:
-        if isinstance(prompt, str):
-            # Tokenising costs some 100 bytes a character, so what cannot fit is refused before it.
-            if len(prompt) > self.context_length * self.tokenizer.longest_token:
-                raise self._too_long(f"the prompt has {len(prompt)} characters", param)
-            # A chat template writes its own special tokens.
-            prompt = self.tokenizer.encode(prompt, special_tokens=param == "prompt")
-        if not prompt:
-            raise ApiError(400, "the prompt is empty", param)
-        if len(prompt) >= self.context_length:
-            raise self._too_long(f"the prompt has {len(prompt)} tokens", param)
-        self._check_ids(prompt, param)
-        return prompt
-
-    def _too_long(self, what: str, param: str) -> ApiError:
-        message = f"{what}, but the context length is {self.context_length} tokens, output included"
-        return ApiError(400, message, param, "context_length_exceeded")
-
-    def _generation(
-        self, options: Options, prompts: list[list[int]], max_tokens: int | None, logprobs: int | None
-    ) -> Generation:
-        chat, sequences = isinstance(options, ChatRequest), []
-        for prompt in prompts:
-            room = self.context_length - len(prompt)
-            if max_tokens is not None and max_tokens > room:
-                raise self._too_long(
-                    f"the prompt has {len(prompt)} tokens and max_tokens is {max_tokens}", "max_tokens"
-                )
-            limit = max_tokens or (room if chat else min(room, _DEFAULT_COMPLETION_TOKENS))
+    def _reply(
+        self, options: Options, inputs: list[Input], max_tokens: int | None, logprobs: int | None
+    ) -> Reply:
+        chat, tokenizer, sequences = isinstance(options, ChatRequest), self.prompts.tokenizer, []
+        for each in inputs:
+            default = None if chat else _DEFAULT_COMPLETION_TOKENS
+            limit = self.prompts.output_limit(each.prompt, max_tokens, default, "max_tokens")
             sequences += [
-                (prompt, options.sampling(i, limit, logprobs, self.tokenizer.stop_ids))
-                for i in range(options.n)
+                (each, options.sampling(i, limit, logprobs, tokenizer.stop_ids)) for i in range(options.n)
             ]
-        return Generation(
-            model=self.name,
-            options=options,
-            format=(ChatFormat if chat else CompletionFormat)(self.tokenizer),
-            prompt_tokens=sum(map(len, prompts)),
-            with_logprobs=logprobs is not None,
-            streams=[TextStream(self.tokenizer, options.stops, continues_prompt=not chat) for _ in sequences],
-            submit=partial(self.dispatcher.submit, sequences),
+        outputs = [
+            Output(TextStream(tokenizer, options.stops, continues_prompt=not chat), len(each.prompt.tokens))
+            for each, _ in sequences
+        ]
+        shape = (ChatFormat if chat else CompletionFormat)(tokenizer)
+        dialect = _Dialect(self.name, options, shape, outputs, logprobs is not None)
+        return Reply(dialect, partial(self.dispatcher.submit, sequences))
+
+
+class _Dialect:
+    def __init__(
+        self, model: str, options: Options, shape: Format, outputs: list[Output], logprobs: bool
+    ) -> None:
+        self.outputs, self.streams = outputs, options.stream
+        self._options, self._shape, self._logprobs = options, shape, logprobs
+        self._head: Json = {
+            "id": f"{shape.id_prefix}-{secrets.token_hex(12)}",
+            "object": shape.chunk_object if options.stream else shape.whole_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def whole(self) -> object:
+        choices = [self._choice(index, output.whole) for index, output in enumerate(self.outputs)]
+        return self._head | {"choices": choices, "usage": self._usage()}
+
+    def opening(self) -> list[Json]:
+        first = self._shape.opening()
+        choices = (
+            [{"index": i, **first, "finish_reason": None} for i in range(len(self.outputs))] if first else []
         )
+        return [self._head | {"choices": [choice]} for choice in choices]
+
+    def chunk(self, index: int, delta: Delta) -> Json:
+        return self._head | {"choices": [self._choice(index, delta)]}
+
+    def closing(self) -> list[Json]:
+        wanted = self._options.stream_options.include_usage
+        return [self._head | {"choices": [], "usage": self._usage()}] if wanted else []
+
+    def _choice(self, index: int, delta: Delta) -> Json:
+        logprobs = self._shape.logprobs(delta) if self._logprobs else None
+        content = self._shape.content(delta.text, self.streams)
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": delta.finish}
+
+    def _usage(self) -> Json:
+        firsts = self.outputs[:: self._options.n]  # A prompt is counted once, whatever `n`.
+        prompt, completion = sum(x.prompt_tokens for x in firsts), sum(len(x.tokens) for x in self.outputs)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(output.cached_tokens for output in firsts)},
+        }

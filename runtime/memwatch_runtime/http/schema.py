@@ -1,4 +1,4 @@
-"""OpenAI's request bodies: what is implemented, what is harmless, and what must be refused."""
+"""Request bodies: what is implemented, what is harmless, and what must be refused."""
 
 import re
 import secrets
@@ -15,20 +15,23 @@ MAX_CHOICES = 128
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_Alternatives = Annotated[int, Meta(ge=0, le=20)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
 _Stop = Annotated[str, Meta(max_length=1024)]
 
 #: Fields that cannot change the answer.
 _HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"),
     *("prompt_cache_key", "prompt_cache_retention", "prediction"),
+    *("rid", "log_metrics", "spaces_between_special_tokens"),
 }
 #: Options that we do not implement, with the values at which they do nothing.
 _INERT: dict[str, tuple[object, ...]] = {
     "echo": (False,),
     "suffix": ("",),
     "best_of": (1,),
-    "min_tokens": (0,),
+    **dict.fromkeys(("min_tokens", "min_new_tokens"), (0,)),
+    **dict.fromkeys(("no_stop_trim", "return_hidden_states", "return_routed_experts"), (False,)),
+    "stop_regex": ([], ""),
     "skip_special_tokens": (True,),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
@@ -41,12 +44,10 @@ class StreamOptions(Struct):
     include_usage: bool = False
 
 
-class Options(Struct, kw_only=True):
-    model: str | None = None
-    max_tokens: _Count | None = None
+class SamplingOptions(Struct, kw_only=True):
+    """What OpenAI and SGLang spell alike."""
+
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
-    stream: bool = False
-    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=32)] = []
     stop_token_ids: Annotated[list[Annotated[int, Meta(ge=0, lt=2**31)]], Meta(max_length=256)] = []
     ignore_eos: bool = False
@@ -82,9 +83,16 @@ class Options(Struct, kw_only=True):
         )
 
 
+class Options(SamplingOptions, kw_only=True):
+    model: str | None = None
+    max_tokens: _Count | None = None
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+
+
 class CompletionRequest(Options, kw_only=True):
     prompt: str | list[str | int | list[int]]
-    logprobs: _Alternatives | None = None
+    logprobs: Alternatives | None = None
 
     def prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str):
@@ -96,9 +104,14 @@ class CompletionRequest(Options, kw_only=True):
         return [item for item in self.prompt if not isinstance(item, int)]
 
 
+class ImageUrl(Struct):
+    url: str
+
+
 class Part(Struct):
     type: str
     text: str | None = None
+    image_url: ImageUrl | str | None = None
 
 
 class Message(Struct):
@@ -106,15 +119,26 @@ class Message(Struct):
     content: str | list[Part]
     name: str | None = None
 
-    def for_template(self) -> dict[str, str]:
-        parts = [Part("text", self.content)] if isinstance(self.content, str) else self.content
-        for part in parts:
-            if part.type != "text" or part.text is None:
-                raise ApiError(
-                    400, f"content of type {part.type[:40]!r} is not supported: only text", "messages"
-                )
+    @property
+    def parts(self) -> list[Part]:
+        return [Part("text", self.content)] if isinstance(self.content, str) else self.content
+
+    def images(self) -> list[str]:
+        urls = (part.image_url for part in self.parts if part.type == "image_url")
+        return [url if isinstance(url, str) else url.url for url in urls if url is not None]
+
+    def for_template(self, *, vision: bool) -> dict[str, Any]:
+        """A vision model's template takes a list of parts, and a text model's one text."""
+        for part in self.parts:
+            if part.type not in (("text", "image_url") if vision else ("text",)):
+                raise ApiError(400, f"this model takes no content of type {part.type[:40]!r}", "messages")
+            if getattr(part, part.type) is None:
+                raise ApiError(400, f"content of type {part.type!r} needs a field of that name", "messages")
+        listed = [
+            {"type": "text", "text": x.text} if x.type == "text" else {"type": "image"} for x in self.parts
+        ]
+        content = listed if vision else "\n".join(part.text or "" for part in self.parts)
         role = "system" if self.role == "developer" else self.role
-        content = "\n".join(part.text or "" for part in parts)
         return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
 
 
@@ -122,11 +146,11 @@ class ChatRequest(Options, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
-    top_logprobs: _Alternatives = 0
+    top_logprobs: Alternatives = 0
     chat_template_kwargs: dict[str, Any] = {}
 
 
-Body = TypeVar("Body", bound=Options)
+Body = TypeVar("Body", bound=Struct)
 
 
 def parse(body: bytes, kind: type[Body]) -> Body:
@@ -136,6 +160,10 @@ def parse(body: bytes, kind: type[Body]) -> Body:
         raise ApiError(400, f"the body is not valid JSON: {error}") from error
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
+    return convert(fields, kind)
+
+
+def convert(fields: dict[str, Any], kind: type[Body]) -> Body:
     fields = _implemented(fields, kind)
     if isinstance(messages := fields.get("messages"), list):
         fields["messages"] = [_implemented(m, Message) if isinstance(m, dict) else m for m in messages]

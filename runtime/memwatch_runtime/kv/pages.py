@@ -36,10 +36,8 @@ class PageAllocator:
         if self._free:
             page = self._free.pop()
         elif self._cached:
-            page, _ = self._cached.popitem(last=False)
-            self._published.remove(page)
+            page = self._evict()
             self.evictions += 1
-            self._on_evict(page)
         else:
             raise PageError(f"request {request} was granted a page, but all {self.capacity} are held")
         self._holders[page] = {request}
@@ -72,6 +70,11 @@ class PageAllocator:
             self._free.append(page)
             self.states[page] = FREE
 
+    def flush(self) -> None:
+        while self._cached:
+            self._free.append(self._evict())
+            self.states[self._free[-1]] = FREE
+
     def check_count(self) -> None:
         """Constant time, for every step."""
         free, cached, held = len(self._free), len(self._cached), len(self._holders)
@@ -92,6 +95,12 @@ class PageAllocator:
         for state, pages in ((FREE, self._free), (CACHED, self._cached), (ACTIVE, self._holders)):
             if len(set(pages)) != len(pages) or any(self.states[page] != state for page in pages):
                 raise PageError(f"a page counted as {OWNERS[state]} is listed twice, or is in another state")
+
+    def _evict(self) -> int:
+        page, _ = self._cached.popitem(last=False)
+        self._published.remove(page)
+        self._on_evict(page)
+        return page
 
     def _describe(self, page: int) -> str:
         if page in self._holders:

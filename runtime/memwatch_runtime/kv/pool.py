@@ -48,12 +48,18 @@ class KvPool:
     def tables(self, request: int) -> list[list[int]]:
         return [table.copy() for table in self._leases[request].tables]
 
-    def match(self, tokens: Sequence[int]) -> list[Node]:
-        """The longest cached prefix from which every group can continue.
+    def span(self, request: int) -> int:
+        """How many pages' worth of tokens the request has room for."""
+        return len(self._leases[request].tables[0])
 
-        It never covers the last token, whose logits have to be computed.
-        """
-        path = list(self._tree.walk(tokens, (len(tokens) - 1) // PAGE_TOKENS))
+    def flush(self) -> None:
+        """Frees every cached page."""
+        for allocator in self.allocators:
+            allocator.flush()
+
+    def match(self, tokens: Sequence[int], limit: int) -> list[Node]:
+        """The longest cached prefix, of at most `limit` tokens, from which every group can continue."""
+        path = list(self._tree.walk(tokens, limit // PAGE_TOKENS))
         intact_from, usable = [0] * len(self.groups), 0
         for length, node in enumerate(path, 1):
             intact_from = [
@@ -64,8 +70,8 @@ class KvPool:
                 usable = length
         return path[:usable]
 
-    def has_room(self, prefix: list[Node], length: int, chunk: int) -> bool:
-        """Whether a new request could compute all its `length` tokens, `chunk` at a time."""
+    def has_room(self, prefix: list[Node], length: int, chunk: int, promised: int) -> bool:
+        """Whether a new request could compute all its tokens in chunks, and leave `promised` pages."""
         start = len(prefix) * PAGE_TOKENS
         for index, (group, allocator) in enumerate(zip(self.groups, self.allocators, strict=True)):
             shared = prefix[group.first_needed(start) :]
@@ -74,7 +80,7 @@ class KvPool:
             new = pages_for(length) - len(prefix)
             if group.window is not None:
                 new = min(new, pages_for(group.window + chunk) + 1)
-            if revived + new > allocator.available:
+            if revived + new + promised > allocator.available:
                 return False
         return True
 

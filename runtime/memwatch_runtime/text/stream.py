@@ -28,8 +28,17 @@ class Delta:
 class TextStream:
     """Holds back an incomplete character, and anything that could still become a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], *, continues_prompt: bool) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str],
+        *,
+        continues_prompt: bool,
+        special_tokens: bool = False,
+    ) -> None:
+        self._tokenizer, self._stops, self._special_tokens = tokenizer, stops, special_tokens
+        #: The stop string that ended the stream.
+        self.matched: str | None = None
         self._first = not continues_prompt
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
@@ -40,9 +49,10 @@ class TextStream:
         """After a delta that has a `finish`, the stream is over; half a character is then dropped."""
         if token.finish != "stop":
             self._append(token)
-        found = [at for stop in self._stops if (at := self._held.find(stop)) >= 0]
+        found = {at: stop for stop in self._stops if (at := self._held.find(stop)) >= 0}
         finish = "stop" if found else token.finish
         cut = min(found) if found else len(self._held) if finish else self._safe_length()
+        self.matched = found.get(cut)
         delta = Delta(self._held[:cut], finish=finish)
         self._held, self._sent = self._held[cut:], self._sent + cut
         while self._placed:
@@ -54,7 +64,7 @@ class TextStream:
 
     def _append(self, token: Token) -> None:
         start = self._sent + len(self._held)
-        if not self._tokenizer.is_special(token.token_id):
+        if self._special_tokens or not self._tokenizer.is_special(token.token_id):
             self._held += self._utf8.decode(self._tokenizer.token_bytes(token.token_id, first=self._first))
             self._first = False
         if token.logprob is not None:

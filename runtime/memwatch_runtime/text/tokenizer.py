@@ -41,12 +41,14 @@ class Tokenizer:
         self._anchor_length = len(self._backend.decode(self._anchor, skip_special_tokens=False))
         if chat_template is not None:
             self._use_template(chat_template)
+        elif (folder / "chat_template.json").exists():  # Where older vision models keep theirs.
+            self._template_owner.chat_template = read_json(folder / "chat_template.json").get("chat_template")
 
     def encode(self, text: str, *, special_tokens: bool) -> list[int]:
         # The batch call, because it releases the GIL.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids)
 
-    def render_chat(self, messages: list[dict[str, str]], variables: dict[str, Any]) -> str:
+    def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         render = self._template_owner.apply_chat_template
         if self._template_owner.chat_template is None:
             raise ApiError(

@@ -1,4 +1,4 @@
-"""A worker's life. The front end starts it, and closes the connection to end it."""
+"""A worker's life. Its node starts it, and the front end closes the connection to end it."""
 
 import argparse
 import ctypes
@@ -13,22 +13,26 @@ from pathlib import Path
 from memwatch import MemwatchError, Recorder
 from memwatch_runtime.kv.pages import PageError
 from memwatch_runtime.link import Link
-from memwatch_runtime.messages import Abort, Failed, Load, Progress, Started, Submit, Tokens, ToWorker
+from memwatch_runtime.messages import Failed, Load, Progress, Started, ToWorker
+from memwatch_runtime.worker.activity import Activity, PeerLostError
 
 _PR_SET_PDEATHSIG = 1
+# How long a rank that has lost a peer waits to learn that the server is merely stopping.
+_STOPPING_SECONDS = 0.5
 
 
 def main() -> int:
     parser = argparse.ArgumentParser()
-    for name in ("--parent", "--socket", "--rank"):
-        parser.add_argument(name, type=int, required=True)
-    parser.add_argument("--run-dir", type=Path)
+    for name in ("--parent", "--socket", "--rank", "--store-listener"):
+        parser.add_argument(name, type=int)
+    for name in ("--model", "--run-dir"):
+        parser.add_argument(name, type=Path)
     options = parser.parse_args()
     # SIGKILL, because a worker that is stuck in a kernel would not notice anything gentler.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != options.parent:
         return 1
-    # Supervisors signal every process at once, and the front end decides when its worker stops.
+    # Supervisors signal every process at once, and the front end decides when its workers stop.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     # OpenMP's threads spin for milliseconds by default. Beside one busy neighbour they then spin on
@@ -36,31 +40,43 @@ def main() -> int:
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
     link: Link[ToWorker] = Link(socket.socket(fileno=options.socket), ToWorker)
-    with Recorder(options.run_dir, role="worker", rank=options.rank) as recorder:
+    activity = Activity()
+    with Recorder(
+        options.run_dir, role="worker", rank=options.rank, commands={"activity": activity.describe}
+    ) as recorder:
         try:
             link.send(Started(recorder.address, str(recorder.path) if recorder.path else None))
-            _serve(link, recorder)
-        except ConnectionError:
-            recorder.close()  # Here, while the traceback still holds the engine, so that the last ledger has it.
+            _serve(options, link, recorder, activity)
         except Exception as error:
-            if isinstance(error, PageError):
-                recorder.event("kv_miscount", str(error))
-            explained = isinstance(error, MemwatchError)
-            if not explained and "out of memory" not in str(error):
-                traceback.print_exc()
-            recorder.close(type(error).__name__)
-            with suppress(ConnectionError):
-                link.send(Failed(str(error) if explained else f"{type(error).__name__}: {error}"))
-            return 1
-    return 0
+            # Closed here, while the traceback still holds the engine, so that the last ledger has it.
+            lost = isinstance(error, PeerLostError)
+            if isinstance(error, ConnectionError) or (lost and link.closes_within(_STOPPING_SECONDS)):
+                recorder.close()
+                return 0
+            _fail(error, link, recorder)
+    return 1
 
 
-def _serve(link: Link[ToWorker], recorder: Recorder) -> None:
+def _fail(error: Exception, link: Link[ToWorker], recorder: Recorder) -> None:
+    if isinstance(error, PageError):
+        recorder.event("kv_miscount", str(error))
+    if not isinstance(error, MemwatchError | PeerLostError) and "out of memory" not in str(error):
+        traceback.print_exc()
+    recorder.close(type(error).__name__)
+    reason = str(error) if isinstance(error, MemwatchError) else f"{type(error).__name__}: {error}"
+    with suppress(ConnectionError):
+        link.send(Failed(reason, collateral=isinstance(error, PeerLostError)))
+
+
+def _serve(options: argparse.Namespace, link: Link[ToWorker], recorder: Recorder, activity: Activity) -> None:
+    """Ends only with an exception."""
     # Imported here so that their cost is measured, and while the front end reads the model's config.
     with recorder.startup("imports", "baseline/imports"):
         import torch
 
         from memwatch_runtime.devices import open_device
+        from memwatch_runtime.worker.engine import Leader, follow
+        from memwatch_runtime.worker.group import Group
         from memwatch_runtime.worker.startup import Startup
 
     load = link.receive()
@@ -68,19 +84,26 @@ def _serve(link: Link[ToWorker], recorder: Recorder) -> None:
         raise TypeError(f"expected Load, not {type(load).__name__}")
     link.send(Progress("context"))
     with recorder.startup("context", "baseline/context"):
-        device = open_device(load.settings, recorder)
+        here = load.topology.ranks_a_node
+        device = open_device(load.settings, recorder, options.rank % here, here)
+    with recorder.startup("ranks", "communication"):
+        group = Group.join(options.rank, load.topology, load.store, options.store_listener, device, activity)
     with torch.inference_mode():
-        engine, ready = Startup(load, device, recorder, link.send).run()
-        link.send(ready)
+        rank = Startup(load, options.model, device, group, recorder, activity, link.send).run()
+        link.send(rank.ready)
+        if group.rank > 0:
+            states = [allocator.states for allocator in rank.scheduler.pool.allocators]
+            follow(rank.executor, states, group, recorder, link.send)
+        leader = Leader(rank.scheduler, rank.executor, group, recorder, link.send)
         while True:
-            while engine.scheduler.idle or link.has_message():
-                message = link.receive()
-                if not isinstance(message, Submit | Abort):
-                    raise TypeError(f"a serving worker cannot take {type(message).__name__}")
-                engine.handle(message)
-            if tokens := engine.step():
-                link.send(Tokens(tokens))
+            if not leader.step():
+                leader.handle(link.receive())
+            while link.has_message():
+                leader.handle(link.receive())
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    status = main()
+    # The recording is closed. Tearing a process group down would wait for ranks that may be gone.
+    sys.stderr.flush()
+    os._exit(status)

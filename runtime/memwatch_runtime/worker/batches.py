@@ -14,6 +14,7 @@ from memwatch_runtime.messages import Piece
 
 class Inputs(NamedTuple):
     tokens: Tensor
+    #: [tokens, 3]: time, height and width.
     positions: Tensor
     #: One for each layer group.
     batches: list[PagedBatch]
@@ -39,7 +40,11 @@ def host_inputs(pieces: list[Piece]) -> Inputs:
         arrays = (query_starts, kv_lengths, table, pages_written, positions % PAGE_TOKENS)
         batches.append(PagedBatch(*map(torch.from_numpy, arrays)))
     tokens = np.array([token for piece in pieces for token in piece.tokens], np.int64)
-    return Inputs(torch.from_numpy(tokens), torch.from_numpy(positions), batches)
+    rotary = np.repeat(positions[:, None], 3, axis=1)
+    for piece, start in zip(pieces, query_starts, strict=False):
+        if piece.positions is not None:
+            rotary[start : start + len(piece.tokens)] = piece.positions
+    return Inputs(torch.from_numpy(tokens), torch.from_numpy(rotary), batches)
 
 
 def filler(groups: int, length: int = 1) -> Piece:

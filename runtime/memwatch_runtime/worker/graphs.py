@@ -30,7 +30,7 @@ class DecodeGraphs:
         longs, ints = partial(buffer, torch.int64, largest), partial(buffer, torch.int32)
         self._buffers = Inputs(
             longs(),
-            longs(),
+            longs(3),
             [
                 PagedBatch(ints(largest + 1), ints(largest), ints(largest, max_pages), longs(), longs())
                 for _ in runner.backends
@@ -39,7 +39,7 @@ class DecodeGraphs:
         # Largest first: the graphs share a pool, and the smaller ones then fit in blocks that it has.
         self._replays: dict[int, Callable[[], None]] = {}
         for size in reversed(self.sizes):
-            self._replays[size] = device.capture(partial(self._step, self._load([], size)))
+            self._replays[size] = device.capture(partial(runner.decode, self._load([], size)))
 
     def covers(self, plan: StepPlan) -> bool:
         return plan.is_decode and len(plan.pieces) <= self.sizes[-1]
@@ -49,9 +49,6 @@ class DecodeGraphs:
         self._load(plan.pieces, size)
         self._replays[size]()
         return self._runner.logits[: len(plan.pieces)]
-
-    def _step(self, inputs: Inputs) -> None:
-        self._runner.forward(inputs)
 
     def _load(self, pieces: list[Piece], size: int) -> Inputs:
         """Fills the buffers' first `size` rows, padding the batch, and plans attention over them."""

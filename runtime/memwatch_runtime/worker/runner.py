@@ -1,6 +1,6 @@
-"""Runs the model over the KV pool's tensors."""
+"""Runs the decoder over the KV pool's tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor
 from memwatch_kernels.attention.base import Attention
 from memwatch_models.config import LayerGroup
 from memwatch_models.decoder import Decoder
-from memwatch_runtime.messages import StepPlan
+from memwatch_runtime.messages import Piece
+from memwatch_runtime.worker.activity import Activity
 from memwatch_runtime.worker.batches import Inputs, host_inputs
 
 
@@ -21,37 +22,56 @@ class Runner:
         backends: Sequence[Attention],
         pools: Sequence[Tensor],
         logits: Tensor,
+        activity: Activity,
     ) -> None:
         """A pool is [pages, layers, keys or values, ...]. `logits` has a row for each running request."""
         self.backends, self.logits = backends, logits
-        self._model = model
+        self._model, self._moved = model, activity.moved
         self._layers = {
             layer: (backend, pool[:, place])
             for group, backend, pool in zip(groups, backends, pools, strict=True)
             for place, layer in enumerate(group.layers)
         }
 
-    def run(self, plan: StepPlan) -> Tensor:
-        """The logits of the pieces that sample, in order. They last until the next step."""
-        host = host_inputs(plan.pieces)
-        resident = host.to(self.logits.device)
-        self.prepare(host, resident)
-        ends = accumulate(len(piece.tokens) for piece in plan.pieces)
-        rows = [end - 1 for end, piece in zip(ends, plan.pieces, strict=True) if piece.samples]
-        chosen = None if plan.is_decode else torch.tensor(rows, dtype=torch.int64).to(self.logits.device)
-        return self.forward(resident, chosen)
+    def run(self, pieces: list[Piece], images: Mapping[bytes, Tensor]) -> Iterator[Tensor]:
+        """The logits that score prompts, a buffer's worth at a time; then those of the pieces that sample.
+
+        Each lasts until the next is asked for.
+        """
+        host = host_inputs(pieces)
+        inputs = host.to(self.logits.device)
+        self.prepare(host, inputs)
+        placed = list(
+            zip(accumulate((len(piece.tokens) for piece in pieces), initial=0), pieces, strict=False)
+        )
+        embeddings = self._model.embed(inputs.tokens)
+        for start, piece in placed:
+            for part in piece.embeddings:
+                rows = images[part.key][part.first : part.first + len(part.offsets)]
+                embeddings[[start + offset for offset in part.offsets]] = rows
+        hidden = self._model(embeddings, inputs.positions, self._attend)
+        scored = [start + offset for start, piece in placed for offset in range(*piece.scored)]
+        for at in range(0, len(scored), len(self.logits)):
+            yield self._logits(hidden, scored[at : at + len(self.logits)])
+        if sampled := [start + len(piece.tokens) - 1 for start, piece in placed if piece.samples]:
+            yield self._logits(hidden, sampled)
 
     def prepare(self, host: Inputs, resident: Inputs, *, graph: bool = False) -> None:
         for backend, *batch in zip(self.backends, host.batches, resident.batches, strict=True):
             backend.plan(*batch, graph=graph)
 
-    def forward(self, inputs: Inputs, rows: Tensor | None = None) -> Tensor:
-        """Device work only, so that it can be captured. `rows` picks the tokens that need logits."""
-        hidden = self._model(inputs.tokens, inputs.positions, self._attend)
-        hidden = hidden if rows is None else hidden.index_select(0, rows)
-        out = self.logits[: len(hidden)]
-        return self._model.logits(hidden, out) if len(hidden) else out
+    def decode(self, inputs: Inputs) -> None:
+        """Fills `logits` for one token of each sequence. Device work only, so that it can be captured."""
+        hidden = self._model(self._model.embed(inputs.tokens), inputs.positions, self._attend)
+        self._model.logits(hidden, self.logits[: len(hidden)])
+
+    def _logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
+        self._moved()
+        if len(rows) < len(hidden):
+            hidden = hidden.index_select(0, torch.tensor(rows).to(hidden.device))
+        return self._model.logits(hidden, self.logits[: len(rows)])
 
     def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        self._moved()
         backend, cache = self._layers[layer]
         return backend(q, k, v, cache)

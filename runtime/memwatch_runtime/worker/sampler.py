@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from memwatch_runtime.messages import Sampling
-from memwatch_runtime.scheduler import Request
+from memwatch_runtime.messages import Sampling, Scored
+from memwatch_runtime.request import Request
 
 # Below this, temperature means greedy: dividing by it would overflow.
 _GREEDY = 1e-5
@@ -30,7 +30,7 @@ def sample(logits: Tensor, requests: Sequence[Request]) -> list[Choice]:
     """Overwrites `logits`. Log-probabilities are the model's, before penalties and temperature."""
     settings = [request.sampling for request in requests]
     reporting = [row for row, sampling in enumerate(settings) if sampling.logprobs is not None]
-    logprobs = logits[reporting].log_softmax(1).clamp_(min=_IMPOSSIBLE) if reporting else None
+    logprobs = _logprobs(logits[reporting]) if reporting else None
     for row, request in enumerate(requests):
         _penalise(logits, row, request)
     best, tokens = logits.max(1)
@@ -38,14 +38,29 @@ def sample(logits: Tensor, requests: Sequence[Request]) -> list[Choice]:
         tokens[rows] = _draw(logits[rows], [requests[row] for row in rows])
     choices = [Choice(t if t >= 0 else None, None, []) for t in tokens.where(best.isfinite(), -1).tolist()]
     if logprobs is not None:
-        chosen = logprobs.gather(1, tokens[reporting, None]).flatten().tolist()
-        top = logprobs.topk(min(logits.shape[1], max(settings[row].logprobs or 0 for row in reporting)))
-        for row, logprob, ids, values in zip(
-            reporting, chosen, top.indices.tolist(), top.values.tolist(), strict=True
-        ):
-            alternatives = list(zip(ids, values, strict=True))[: settings[row].logprobs]
-            choices[row] = Choice(choices[row].token_id, logprob, alternatives)
+        counts = [settings[row].logprobs or 0 for row in reporting]
+        for row, scored in zip(reporting, _report(logprobs, tokens[reporting], counts), strict=True):
+            choices[row] = Choice(choices[row].token_id, scored.logprob, scored.alternatives)
     return choices
+
+
+def score(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Scored]:
+    """The log-probability of the token that really followed each row."""
+    return _report(_logprobs(logits), torch.tensor(tokens, device=logits.device), alternatives)
+
+
+def _logprobs(logits: Tensor) -> Tensor:
+    return logits.log_softmax(1).clamp_(min=_IMPOSSIBLE)
+
+
+def _report(logprobs: Tensor, tokens: Tensor, counts: list[int]) -> list[Scored]:
+    chosen = logprobs.gather(1, tokens[:, None]).flatten().tolist()
+    top = logprobs.topk(min(logprobs.shape[1], max(counts)))
+    rows = zip(tokens.tolist(), chosen, top.indices.tolist(), top.values.tolist(), counts, strict=True)
+    return [
+        Scored(token, logprob, [*zip(ids, values, strict=True)][:n])
+        for token, logprob, ids, values, n in rows
+    ]
 
 
 def _penalise(logits: Tensor, row: int, request: Request) -> None:

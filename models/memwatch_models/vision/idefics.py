@@ -1,0 +1,51 @@
+"""Idefics3 and SmolVLM: an image is cut into square tiles, followed by a small copy of the whole."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor, nn
+
+from memwatch_models.config import VisionConfig
+from memwatch_models.vision.base import Layout, Processor
+
+_FENCE = "<fake_token_around_image>"
+
+
+class Idefics:
+    placeholder = "<image>"
+
+    def __init__(self, folder: Path, config: VisionConfig) -> None:
+        # SmolVLM's classes are copies of these under other names.
+        from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+        self._config = config.for_transformers()
+        self._processor = Processor(folder, Idefics3ImageProcessorPil)
+
+    def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
+        output, (tiles,) = self._processor([[image]], do_pad=False, return_row_col_info=True, **options)
+        side = tiles.shape[-1] // self._config.vision_config.patch_size // self._config.scale_factor
+        slots, rows, columns = self.placeholder * side**2, output["rows"][0][0], output["cols"][0][0]
+        lines = [
+            "".join(f"{_FENCE}<row_{row + 1}_col_{column + 1}>{slots}" for column in range(columns)) + "\n"
+            for row in range(rows)
+        ]
+        text = "".join(lines) + "\n" * bool(lines) + f"{_FENCE}<global-img>{slots}{_FENCE}"
+        return Layout(text, tiles.shape, len(tiles)), tiles
+
+    def build_tower(self) -> nn.Module:
+        from transformers.models.idefics3.modeling_idefics3 import (
+            Idefics3Connector,
+            Idefics3VisionTransformer,
+        )
+
+        vision_model = Idefics3VisionTransformer(self._config.vision_config)
+        return nn.ModuleDict({"vision_model": vision_model, "connector": Idefics3Connector(self._config)})
+
+    def encode(self, tower: Any, pixels: Tensor, grid: tuple[int, int] | None, dtype: torch.dtype) -> Tensor:
+        patches = tower.vision_model(self._processor.normalise(pixels, dtype)).last_hidden_state
+        embeddings: Tensor = tower.connector(patches)
+        return embeddings.flatten(0, 1)

@@ -1,0 +1,53 @@
+"""Qwen2-VL and Qwen2.5-VL: an image keeps its shape, and all its patches attend to one another."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor, nn
+
+from memwatch_models.config import VisionConfig
+from memwatch_models.vision.base import Layout, Processor
+
+
+class QwenVl:
+    placeholder = "<|image_pad|>"
+
+    def __init__(self, folder: Path, config: VisionConfig, max_tokens: int) -> None:
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+        self._family, self._config = config.family, config.for_transformers().vision_config
+        self._processor = Processor(folder, Qwen2VLImageProcessorPil)
+        size, side = self._processor.settings.size, self._config.patch_size * self._config.spatial_merge_size
+        # Despite their names, both are areas.
+        self._areas = {
+            edge: min(size[edge], max_tokens * side**2) for edge in ("shortest_edge", "longest_edge")
+        }
+
+    def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
+        output, patches = self._processor([image], size=dict(self._areas), **options)
+        rows, columns = (
+            int(side) // self._config.spatial_merge_size for side in output["image_grid_thw"][0][1:]
+        )
+        return Layout(self.placeholder * (rows * columns), patches.shape, 1, (rows, columns)), patches
+
+    def build_tower(self) -> nn.Module:
+        from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
+            Qwen2_5_VisionTransformerPretrainedModel,
+        )
+        from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransformerPretrainedModel
+
+        older = self._family == "qwen2_vl"
+        kind = Qwen2VisionTransformerPretrainedModel if older else Qwen2_5_VisionTransformerPretrainedModel
+        return nn.ModuleDict({"visual": kind(self._config)})
+
+    def encode(self, tower: Any, pixels: Tensor, grid: tuple[int, int] | None, dtype: torch.dtype) -> Tensor:
+        patches = [[1, *(side * self._config.spatial_merge_size for side in grid or ())]]
+        normalised = self._processor.normalise(pixels, dtype)
+        embeddings: Tensor = tower.visual(
+            normalised, torch.tensor(patches, device=pixels.device)
+        ).pooler_output
+        return embeddings

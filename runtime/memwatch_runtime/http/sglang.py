@@ -1,0 +1,194 @@
+"""SGLang's `/generate`."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from memwatch_runtime.dispatcher import Dispatcher
+from memwatch_runtime.errors import ApiError
+from memwatch_runtime.http.reply import Json, Output, Reply
+from memwatch_runtime.http.schema import MAX_CHOICES, Alternatives, SamplingOptions, convert, parse
+from memwatch_runtime.messages import Sampling, Scored, Token
+from memwatch_runtime.prompts import Input, Prompts
+from memwatch_runtime.text.stream import Delta, TextStream
+from memwatch_runtime.text.tokenizer import Tokenizer
+
+_DEFAULT_NEW_TOKENS = 128
+_Index = Annotated[int, Meta(ge=-1, lt=2**31)]
+
+
+class Params(SamplingOptions, kw_only=True):
+    #: 0 only reads the prompt.
+    max_new_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    sampling_seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
+    skip_special_tokens: bool = True
+
+
+class GenerateRequest(Struct):
+    """In a batch, a field that is a list has an entry for each prompt, and any other is shared."""
+
+    text: str | list[str] | None = None
+    input_ids: list[int | list[int]] | None = None
+    image_data: str | list[str | list[str] | None] | None = None
+    sampling_params: dict[str, Any] | list[dict[str, Any]] = {}
+    stream: bool = False
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: _Index | list[_Index] = -1
+    top_logprobs_num: Alternatives | list[Alternatives] = 0
+    return_text_in_logprobs: bool = False
+
+    def prompts(self) -> tuple[list[str | list[int]], bool]:
+        """And whether they are a batch."""
+        if (self.text is None) == (self.input_ids is None):
+            raise ApiError(400, "give either text or input_ids", "text")
+        if self.text is not None:
+            return ([self.text], False) if isinstance(self.text, str) else ([*self.text], True)
+        ids = [item for item in self.input_ids or () if isinstance(item, int)]
+        lists = [item for item in self.input_ids or () if isinstance(item, list)]
+        if ids and lists:
+            raise ApiError(400, "input_ids mixes token ids with lists", "input_ids")
+        return ([*lists], True) if lists else ([ids], False)
+
+    def each(self, name: str, count: int) -> list[Any]:
+        value = getattr(self, name)
+        if isinstance(value, list) and len(value) != count:
+            raise ApiError(400, f"{name} has {len(value)} entries for {count} prompts", name)
+        return value if isinstance(value, list) else [value] * count
+
+    def images(self, count: int, batch: bool) -> list[list[str]]:
+        def listed(entry: str | list[str] | None) -> list[str]:
+            return [entry] if isinstance(entry, str) else entry or []
+
+        if not batch and isinstance(self.image_data, list):
+            return [[source for entry in self.image_data for source in listed(entry)]]
+        return (
+            [listed(entry) for entry in self.each("image_data", count)] if self.image_data else [[]] * count
+        )
+
+
+@dataclass(frozen=True)
+class SglangApi:
+    prompts: Prompts
+    dispatcher: Dispatcher
+
+    async def generate(self, body: bytes) -> Reply:
+        request = await self.prompts.off_loop(parse, body, GenerateRequest)
+        given, batch = request.prompts()
+        if not 0 < len(given) <= MAX_CHOICES:
+            raise ApiError(400, f"a batch must have 1 to {MAX_CHOICES} prompts", "text")
+        each = partial(request.each, count=len(given))
+        params = [convert(fields, Params) for fields in each("sampling_params")]
+        if sum(options.n for options in params) > MAX_CHOICES:
+            raise ApiError(400, f"prompts times n is over {MAX_CHOICES} choices", "n")
+        scoring = list(
+            zip(each("return_logprob"), each("logprob_start_len"), each("top_logprobs_num"), strict=True)
+        )
+        images = request.images(len(given), batch)
+        inputs = await self.prompts.build(list(zip(given, images, strict=True)), "text", special_tokens=True)
+        sequences, outputs, shown = [], [], []
+        for one, options, (scores, start, top) in zip(inputs, params, scoring, strict=True):
+            for choice in range(options.n):
+                sequences.append((one, self._sampling(one, options, choice, top if scores else None, start)))
+                keep = not options.skip_special_tokens
+                stream = TextStream(
+                    self.prompts.tokenizer, options.stops, continues_prompt=True, special_tokens=keep
+                )
+                outputs.append(Output(stream, len(one.prompt.tokens)))
+                shown.append(_Shown(options.max_new_tokens != 0, scores, bool(top)))
+        tokenizer = self.prompts.tokenizer if request.return_text_in_logprobs else None
+        dialect = _Dialect(outputs, request.stream, shown, batch or len(outputs) > 1, tokenizer)
+        return Reply(dialect, partial(self.dispatcher.submit, sequences))
+
+    def _sampling(
+        self, one: Input, options: Params, choice: int, logprobs: int | None, start: int
+    ) -> Sampling:
+        self.prompts.check_ids(list(options.logit_bias), "logit_bias")
+        limit = self.prompts.output_limit(
+            one.prompt, options.max_new_tokens, _DEFAULT_NEW_TOKENS, "max_new_tokens"
+        )
+        if options.sampling_seed is not None:
+            options = msgspec.structs.replace(options, seed=options.sampling_seed)
+        # A request ends with its last token, so one is sampled even when none is wanted.
+        sampling = options.sampling(choice, max(1, limit), logprobs, self.prompts.tokenizer.stop_ids)
+        scores_prompt = logprobs is not None and start >= 0
+        return msgspec.structs.replace(sampling, score_prompt_after=start if scores_prompt else None)
+
+
+@dataclass(frozen=True)
+class _Shown:
+    output: bool
+    logprobs: bool
+    alternatives: bool
+
+
+class _Dialect:
+    """Every chunk repeats all that came before it."""
+
+    def __init__(
+        self,
+        outputs: list[Output],
+        streams: bool,
+        shown: list[_Shown],
+        several: bool,
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        self.outputs, self.streams = outputs, streams
+        self._shown, self._several, self._tokenizer = shown, several, tokenizer
+        self._id = secrets.token_hex(14)
+
+    def whole(self) -> object:
+        replies = [self._reply(index) for index in range(len(self.outputs))]
+        return replies if self._several else replies[0]
+
+    def opening(self) -> list[Json]:
+        return []
+
+    def chunk(self, index: int, delta: Delta) -> Json:
+        return self._reply(index) | ({"index": index} if self._several else {})
+
+    def closing(self) -> list[Json]:
+        return []
+
+    def _reply(self, index: int) -> Json:
+        output, shown = self.outputs[index], self._shown[index]
+        tokens, finish = (output.tokens, output.whole.finish) if shown.output else ([], "length")
+        reason = {"type": finish, "length": len(tokens)} if finish == "length" else None
+        if finish == "stop":
+            reason = {"type": finish, "matched": output.stream.matched or tokens[-1].token_id}
+        meta: Json = {
+            "id": f"{self._id}{index:04x}",
+            "finish_reason": reason,
+            "prompt_tokens": output.prompt_tokens,
+            "completion_tokens": len(tokens),
+            "cached_tokens": output.cached_tokens,
+        }
+        if shown.logprobs:
+            scores = output.tokens[0].prompt_scores
+            meta |= self._logprobs("input", scores, shown) | self._logprobs("output", tokens, shown)
+            meta["normalized_prompt_logprob"] = (
+                sum(x.logprob for x in scores) / len(scores) if scores else None
+            )
+        text = output.whole.text if shown.output else ""
+        return {"text": text, "output_ids": [token.token_id for token in tokens], "meta_info": meta}
+
+    def _logprobs(self, side: str, tokens: Sequence[Scored | Token], shown: _Shown) -> Json:
+        logprobs = {
+            f"{side}_token_logprobs": [self._triple(token.token_id, token.logprob) for token in tokens]
+        }
+        if not shown.alternatives:
+            return logprobs
+        return logprobs | {
+            f"{side}_top_logprobs": [[self._triple(*x) for x in token.alternatives] for token in tokens]
+        }
+
+    def _triple(self, token_id: int, logprob: float | None) -> Any:
+        return (
+            logprob,
+            token_id,
+            self._tokenizer and self._tokenizer.token_bytes(token_id).decode(errors="replace"),
+        )

@@ -1,0 +1,83 @@
+"""A request's images. Each is kept as its file, and is made into pixels only when a worker asks."""
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import lru_cache
+
+from PIL import Image
+
+from memwatch_models.vision.base import Layout, VisionFamily
+from memwatch_runtime.errors import ApiError
+from memwatch_runtime.images.decode import decode
+from memwatch_runtime.images.sources import Sources
+
+MAX_IMAGES = 16
+# Each thread has one decoded image at a time. Those that feed workers never queue behind new arrivals.
+_THREADS = 2
+_FETCHING_REQUESTS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    file: bytes
+    #: The SHA-256 of its size and pixels, so the same picture in another format is the same image.
+    key: bytes
+    layout: Layout
+    pixels: Callable[[], Awaitable[bytes]]
+
+
+class Pictures:
+    def __init__(self, family: VisionFamily, sources: Sources) -> None:
+        self.placeholder = family.placeholder
+        self._family, self._sources = family, sources
+        self._examining = ThreadPoolExecutor(_THREADS, "examine")
+        self._preparing = ThreadPoolExecutor(_THREADS, "pixels")
+        self._fetching = asyncio.Semaphore(_FETCHING_REQUESTS)
+        self._layout = lru_cache(maxsize=64)(self._lay_out)
+
+    async def load(self, sources: Collection[str]) -> dict[str, Picture]:
+        """One request's images. What it fetches is in no body's size, so few may do that at once."""
+        pictures, run = {}, asyncio.get_running_loop().run_in_executor
+        async with self._fetching if any(map(self._sources.is_remote, sources)) else nullcontext():
+            for source in sources:
+                remote = self._sources.is_remote(source)
+                file = await (
+                    self._sources.fetch(source)
+                    if remote
+                    else run(self._examining, self._sources.read, source)
+                )
+                pictures[source] = await run(self._examining, self._examine, file)
+        return pictures
+
+    def warm_up(self) -> None:
+        Image.init()
+        self._layout((64, 64))
+
+    def _examine(self, file: bytes) -> Picture:
+        image = decode(file)
+        digest = hashlib.sha256(b"%d %d " % image.size)
+        digest.update(image.tobytes())
+
+        def pixels() -> Awaitable[bytes]:
+            return asyncio.wrap_future(self._preparing.submit(self._pixels, file))
+
+        return Picture(file, digest.digest(), self._layout(image.size), pixels)
+
+    def _lay_out(self, size: tuple[int, int]) -> Layout:
+        """From the processor itself, on a blank image: its own estimate can be a tile out."""
+        try:
+            return self._family.process(Image.new("RGB", size), resample=Image.Resampling.NEAREST)[0]
+        except ValueError as error:
+            raise ApiError(
+                400, f"the model cannot take an image of {size[0]} by {size[1]}: {error}"
+            ) from error
+
+    def _pixels(self, file: bytes) -> bytes:
+        try:
+            return self._family.process(decode(file))[1].tobytes()
+        except Exception as error:  # The worker is waiting, so its requests must be told.
+            raise ApiError(500, f"the image could not be prepared: {type(error).__name__}") from error

@@ -1,0 +1,145 @@
+"""From a request's text or token ids, and its images, to the prompt that a worker gets."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from memwatch_models.config import ModelConfig
+from memwatch_runtime.errors import ApiError
+from memwatch_runtime.images.pictures import MAX_IMAGES, Picture, Pictures
+from memwatch_runtime.messages import ImageRef, Position, Prompt
+from memwatch_runtime.text.tokenizer import Tokenizer
+
+Result = TypeVar("Result")
+
+
+class Input(NamedTuple):
+    prompt: Prompt
+    pictures: list[Picture]
+
+
+@dataclass(frozen=True)
+class Prompts:
+    config: ModelConfig
+    tokenizer: Tokenizer
+    #: None for a text model.
+    pictures: Pictures | None
+    context_length: int
+    max_image_tokens: int
+    # One thread, which bounds the memory that parsing and tokenising take at any moment.
+    _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "tokenise"))
+
+    async def off_loop(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
+    async def build(
+        self, given: Sequence[tuple[str | list[int], Sequence[str]]], param: str, *, special_tokens: bool
+    ) -> list[Input]:
+        """Each is a prompt with its images' sources. An image that several share is loaded once."""
+        sources = dict.fromkeys(source for _, images in given for source in images)
+        if sources and self.pictures is None:
+            raise ApiError(400, "this model takes no images", param)
+        if (count := max(len(sources), *(len(images) for _, images in given))) > MAX_IMAGES:
+            raise ApiError(400, f"{count} images are more than the limit of {MAX_IMAGES} a request", param)
+        for prompt, images in given:
+            self._check_before_loading(prompt, len(images), param)
+        loaded = await self.pictures.load(sources) if self.pictures else {}
+        return [
+            await self.off_loop(
+                self._input, prompt, [loaded[source] for source in images], param, special_tokens
+            )
+            for prompt, images in given
+        ]
+
+    def output_limit(self, prompt: Prompt, asked: int | None, default: int | None, param: str) -> int:
+        """With no `default`, the rest of the context."""
+        room = self.context_length - len(prompt.tokens)
+        if asked is not None and asked > room:
+            raise self._too_long(f"the prompt has {len(prompt.tokens)} tokens and {param} is {asked}", param)
+        return min(room, default or room) if asked is None else asked
+
+    def check_ids(self, ids: Sequence[int], param: str) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self.config.vocab_size:
+            raise ApiError(400, f"{param} has a token id outside 0 to {self.config.vocab_size - 1}", param)
+
+    def _check_before_loading(self, prompt: str | list[int], images: int, param: str) -> None:
+        # Tokenising costs some 100 bytes a character, so what cannot fit is refused before it.
+        if isinstance(prompt, str) and len(prompt) > self.context_length * self.tokenizer.longest_token:
+            raise self._too_long(f"the prompt has {len(prompt)} characters", param)
+        if self.pictures is not None and self.config.vision is not None:
+            placeholder, token = self.pictures.placeholder, self.config.vision.image_token_id
+            found = prompt.count(placeholder) if isinstance(prompt, str) else prompt.count(token)
+            if found != images:
+                raise ApiError(
+                    400, f"the prompt has {found} {placeholder} placeholders for {images} images", param
+                )
+
+    def _input(
+        self, given: str | list[int], pictures: list[Picture], param: str, special_tokens: bool
+    ) -> Input:
+        tokens = self._tokens(given, pictures, special_tokens)
+        if not tokens:
+            raise ApiError(400, "the prompt is empty", param)
+        if len(tokens) >= self.context_length:
+            raise self._too_long(f"the prompt has {len(tokens)} tokens", param)
+        self.check_ids(tokens, param)
+        images = self._images(tokens, pictures, param)
+        positions = _positions(len(tokens), images) if any(image.grid for image in images) else None
+        return Input(Prompt(tokens, images, positions), pictures)
+
+    def _tokens(self, given: str | list[int], pictures: list[Picture], special_tokens: bool) -> list[int]:
+        texts, encode = iter(picture.layout.text for picture in pictures), self.tokenizer.encode
+        if isinstance(given, str):
+            first, *rest = given.split(self.pictures.placeholder) if self.pictures else [given]
+            return encode(first + "".join(next(texts) + part for part in rest), special_tokens=special_tokens)
+        slot = self.config.vision and self.config.vision.image_token_id
+        return [
+            x
+            for token in given
+            for x in (encode(next(texts), special_tokens=False) if token == slot else [token])
+        ]
+
+    def _images(self, tokens: list[int], pictures: list[Picture], param: str) -> list[ImageRef]:
+        if self.pictures is None or self.config.vision is None:
+            return []
+        slots = [index for index, token in enumerate(tokens) if token == self.config.vision.image_token_id]
+        counts = [picture.layout.text.count(self.pictures.placeholder) for picture in pictures]
+        if len(slots) != sum(counts):
+            raise ApiError(
+                400, f"the prompt has {len(slots)} image tokens, and its images need {sum(counts)}", param
+            )
+        images = []
+        for picture, count in zip(pictures, counts, strict=True):
+            if count > self.max_image_tokens:
+                message = (
+                    f"an image of {count} tokens is over the {self.max_image_tokens} of --vision-cache-mib"
+                )
+                raise ApiError(400, message, param)
+            layout = picture.layout
+            images.append(ImageRef(picture.key, slots[:count], layout.shape, layout.pieces, layout.grid))
+            del slots[:count]
+        return images
+
+    def _too_long(self, what: str, param: str) -> ApiError:
+        message = f"{what}, but the context length is {self.context_length} tokens, output included"
+        return ApiError(400, message, param, "context_length_exceeded")
+
+
+def _positions(length: int, images: list[ImageRef]) -> list[Position]:
+    """M-RoPE: an image lies in a grid at one time, and text goes on from the grid's far edge."""
+    positions: list[Position] = []
+    at = 0
+
+    def text_until(index: int) -> int:
+        end = at + index - len(positions)
+        positions.extend((step, step, step) for step in range(at, end))
+        return end
+
+    for image in images:
+        at, (rows, columns) = text_until(image.slots[0]), image.grid or (0, 0)
+        positions += [(at, at + row, at + column) for row in range(rows) for column in range(columns)]
+        at += max(rows, columns)
+    text_until(length)
+    return positions

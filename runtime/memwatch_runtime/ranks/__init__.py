@@ -1,0 +1,1 @@
+"""Starting, joining, inspecting and ending the workers, on one machine or several."""

@@ -1,0 +1,169 @@
+"""All the workers, as the front end sees them: a link to each, and the nodes that can say how they are."""
+
+import os
+import select
+import socket
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import msgspec
+
+from memwatch import MemwatchError
+from memwatch.recording.live import unreachable
+from memwatch.recording.records import Process
+from memwatch_models.config import ModelConfig
+from memwatch_runtime.link import Link
+from memwatch_runtime.messages import Failed, FromWorker, Load, Progress, Ready, Started
+from memwatch_runtime.port import open_port, reserve_port
+from memwatch_runtime.ranks import protocol
+from memwatch_runtime.ranks.node import Node
+from memwatch_runtime.ranks.protocol import Hello, RankReport
+from memwatch_runtime.ranks.remote import RemoteNode, tuned
+from memwatch_runtime.settings import ServerSettings
+
+#: How long workers get to close their recordings: after a signal, and after a failure.
+_EXIT_SECONDS, _FAILED_EXIT_SECONDS = 10, 2
+
+
+class Cluster:
+    def __init__(self, settings: ServerSettings) -> None:
+        self.topology, self._settings = settings.topology, settings
+        self.links: dict[int, Link[FromWorker]] = {}
+        self._remote: dict[int, RemoteNode] = {}
+        self._local: Node | None = None
+        self._agents: dict[int, Started] = {}
+        self._last_seen: dict[int, Process] = {}
+        self._engines = dict.fromkeys(range(self.topology.ranks), settings.engine)
+        self._held = ExitStack()
+        self._store: str | None = None
+        self._meeting: socket.socket | None = None
+
+    def start(self, model: Path, run_dir: Path | None) -> None:
+        """Starts this machine's ranks."""
+        address, store_listener = None, None
+        if self.topology.nodes > 1 and self._settings.dist_init_addr is not None:
+            host, port = self._settings.dist_init_addr
+            self._meeting = self._held.enter_context(reserve_port(host, port, "--dist-init-addr"))
+            open_port(self._meeting, "--dist-init-addr")
+            address = self._meeting.getsockname()[0]
+            if self.topology.tp_size > 1:
+                store_listener = socket.create_server((address, 0), family=self._meeting.family)
+                self._store = f"{host}:{store_listener.getsockname()[1]}"
+        elif self.topology.tp_size > 1:
+            # A file with no name: only this user can open it, and it goes when we do.
+            self._store = f"/proc/{os.getpid()}/fd/{(file := os.memfd_create('memwatch-ranks'))}"
+            self._held.callback(os.close, file)
+        self._local = Node(model, run_dir, address)
+        for rank in self.topology.on_node(0):
+            ours, theirs = socket.socketpair()
+            self.links[rank] = Link(ours, FromWorker)
+            self._local.start(rank, theirs, store_listener if rank == 0 else None)
+
+    def load(self, model: Path, config: ModelConfig, on_progress: Callable[[Progress], None]) -> None:
+        if self._meeting is not None:
+            on_progress(Progress("nodes"))
+            ours = protocol.hello(self._settings, model)
+            with self._meeting:
+                while len(self.links) < self.topology.ranks:
+                    self._admit(self._meeting.accept()[0], ours)
+        for rank, link in self.links.items():
+            try:
+                link.send(Load(config, self._engines[rank], self.topology, self._store))
+            except OSError:
+                raise MemwatchError(self.obituary(rank)) from None
+
+    def wait_until_ready(self, on_progress: Callable[[Progress], None]) -> list[Ready]:
+        """By rank."""
+        ready: dict[int, Ready] = {}
+        ranks, collateral = {link.socket: rank for rank, link in self.links.items()}, None
+        while len(ready) < len(self.links):
+            readable = select.select(list(ranks), [], [], None if collateral is None else 2)[0]
+            if not readable:
+                raise MemwatchError(collateral)
+            rank = ranks[readable[0]]
+            try:
+                message = self.links[rank].receive()
+            except OSError:
+                raise MemwatchError(self.obituary(rank)) from None
+            match message:
+                case Started():
+                    self._agents[rank] = message
+                case Progress() if rank == 0:
+                    on_progress(message)
+                case Failed(collateral=True):
+                    collateral = f"rank {rank} could not reach the others: {message.reason}"
+                    del ranks[readable[0]]
+                case Failed():
+                    raise MemwatchError(
+                        message.reason if len(self.links) == 1 else f"rank {rank}: {message.reason}"
+                    )
+                case Ready():
+                    ready[rank] = message
+        return [ready[rank] for rank in sorted(ready)]
+
+    def inspect(self) -> list[RankReport]:
+        """By rank. Returns within two seconds."""
+        nodes = [node for node in (self._local, *self._remote.values()) if node is not None]
+        with ThreadPoolExecutor(len(nodes)) as pool:
+            reports = [
+                report for each in pool.map(lambda node: node.inspect(self._agents), nodes) for report in each
+            ]
+        return sorted(reports, key=lambda report: report.rank)
+
+    def read_memory(self) -> list[Process]:
+        """A rank of which nothing can be read is given as unknown."""
+        processes = []
+        for report in self.inspect():
+            if report.process is not None:
+                self._last_seen[report.rank] = report.process
+            if seen := self._last_seen.get(report.rank):
+                processes.append(report.process or unreachable(seen.info, seen.devices, report.silence or ""))
+        return processes
+
+    def obituary(self, rank: int) -> str:
+        """Why a rank's link closed."""
+        report = self.inspect()[rank]
+        pid = f" (pid {report.pid})" if report.pid else ""
+        return f"worker rank {rank}{pid} {report.ending or f'was lost: {report.silence}'}"
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        failure = str(error) if isinstance(error, Exception) else None
+        for rank in sorted(
+            self.links, reverse=True
+        ):  # Followers first, so that they know why their leader goes.
+            self.links[rank].socket.close()
+        for node in self._remote.values():
+            node.dismiss(failure)
+        if self._local is not None:
+            self._local.stop(_EXIT_SECONDS if failure is None else _FAILED_EXIT_SECONDS)
+        self._held.close()
+
+    def _admit(self, connection: socket.socket, ours: Hello) -> None:
+        connection.settimeout(5)
+        try:
+            hello = Link[Hello](connection, Hello).receive(limit=4096)
+        except (OSError, msgspec.DecodeError):  # A port scan or a health check.
+            connection.close()
+            return
+        ranks = self.topology.on_node(hello.node)
+        if hello.rank is None:
+            known = hello.node in self._remote
+            self._remote[-1 if known else hello.node] = RemoteNode(
+                tuned(connection), ranks
+            )  # To be told why.
+            for name in ("version", "topology", "model"):
+                if (theirs := getattr(hello, name)) != getattr(ours, name):
+                    raise MemwatchError(
+                        f"node {hello.node} has {name} {theirs}, but node 0 has {getattr(ours, name)}"
+                    )
+            placement = {name: getattr(hello.settings, name) for name in ("base_gpu_id", "gpu_id_step")}
+            self._engines |= dict.fromkeys(ranks, msgspec.structs.replace(ours.settings, **placement))
+            if known:
+                raise MemwatchError(f"two launches have --node-rank {hello.node}")
+        elif hello.node in self._remote and hello.rank in ranks:
+            self.links.setdefault(hello.rank, Link(tuned(connection), FromWorker))

@@ -1,0 +1,124 @@
+"""The worker processes of this machine."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from memwatch.agent.channel import ask
+from memwatch.errors import MemwatchError
+from memwatch.recording.live import process_from_reading
+from memwatch.recording.reader import read_process
+from memwatch_runtime.messages import Started
+from memwatch_runtime.ranks.protocol import RankReport
+
+_ANSWER_SECONDS = 1.0
+
+
+class Node:
+    def __init__(self, model: Path, run_dir: Path | None, address: str | None) -> None:
+        """`address` is the one at which other machines reach this one; None if there are none."""
+        self._options = [f"--model={model}", *([f"--run-dir={run_dir}"] if run_dir else [])]
+        self._environment = _environment(address)
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._links: list[socket.socket] = []
+
+    def start(self, rank: int, link: socket.socket, store_listener: socket.socket | None = None) -> None:
+        """Takes over the sockets. Call from the main thread, which a worker does not outlive."""
+        sockets = {"--socket": link} | ({"--store-listener": store_listener} if store_listener else {})
+        # -P: a folder in the working directory must not shadow a package.
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "memwatch_runtime.worker",
+            f"--rank={rank}",
+            f"--parent={os.getpid()}",
+        ]
+        command += [*self._options, *(f"{flag}={each.fileno()}" for flag, each in sockets.items())]
+        self._processes[rank] = subprocess.Popen(
+            command,
+            pass_fds=[each.fileno() for each in sockets.values()],
+            env=self._environment,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,  # So that Ctrl-C reaches us alone.
+        )
+        if store_listener is not None:
+            store_listener.close()
+        self._links.append(link)
+        threading.Thread(target=_close_after, args=(self._processes[rank], link), daemon=True).start()
+
+    def inspect(self, agents: Mapping[int, Started]) -> list[RankReport]:
+        """Takes about a second at most, however many ranks are silent."""
+        with ThreadPoolExecutor(len(self._processes)) as pool:
+            return list(pool.map(lambda rank: self._report(rank, agents.get(rank)), self._processes))
+
+    def stop(self, patience: float) -> None:
+        """Ends the workers' links, which tells them to stop, and kills those that stay."""
+        for link in reversed(self._links):  # Followers first, so that they know why their leader goes.
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+        deadline = time.monotonic() + patience
+        with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+            for process in self._processes.values():
+                process.wait(max(0, deadline - time.monotonic()))
+        for process in self._processes.values():
+            process.kill()
+        for process in self._processes.values():
+            process.wait()
+
+    def _report(self, rank: int, started: Started | None) -> RankReport:
+        process, silence = self._processes[rank], "it has not started its agent"
+        if started is not None:
+            try:
+                reading = process_from_reading(ask(started.agent, "read", _ANSWER_SECONDS))
+                return RankReport(
+                    rank, process.pid, reading, ask(started.agent, "activity", _ANSWER_SECONDS / 4)
+                )
+            except OSError as error:
+                silence = f"its agent did not answer ({error})"
+        last = None
+        if started is not None and started.recording is not None:
+            with suppress(MemwatchError):
+                last = read_process(Path(started.recording), latest_only=True)
+        if (status := process.poll()) is not None:
+            return RankReport(rank, process.pid, last, silence="it has ended", ending=_ending(status))
+        with suppress(psutil.Error):
+            if psutil.Process(process.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                silence = "it is stopped, by a signal or a debugger, and did not answer"
+        return RankReport(rank, process.pid, last, silence=silence)
+
+
+def _close_after(process: subprocess.Popen[bytes], link: socket.socket) -> None:
+    """The front end learns of a worker's end when the last copy of its link closes."""
+    process.wait()
+    link.close()
+
+
+def _ending(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = "; if that was the kernel, for memory, `dmesg` says so" if status == -signal.SIGKILL else ""
+    return f"was ended by {signal.Signals(-status).name}{hint}"
+
+
+def _environment(address: str | None) -> dict[str, str]:
+    """gloo and NCCL would otherwise listen on whatever address the host's name has."""
+    if address is None:
+        return {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    names = [
+        name for name, found in psutil.net_if_addrs().items() if any(x.address == address for x in found)
+    ]
+    return {
+        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if names else (), "".join(names[:1])),
+        **os.environ,
+    }

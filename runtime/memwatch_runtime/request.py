@@ -1,0 +1,78 @@
+"""A request as its leader knows it."""
+
+import time
+from bisect import bisect_left
+
+from memwatch_runtime.messages import Embeddings, ImageRef, Piece, Position, Prompt, Sampling, Scored
+
+
+class Request:
+    def __init__(self, request_id: int, prompt: Prompt, sampling: Sampling) -> None:
+        self.id, self.prompt, self.sampling = request_id, prompt, sampling
+        self.prompt_length = len(prompt.tokens)
+        #: The prompt, then the output so far.
+        self.tokens = list(prompt.tokens)
+        #: The same for the prefix cache, with an image's whole hash in each of its slots.
+        self.keys = list(prompt.tokens)
+        for image in prompt.images:
+            marker = -1 - int.from_bytes(image.key)
+            for slot in image.slots:
+                self.keys[slot] = marker
+        #: How many leading tokens have their KV in the pool.
+        self.computed = 0
+        #: How many the prefix cache supplied when the request was first admitted.
+        self.cached_tokens: int | None = None
+        self.prompt_scores: list[Scored] = []
+        self.moved_at = time.monotonic()
+        # Under M-RoPE an image takes fewer positions than tokens, so the output's lag behind its indices.
+        self._shift = max(map(max, prompt.positions)) + 1 - self.prompt_length if prompt.positions else 0
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def next_scored(self) -> int | None:
+        """The first token whose logits are still needed to score the prompt."""
+        after = self.sampling.score_prompt_after
+        index = None if after is None else after + len(self.prompt_scores)
+        return index if index is not None and index < self.prompt_length - 1 else None
+
+    @property
+    def cacheable(self) -> int:
+        """How many tokens the prefix cache may supply: none whose logits are needed."""
+        return len(self.tokens) - 1 if self.next_scored is None else self.next_scored
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self.keys.append(token)
+
+    def images_ahead(self) -> list[ImageRef]:
+        return [image for image in self.prompt.images if image.slots[-1] >= self.computed]
+
+    def piece(self, count: int, page_tables: list[list[int]]) -> Piece:
+        start, end = self.computed, self.computed + count
+        embeddings = []
+        for image in self.images_ahead():
+            first, last = bisect_left(image.slots, start), bisect_left(image.slots, end)
+            if first < last:
+                embeddings.append(
+                    Embeddings(image.key, first, [slot - start for slot in image.slots[first:last]])
+                )
+        scored = (0, 0)
+        if (index := self.next_scored) is not None and index < end:
+            scored = (index - start, min(end, self.prompt_length - 1) - start)
+        tokens, samples = self.tokens[start:end], count == self.pending
+        return Piece(
+            self.id, start, tokens, page_tables, samples, self._positions(start, end), embeddings, scored
+        )
+
+    def _positions(self, start: int, end: int) -> list[Position] | None:
+        if self.prompt.positions is None:
+            return None
+        later = range(max(start, self.prompt_length) + self._shift, end + self._shift)
+        return self.prompt.positions[start:end] + [(at, at, at) for at in later]

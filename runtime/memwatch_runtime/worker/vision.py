@@ -1,0 +1,85 @@
+"""A rank's vision encoder, with the buffer that brings it pixels and the cache of its embeddings."""
+
+import math
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from memwatch import Recorder
+from memwatch.units import MIB
+from memwatch_models.vision.base import VisionFamily
+from memwatch_runtime.devices.base import Device
+from memwatch_runtime.messages import Encode, ImageRef
+from memwatch_runtime.worker.activity import Activity
+from memwatch_runtime.worker.group import Group
+
+_BROADCAST_BYTES = 4 * MIB
+
+
+class Vision:
+    """Every rank has the whole tower and does the same work, so the leader's `ImageQueue` speaks for all."""
+
+    def __init__(
+        self,
+        family: VisionFamily,
+        tower: nn.Module,
+        dtype: torch.dtype,
+        device: Device,
+        group: Group,
+        recorder: Recorder,
+        activity: Activity,
+    ) -> None:
+        self._family, self._tower, self._dtype = family, tower, dtype
+        self._device, self._group = device.torch_device, group
+        self._buffer = device.staging_buffer(_BROADCAST_BYTES)
+        self.embeddings: dict[bytes, Tensor] = {}
+        #: On the leader, the pixels of the images that are being encoded.
+        self._pixels: dict[bytes, Tensor] = {}
+        recorder.own("vision/cache", lambda: self.embeddings, device=str(self._device))
+        recorder.own("multimodal/pixels", lambda: self._pixels)
+        recorder.own("multimodal/broadcast", self._buffer)
+        for module in tower.modules():
+            module.register_forward_hook(lambda *_: activity.moved())
+
+    def receive(self, key: bytes, data: bytes) -> None:
+        self._pixels[key] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+    def forget(self, keys: list[bytes]) -> None:
+        for key in keys:
+            self.embeddings.pop(key, None)
+            self._pixels.pop(key, None)
+
+    def encode(self, work: Encode) -> None:
+        image = work.image
+        encoded = self._family.encode(self._tower, self._upload(work), image.grid, self._dtype)
+        rows = len(image.slots) // image.pieces
+        if work.first == 0:  # A tensor of its own: a view would pin whatever the tower made it from.
+            self.embeddings[image.key] = encoded.new_zeros(len(image.slots), encoded.shape[1])
+        self.embeddings[image.key][work.first * rows : (work.first + work.count) * rows] = encoded
+        if work.first + work.count == image.pieces:
+            self._pixels.pop(image.key, None)
+
+    def warm_up(self) -> None:
+        layout, pixels = self._family.process(
+            Image.new("RGB", (64, 64), "white"), resample=Image.Resampling.NEAREST
+        )
+        slots = list(range(layout.text.count(self._family.placeholder)))
+        self.receive(b"", pixels.tobytes())
+        self.encode(Encode(ImageRef(b"", slots, layout.shape, layout.pieces, layout.grid), 0, 1))
+        self.forget([b""])
+
+    def _upload(self, work: Encode) -> Tensor:
+        """The pixels go from host to host through the buffer, and each rank copies them to its own device."""
+        image = work.image
+        piece_bytes = math.prod(image.shape) // image.pieces
+        pixels = torch.empty(work.count * piece_bytes, dtype=torch.uint8, device=self._device)
+        start = work.first * piece_bytes
+        for target in pixels.split(len(self._buffer)):
+            staged = self._buffer[: len(target)]
+            if self._group.rank == 0:
+                staged.copy_(self._pixels[image.key][start : start + len(target)])
+            self._group.share(staged)
+            target.copy_(staged)
+            start += len(target)
+        return pixels.view(-1, *image.shape[1:])

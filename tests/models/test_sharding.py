@@ -1,0 +1,70 @@
+"""Tensor parallelism, with each rank a thread."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import pytest
+import torch
+
+from memwatch_kernels.ops import TorchOps
+from memwatch_models.decoder import Decoder
+from memwatch_models.families import read_config
+from memwatch_models.layers import Kit
+from memwatch_models.sharding import shard_of
+from memwatch_models.weights import Checkpoint, Loader
+from tests.support.checkpoints import VOCAB, reference_logits
+from tests.support.engines import random_prompts
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (64, 8), (28, 4), (14, 2), (7, 7), (5, 1)])
+def test_every_head_is_on_one_rank_beside_its_kv_head(checkpoint, heads, kv_heads):
+    config = msgspec.structs.replace(read_config(checkpoint()), heads=heads, kv_heads=kv_heads)
+    for size in range(1, heads + 1):
+        shards = [shard_of(config, rank, size) for rank in range(size)]
+        for part, whole in (("heads", heads), ("inner", config.intermediate_size), ("vocab", VOCAB)):
+            assert [index for shard in shards for index in getattr(shard, part)] == list(range(whole))
+        for shard in shards:
+            group = len(shard.heads) // len(shard.kv_heads)
+            assert [head // (heads // kv_heads) for head in shard.heads] == [
+                kv for kv in shard.kv_heads for _ in range(group)
+            ]
+
+
+@pytest.mark.parametrize(
+    ("variant", "size"), [("llama", 2), ("llama-biases", 3), ("qwen3", 2), ("qwen3", 3), ("qwen2-yarn", 2)]
+)
+def test_shards_give_transformers_logits_and_hold_only_their_part(checkpoint, variant, size):
+    folder, (tokens,) = checkpoint(variant), random_prompts(40)
+    config, barrier, posted = read_config(folder), threading.Barrier(size, timeout=30), [None] * size
+
+    def attend(layer, *qkv):
+        heads_first = (x.transpose(0, 1) for x in qkv)
+        out = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
+        return out.transpose(0, 1)
+
+    def run(rank):
+        def gather(x):
+            posted[rank] = x
+            barrier.wait()
+            everyone = list(posted)
+            barrier.wait()
+            return everyone
+
+        held = []
+        load = Loader(
+            Checkpoint(folder),
+            lambda shape, dtype: held.append(torch.zeros(shape, dtype=dtype)) or held[-1],
+            None,
+        )
+        model = Decoder(
+            Kit(config, shard_of(config, rank, size, lambda x: sum(gather(x)), gather), TorchOps(), load),
+            torch.float32,
+        )
+        hidden = model(model.embed(torch.tensor(tokens)), torch.arange(40)[:, None].repeat(1, 3), attend)
+        return model.logits(hidden, torch.empty(40, VOCAB)), sum(tensor.nbytes for tensor in held)
+
+    with ThreadPoolExecutor(size) as pool:
+        for logits, held in pool.map(run, range(size)):
+            torch.testing.assert_close(logits, reference_logits(folder, tokens), atol=1e-4, rtol=0)
+            assert held < (1 / size + 0.12) * (folder / "model.safetensors").stat().st_size

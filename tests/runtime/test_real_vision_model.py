@@ -1,0 +1,35 @@
+"""SmolVLM-256M-Instruct on two ranks, which its 9 query and 3 KV heads do not divide."""
+
+import json
+import os
+import shutil
+
+import openai
+from PIL import Image
+
+from benchmarks.servers import serving
+from memwatch_models.hub import locate
+from tests.support.clients import workers
+from tests.support.vision import image_part
+
+
+def test_it_names_a_red_and_then_a_blue_image_under_the_same_prompt(tmp_path):
+    # One tile an image instead of 17, each of which takes seconds on a CPU.
+    folder = tmp_path / "model"
+    shutil.copytree(locate("HuggingFaceTB/SmolVLM-256M-Instruct"), folder, copy_function=os.symlink)
+    settings = folder / "preprocessor_config.json"
+    changed = json.loads(settings.read_text()) | {"do_image_splitting": False}
+    settings.unlink()
+    settings.write_text(json.dumps(changed))
+    with serving(folder, "--device=cpu", "--tp-size=2", "--served-model-name=m") as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+        for colour, other in (("red", "blue"), ("blue", "red")):
+            question = {"type": "text", "text": "What color is this image? Answer in one word."}
+            messages = [
+                {"role": "user", "content": [image_part(Image.new("RGB", (64, 64), colour)), question]}
+            ]
+            answer = client.chat.completions.create(model="m", messages=messages, temperature=0, max_tokens=8)
+            said = answer.choices[0].message.content.lower()
+            assert (colour in said, other in said) == (True, False)
+        assert all(abs(x["unattributed_bytes"]) <= 0.02 * x["total_bytes"] for x in workers(server))
+        assert server.memory()["findings"] == []

@@ -1,0 +1,51 @@
+"""Calls to a running server that several tests make."""
+
+import httpx
+import pytest
+
+from memwatch.recording.runs import open_run
+from tests.support.programs import wait_for
+
+
+def post(server, route, **body):
+    return httpx.post(f"{server.url}/{route}", json=body, timeout=200)
+
+
+def generate(server, new_tokens=4, **body):
+    """`/generate`, greedily, with log-probabilities."""
+    params = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True, "logit_bias": {"2": -100}}
+    response = post(
+        server, "generate", sampling_params=params, return_logprob=True, top_logprobs_num=20, **body
+    )
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def assert_scores_match(reply, expected, prompt, after, tolerance=2e-4):
+    """`expected` has a row of log-probabilities after each token of the prompt and the output."""
+    meta = reply["meta_info"]
+    chosen = meta["input_token_logprobs"] + meta["output_token_logprobs"]
+    assert [token for _, token, _ in chosen] == prompt[after + 1 :] + reply["output_ids"]
+    tops = meta["input_top_logprobs"] + meta["output_top_logprobs"]
+    for row, one, top in zip(expected[after:-1], chosen, tops, strict=True):
+        assert [x[0] for x in (one, *top)] == pytest.approx(
+            [float(row[x[1]]) for x in (one, *top)], abs=tolerance
+        )
+        assert top[0][0] == pytest.approx(float(row.max()), abs=tolerance)
+
+
+def workers(server):
+    return [ledger for ledger in server.memory()["ledgers"] if ledger["role"] == "worker"]
+
+
+def phase_count(server, name):
+    """On rank 0, once its recording has caught up."""
+    now = workers(server)[0]["time"]
+
+    def caught_up():
+        process = open_run(server.folder / "memwatch-runs").processes[0]
+        return process.last_time > now and process
+
+    return sum(
+        phase.count for phase in wait_for(caught_up).phases if phase.name == name and phase.device == "cpu"
+    )
