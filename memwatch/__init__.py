@@ -9,6 +9,7 @@ with memwatch.record() as recorder:
 from memwatch.agent.recorder import Recorder, record
 from memwatch.errors import MemwatchError
 from memwatch.ledger import Ledger
+from memwatch.plans import Plan
 
 __version__ = "0.1.0"
-__all__ = ["Ledger", "MemwatchError", "Recorder", "record"]
+__all__ = ["Ledger", "MemwatchError", "Plan", "Recorder", "record"]

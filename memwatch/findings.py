@@ -7,6 +7,7 @@ from dataclasses import replace
 from statistics import median
 
 from memwatch.ledger import HOST, UNATTRIBUTED, Ledger
+from memwatch.plans import HEADROOM
 from memwatch.recording.records import Finding, Process, Run
 from memwatch.units import MIB, format_bytes, format_seconds
 
@@ -14,9 +15,16 @@ from memwatch.units import MIB, format_bytes, format_seconds
 KINDS = (
     "stall",
     "kv_miscount",
+    "host_oom",
     "crash",
     "wrong_device",
+    "oversized_allocation",
+    "other_process",
+    "fragmentation",
+    "capacity",
+    "out_of_memory",
     "over_budget",
+    "pause_shortfall",
     "imbalance",
     "outside_allocator",
     "unattributed",
@@ -30,6 +38,9 @@ _NOTABLE_SHARE = 0.05
 _EXCESS_BYTES = 128 * MIB
 _EXCESS_SHARE = 0.1
 _UNEVEN = ("weights", "kv/", "vision/", "multimodal/", "activations", "logits")
+# And for an owner's excess over its plan.
+_UNPLANNED_BYTES = 16 * MIB
+_UNPLANNED_SHARE = 0.05
 
 
 def analyse(run: Run) -> list[Finding]:
@@ -39,7 +50,9 @@ def analyse(run: Run) -> list[Finding]:
         for device in process.devices:
             ledger = process.last(device).ledger
             stray = process.info.strays_on(device)
-            for rule in [_wrong_device] if stray else [_over_budget, _unattributed, _double_claim]:
+            for rule in (
+                [_wrong_device] if stray else [_over_budget, _over_plan, _unattributed, _double_claim]
+            ):
                 findings += rule(process, ledger)
     return sorted(
         findings, key=lambda finding: ((*KINDS, finding.kind).index(finding.kind), -(finding.bytes or 0))
@@ -56,7 +69,7 @@ def _finding(
     size: int | None = None,
 ) -> Finding:
     info = process.info
-    message = f"{info.name.capitalize()} (pid {info.pid}) {what}."
+    message = f"{info.name.capitalize()} (pid {info.pid}) {what.removesuffix('.')}."
     return Finding(kind, info.pid, info.rank, message, remedy, device, owner, size)
 
 
@@ -71,9 +84,34 @@ def _crash(process: Process) -> Iterator[Finding]:
         what = f"failed after {after}{holding}: {process.info.failure}"
         remedy = "The program's own log has the details."
     else:
-        what = f"ended after {after} without closing its recording{holding}"
+        what = f"ended after {after} without closing its recording{holding}.{_last_state(process, device)}"
         remedy = "It was killed, or it crashed. If the kernel killed it for memory, `dmesg` says so."
     yield _finding("crash", process, what, remedy, device, size=size)
+
+
+def killed_for_memory(process: Process) -> Finding:
+    """For a process that the kernel is known to have killed, from its last records."""
+    ledger = process.last(HOST).ledger if HOST in process.devices else None
+    size, budget = (ledger.total_bytes, ledger.budget_bytes) if ledger else (None, None)
+    within = "" if budget is None else f", with a budget of {format_bytes(budget)}"
+    what = (
+        f"was killed when the host or its cgroup ran out of memory. It last held {format_bytes(size)} "
+        f"there{within}.{_last_state(process, HOST)}"
+    )
+    remedy = "Raise the limit, or lower --memory-budget: all the workers and the front end must fit together."
+    return _finding("host_oom", process, what, remedy, HOST, size=size)
+
+
+def _last_state(process: Process, device: str | None) -> str:
+    """What the last records of a process that has gone say, as sentences with a space before each."""
+    said = f" Its last recorded phase was {process.phases[-1].name}." if process.phases else ""
+    if device in process.devices:
+        ledger = process.last(device).ledger
+        sizes = {**ledger.owners, UNATTRIBUTED: ledger.unattributed_bytes or 0}
+        largest = sorted(filter(sizes.get, sizes), key=lambda owner: -sizes[owner])[:3]
+        if largest:
+            said += f" It held most in {', '.join(f'{x} ({format_bytes(sizes[x])})' for x in largest)}."
+    return said
 
 
 def _kv(process: Process) -> Iterator[Finding]:
@@ -148,6 +186,20 @@ def _over_budget(process: Process, ledger: Ledger) -> Iterator[Finding]:
         what = f"peaked at {format_bytes(peak)} on {ledger.device}, over its budget of {format_bytes(budget)}"
         remedy = "The ledger at peak shows which owners held it."
         yield _finding("over_budget", process, what, remedy, ledger.device, size=peak - budget)
+
+
+def _over_plan(process: Process, ledger: Ledger) -> Iterator[Finding]:
+    if (plan := process.info.plans.get(ledger.device)) is None:
+        return
+    for item, peak in process.planned_peaks(ledger.device).items():
+        planned = plan.items[item]
+        if item != HEADROOM and peak - planned > max(_UNPLANNED_BYTES, _UNPLANNED_SHARE * planned):
+            what = (
+                f"held {format_bytes(peak)} in {item} on {ledger.device}, "
+                f"over the {format_bytes(planned)} of its plan"
+            )
+            remedy = "The excess comes out of the headroom. The timeline and phases show when it was taken."
+            yield _finding("over_budget", process, what, remedy, ledger.device, item, peak - planned)
 
 
 def _unattributed(process: Process, ledger: Ledger) -> Iterator[Finding]:

@@ -1,6 +1,18 @@
 """Sizes and durations as people read them."""
 
+import re
+
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?)(b?)|b|bytes)?", re.IGNORECASE)
+
+
+def parse_bytes(text: str) -> int:
+    """GiB, Gi and G are powers of two, and GB is a power of ten. Raises `ValueError`."""
+    if not (match := _SIZE.fullmatch(text.strip())) or len(match[1]) > 30:
+        raise ValueError(f"{text!r} is not a size, such as 2GiB or 1500MiB")
+    number, prefix, binary, spelt_out = match.groups()
+    base = 1000 if spelt_out and not binary else 1024
+    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
 
 
 def format_bytes(size: int | None) -> str:

@@ -5,12 +5,14 @@ from typing import Annotated
 import typer
 
 from memwatch import __version__
+from memwatch_cli.plan import plan
 from memwatch_cli.report import report
 from memwatch_cli.serve import serve
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command()(report)
+app.command()(plan)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,18 +1,16 @@
 """`memwatch report`."""
 
-import io
-import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
-from rich.console import Console
+from rich.console import Console, RenderableType
 
-from memwatch.errors import MemwatchError
 from memwatch.recording.records import Run
 from memwatch.recording.runs import open_run, open_runs
-from memwatch.recording.schema import SUFFIX
 from memwatch_cli.errors import explained
+from memwatch_cli.output import Output, check_output, emit
 from memwatch_reports import as_json, page, perfetto, terminal
 
 Format = Literal["text", "json", "html", "perfetto"]
@@ -27,33 +25,20 @@ def report(
         ),
     ] = None,
     format: Annotated[Format | None, typer.Option(show_default="by the file's ending, or text")] = None,
-    output: Annotated[Path | None, typer.Option("-o", "--output", help="Write to this file.")] = None,
+    output: Output = None,
 ) -> None:
     """Show a run's timelines, ledgers and findings."""
     with explained():
-        if output is not None and output.suffix == SUFFIX:
-            raise MemwatchError(f"-o {output} would replace a recording; the run goes before -o")
+        check_output(output)
         opened = open_runs(runs) if runs else open_run()
         format = format or _BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
         if format != "text" or output is not None:
             for note in opened.notes:
                 Console(stderr=True).print(terminal.plain(note), soft_wrap=True)
-        if format == "text" and output is None:
-            Console().print(terminal.render(opened))
-            return
-        renderers = {"text": _text, "json": as_json.render, "html": page.render, "perfetto": perfetto.render}
-        content = renderers[format](opened).encode(errors="replace")
-        if output is None:
-            sys.stdout.buffer.write(content)
-            return
-        try:
-            output.write_bytes(content)
-        except OSError as error:
-            raise MemwatchError(f"cannot write {output}: {error.strerror}") from error
-        typer.echo(f"Wrote {output}", err=True)
-
-
-def _text(run: Run) -> str:
-    text = io.StringIO()
-    Console(file=text, width=100, color_system=None).print(terminal.render(run))
-    return text.getvalue()
+        renderers: dict[Format, Callable[[Run], RenderableType]] = {
+            "text": terminal.render,
+            "json": as_json.render,
+            "html": page.render,
+            "perfetto": perfetto.render,
+        }
+        emit(renderers[format](opened), output)

@@ -6,12 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
+from memwatch_cli import options
 from memwatch_cli.errors import explained
 from memwatch_runtime.settings import (
     DEFAULT_MODEL,
     BackendName,
-    DeviceName,
-    DtypeName,
     EngineSettings,
     LoadFormat,
     ServerSettings,
@@ -23,24 +22,12 @@ _DEFAULTS = ServerSettings()
 _KEY_VARIABLE, _ADMIN_KEY_VARIABLE = "MEMWATCH_API_KEY", "MEMWATCH_ADMIN_API_KEY"
 
 
-def _http(text: str, *names: str, **options: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="HTTP", **options)
+def _http(text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="HTTP", **more)
 
 
-def _engine(text: str, *names: str, **options: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Engine", **options)
-
-
-def _ranks(text: str, *names: str, min: int) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Ranks", min=min, max=1024, metavar="N")
-
-
-def _count(text: str, default: str) -> Any:
-    return _engine(text, min=1, max=2**31 - 1, metavar="N", show_default=default)
-
-
-def _recording(text: str, **options: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel="Recording", **options)
+def _recording(text: str, **more: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Recording", **more)
 
 
 def _meeting_point(topology: Topology, node: int, address: str | None) -> tuple[str, int] | None:
@@ -83,34 +70,28 @@ def serve(
     watchdog_timeout: Annotated[
         float, _http("Seconds without progress that make a stall.", min=0.1)
     ] = _DEFAULTS.watchdog_timeout,
-    tp_size: Annotated[
-        int, _ranks("Ranks that share each copy of the model.", "--tp-size", "--tp", min=1)
-    ] = 1,
-    dp_size: Annotated[int, _ranks("Copies of the model.", "--dp-size", "--dp", min=1)] = 1,
-    nnodes: Annotated[int, _ranks("Machines that the ranks are divided among.", min=1)] = 1,
-    node_rank: Annotated[int, _ranks("Which of them this is. Node 0 serves HTTP.", min=0)] = 0,
+    tp_size: options.TpSize = 1,
+    dp_size: options.DpSize = 1,
+    nnodes: Annotated[int, options.ranks("Machines that the ranks are divided among.", min=1)] = 1,
+    node_rank: Annotated[int, options.ranks("Which of them this is. Node 0 serves HTTP.", min=0)] = 0,
     dist_init_addr: Annotated[
         str | None, typer.Option(help="Node 0's HOST:PORT.", rich_help_panel="Ranks")
     ] = None,
-    base_gpu_id: Annotated[int, _ranks("The visible GPU of this machine's first rank.", min=0)] = 0,
-    gpu_id_step: Annotated[int, _ranks("From one rank's GPU to the next's. 0 shares one.", min=0)] = 1,
-    device: Annotated[DeviceName, _engine("auto is CUDA if there is a GPU.")] = "auto",
-    dtype: Annotated[DtypeName, _engine("The type of weights and KV.")] = "auto",
-    load_format: Annotated[LoadFormat, _engine("dummy makes random weights.")] = "auto",
-    attention_backend: Annotated[BackendName, _engine("auto is the fastest that can run.")] = "auto",
-    context_length: Annotated[int | None, _count("Tokens in one request.", "the model's")] = None,
-    max_total_tokens: Annotated[int | None, _count("Tokens in the KV pool.", "by free memory")] = None,
-    max_running_requests: Annotated[int | None, _count("Requests in one step.", "CPU 32, CUDA 256")] = None,
-    chunked_prefill_size: Annotated[
-        int | None, _count("Prompt tokens in one step.", "CPU 512, CUDA 4096")
-    ] = None,
-    disable_cuda_graph: Annotated[bool, _engine("Decode without graphs.", "--disable-cuda-graph")] = False,
-    vision_cache_mib: Annotated[
-        int, _engine("Image embeddings kept on each rank.", min=1, max=2**20, metavar="N")
-    ] = _DEFAULTS.engine.vision_cache_mib,
-    max_encoder_tokens: Annotated[
-        int, _engine("A Qwen image is scaled down to this.", min=4, max=2**20, metavar="N")
-    ] = _DEFAULTS.engine.max_encoder_tokens,
+    base_gpu_id: Annotated[int, options.ranks("The visible GPU of this machine's first rank.", min=0)] = 0,
+    gpu_id_step: Annotated[int, options.ranks("From one rank's GPU to the next's. 0 shares one.", min=0)] = 1,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    memory_budget: options.MemoryBudget = None,
+    mem_fraction_static: options.MemFraction = None,
+    load_format: Annotated[LoadFormat, options.engine("dummy makes random weights.")] = "auto",
+    attention_backend: Annotated[BackendName, options.engine("auto is the fastest that can run.")] = "auto",
+    context_length: options.ContextLength = None,
+    max_total_tokens: options.MaxTotalTokens = None,
+    max_running_requests: options.MaxRunning = None,
+    chunked_prefill_size: options.ChunkSize = None,
+    disable_cuda_graph: options.NoGraphs = False,
+    vision_cache_mib: options.VisionCache = None,
+    max_encoder_tokens: options.EncoderTokens = _DEFAULTS.engine.max_encoder_tokens,
     watch: Annotated[Watch, _recording("off records nothing.")] = _DEFAULTS.watch,
     run_dir: Annotated[
         Path | None, _recording("Where to record.", show_default="under memwatch-runs/")
@@ -129,6 +110,7 @@ def serve(
     ):
         if value is not None and not value.strip():
             raise typer.BadParameter("it is empty", param_hint=name)
+    options.one_budget(memory_budget, mem_fraction_static)
     topology = Topology(tp_size, dp_size, nnodes)
     engine = EngineSettings(
         device=device,
@@ -137,6 +119,8 @@ def serve(
         vision_cache_mib=vision_cache_mib,
         max_encoder_tokens=max_encoder_tokens,
         dtype=dtype,
+        memory_budget=memory_budget,
+        mem_fraction_static=mem_fraction_static,
         load_format=load_format,
         attention_backend=attention_backend,
         context_length=context_length,

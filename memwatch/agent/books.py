@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from memwatch.agent.claims import Claimed, Claims, Span, disjoint
-from memwatch.agent.meters import CudaMeter, HostMeter, Meter
+from memwatch.agent.meters import CudaMeter, HostMeter, Meter, Paused
 from memwatch.errors import UnreadableError
 from memwatch.ledger import ALLOCATOR_FREE, HOST, INTERPRETER, UNATTRIBUTED, Ledger
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe, initialised_torch
@@ -52,7 +52,8 @@ class Books:
         self._host = HostMeter()
         self.meters: dict[str, Meter] = {HOST: self._host}
         self._home: CudaMeter | None = None
-        self._budgets = dict(budgets)
+        self.budgets = dict(budgets)
+        self.paused: defaultdict[str, Paused] = defaultdict(Paused)
         self._costs: defaultdict[str, dict[str, _Amounts]] = defaultdict(dict)
         self._steps: list[_Step] = []
         self._peaks: dict[str, int] = {}
@@ -66,7 +67,7 @@ class Books:
             for device, start, end in map(extent, storages)
             if device == HOST
         ]
-        held = self._host.read(disjoint(spans)).unattributed_bytes
+        held = self._host.read(disjoint(spans), Paused()).unattributed_bytes
         self.claims.declare(INTERPRETER)
         self._costs[HOST][INTERPRETER] = _Amounts(held and max(0, held))
 
@@ -126,7 +127,12 @@ class Books:
         resolution = self.claims.resolve()
         ledgers = []
         for device, meter in self.meters.items():
-            ledger = _charged(meter.read(resolution.by_device.get(device, Claimed())), self._costs[device])
+            paused = self.paused[device]
+            costs = {
+                owner: cost._replace(pooled=0) if paused.covers(owner) else cost
+                for owner, cost in self._costs[device].items()
+            }
+            ledger = _charged(meter.read(resolution.by_device.get(device, Claimed()), paused), costs)
             if ledger.total_bytes is not None:
                 self.note_peak(device, ledger.total_bytes)
             if meter.gauge_is_total:
@@ -139,7 +145,7 @@ class Books:
                 unknown["peak_bytes"] = "the total is unknown"
             owners = dict.fromkeys(self.claims.always_shown[device], 0) | ledger.owners
             owners = {owner: size for owner, size in owners.items() if owner not in unknown}
-            peak, budget = self._peaks.get(device), self._budgets.get(device)
+            peak, budget = self._peaks.get(device), self.budgets.get(device)
             ledgers.append(
                 replace(ledger, owners=owners, unknown=unknown, peak_bytes=peak, budget_bytes=budget)
             )

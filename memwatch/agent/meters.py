@@ -5,15 +5,28 @@ from __future__ import annotations
 import os
 from collections import Counter
 from contextlib import suppress
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from memwatch.agent.claims import Claimed
 from memwatch.errors import UnreadableError
 from memwatch.ledger import ALLOCATOR_FREE, HOST, LIBRARIES, Ledger
+from memwatch.oom import Surroundings
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe
 from memwatch.probes.heap import HeapProbe
 from memwatch.probes.host import HostProbe, shared_memory_ranges
+from memwatch.probes.machine import Machine, Neighbour
 from memwatch.probes.nvml import NvmlProbe
+
+
+class Paused(NamedTuple):
+    """Memory that has been unmapped behind the back of an allocator, which goes on counting it."""
+
+    #: The first parts of the owners' names.
+    owners: tuple[str, ...] = ()
+    reserved_bytes: int = 0
+
+    def covers(self, owner: str) -> bool:
+        return any(f"{owner}/".startswith(f"{name}/") for name in self.owners)
 
 
 class Meter(Protocol):
@@ -23,7 +36,7 @@ class Meter(Protocol):
     #: Whether `gauge` is the ledger's total, rather than the allocator's bytes in use.
     gauge_is_total: bool
 
-    def read(self, claimed: Claimed) -> Ledger:
+    def read(self, claimed: Claimed, paused: Paused) -> Ledger:
         """The total, the claimed tensors, and the owners that are read live."""
 
     def gauge(self) -> tuple[int, int]:
@@ -36,6 +49,9 @@ class Meter(Protocol):
 
     def private_free_bytes(self) -> int:
         """The part of `allocator/free` that only a private pool can reuse."""
+
+    def surroundings(self) -> Surroundings:
+        """Too slow for every sample."""
 
 
 class HostMeter:
@@ -50,7 +66,8 @@ class HostMeter:
         except UnreadableError as error:
             self._no_heap = str(error)
 
-    def read(self, claimed: Claimed) -> Ledger:
+    def read(self, claimed: Claimed, paused: Paused) -> Ledger:
+        """Only resident pages count here, so what is paused needs no correction."""
         owners: Counter[str] = Counter()
         unknown: dict[str, str] = {}
         claimed_file_bytes, shared = 0, None
@@ -95,6 +112,10 @@ class HostMeter:
 
     def private_free_bytes(self) -> int:
         return 0
+
+    def surroundings(self) -> Surroundings:
+        machine = Machine()
+        return Surroundings(machine.capacity().size, machine.available().size, _by_size(machine.neighbours()))
 
     def _heap_probe(self) -> HeapProbe:
         if self._heap is None:
@@ -141,21 +162,23 @@ class CudaMeter:
             except UnreadableError as error:
                 self._unidentified = str(error)
 
-    def read(self, claimed: Claimed) -> Ledger:
+    def read(self, claimed: Claimed, paused: Paused) -> Ledger:
         owners: Counter[str] = Counter()
         for span in claimed.spans:
             for owner, size in span.sizes():
                 owners[owner] += size
+        unmapped = {owner: size for owner, size in owners.items() if paused.covers(owner)}
         unknown: dict[str, str] = {}
         total, estimate, inside = None, None, None
         try:
-            total, estimate = self._total()
+            total, estimate = self._total(paused)
         except UnreadableError as error:
             unknown["total_bytes"] = str(error)
         try:
             stats = self._allocator.stats()
             inside = stats.allocated_bytes - sum(owners.values())
-            owners[ALLOCATOR_FREE] = stats.reserved_bytes - stats.allocated_bytes
+            unmapped_free = paused.reserved_bytes - sum(unmapped.values())
+            owners[ALLOCATOR_FREE] = stats.reserved_bytes - stats.allocated_bytes - unmapped_free
             if self._stray and self._site is None and stats.reserved_bytes != self._site_at:
                 self._site, self._site_at = self._allocator.largest_block_site(), stats.reserved_bytes
         except UnreadableError as error:
@@ -163,7 +186,7 @@ class CudaMeter:
         return Ledger(
             self.device,
             total,
-            dict(owners),
+            {**owners, **dict.fromkeys(unmapped, 0)},
             unattributed_inside_bytes=inside,
             claimed_twice=dict(claimed.twice),
             unknown=unknown,
@@ -172,14 +195,14 @@ class CudaMeter:
             site=self._site,
         )
 
-    def _total(self) -> tuple[int, str | None]:
+    def _total(self, paused: Paused) -> tuple[int, str | None]:
         if self._nvml is not None and self._unidentified is None:
             return self._nvml.process_bytes(self._driver_pid), None
         if self._nvml is None or self._used_before_context is None:
             raise UnreadableError(self._unidentified)
         change = self._nvml.used_bytes() - self._used_before_context
         # A neighbour that leaves would take the figure below what PyTorch is known to hold.
-        total = max(change, self._allocator.stats().reserved_bytes)
+        total = max(change, self._allocator.stats().reserved_bytes - paused.reserved_bytes)
         return total, f"the whole device's change since before this process's context ({self._unidentified})"
 
     def gauge(self) -> tuple[int, int]:
@@ -194,3 +217,18 @@ class CudaMeter:
 
     def private_free_bytes(self) -> int:
         return self._allocator.private_pool_free_bytes()
+
+    def surroundings(self) -> Surroundings:
+        capacity, free, others = None, None, []
+        if self._nvml is not None:
+            with suppress(UnreadableError):
+                capacity, free = self._nvml.capacity_and_free_bytes()
+            with suppress(UnreadableError):
+                # If this process's own entry is not known, no other can be told from it.
+                listed = self._nvml.processes() if self._unidentified is None else []
+                others = [Neighbour(pid, size) for pid, size in listed if pid != self._driver_pid]
+        return Surroundings(capacity, free, _by_size(others))
+
+
+def _by_size(others: list[Neighbour]) -> list[Neighbour]:
+    return sorted(others, key=lambda other: -(other.size or 0))

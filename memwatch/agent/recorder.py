@@ -17,9 +17,12 @@ from typing import Any
 
 from memwatch.agent.books import Books
 from memwatch.agent.channel import Channel
+from memwatch.agent.incidents import oom_finding
 from memwatch.agent.journal import Journal
+from memwatch.agent.meters import Paused
 from memwatch.agent.phases import Measurement, Phases
-from memwatch.ledger import Ledger
+from memwatch.ledger import HOST, Ledger
+from memwatch.plans import Plan
 from memwatch.probes import identity
 from memwatch.recording.folders import new_run_folder
 from memwatch.recording.records import Event, Finding, ProcessInfo, Sample
@@ -114,6 +117,50 @@ class Recorder:
             self._books.watch_cuda(index)
             self._info = replace(self._info, device=f"cuda:{index}")
 
+    def plan(self, device: str, plan: Plan) -> None:
+        """Declares a budget, and how it is to be spent from now on. It is checked, not enforced."""
+        with self._lock:
+            self._books.budgets[device] = plan.budget_bytes
+            plans = {**self._info.plans, device: replace(plan, since=time.time())}
+            self._info = replace(self._info, plans=plans)
+
+    @contextmanager
+    def remapping(self, device: str, owners: Sequence[str], reserved_bytes: int) -> Iterator[None]:
+        """A block, with no sample in it, that pauses or resumes GPU memory without telling PyTorch.
+
+        After it, these owners' tensors are the unmapped ones, and lie in that many bytes of segments.
+        """
+        with self._lock:
+            yield
+            self._books.paused[device] = Paused(tuple(owners), reserved_bytes)
+
+    def temporaries(self, name: str, owner: str, device: str, work: Callable[[], None]) -> int | None:
+        """Runs `work` as a phase, recording or not. Returns how far its peak lay above its end, if known."""
+        with self._measured(phase := Measurement(name, owner, {}, startup=True), always=True):
+            work()
+        with self._lock:
+            levels = phase.levels.get(device)
+            return max(0, levels[1] - self._books.meters[device].gauge()[0]) if levels else None
+
+    def out_of_memory(
+        self, error: BaseException, phase: str, remedies: Mapping[str, str] | None = None, **shape: int
+    ) -> Finding:
+        """Records a failed allocation. Call it in the `except` block, while the temporaries still live.
+
+        `remedies` replaces the general advice, by the finding's kind.
+        """
+        with self._lock:
+            ledgers = {ledger.device: ledger for ledger in self._phases.read()}
+            on_host = type(error) is MemoryError or "CPUAllocator" in str(error)
+            ledger = ledgers[HOST if on_host else self._info.device or list(ledgers)[-1]]
+            around = self._books.meters[ledger.device].surroundings()
+            finding = oom_finding(self._info, error, phase, shape, ledger, around, remedies or {})
+            if self._recording:
+                self._journal.add_sample(Sample(time.time(), ledger, dict(self._counters), phase[:80]))
+            self.event("out_of_memory", phase, nbytes=finding.bytes)
+            self.report(finding)
+        return finding
+
     @contextmanager
     def startup(self, name: str, owner: str) -> Iterator[None]:
         """A step with a one-time cost: what it leaves behind unclaimed goes to `owner` for good."""
@@ -160,6 +207,10 @@ class Recorder:
         with self._lock:
             return self._phases.read()
 
+    def ledger(self, device: str) -> Ledger:
+        """A fresh reading of one device, which must be in use."""
+        return {ledger.device: ledger for ledger in self.ledgers()}[device]
+
     def reading(self) -> dict[str, Any]:
         """A fresh reading with the process's details and event totals, as JSON."""
         with self._lock:
@@ -201,8 +252,8 @@ class Recorder:
         return os.getpid() == self._info.pid
 
     @contextmanager
-    def _measured(self, phase: Measurement) -> Iterator[None]:
-        if not self._recording or not self._is_ours():
+    def _measured(self, phase: Measurement, *, always: bool = False) -> Iterator[None]:
+        if not (self._recording or always) or not self._is_ours():
             yield
             return
         cpu_ns = time.thread_time_ns()

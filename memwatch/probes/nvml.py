@@ -37,7 +37,14 @@ class NvmlProbe:
 
     def used_bytes(self) -> int:
         """All processes together, without what the driver reserves, as nvidia-smi shows it."""
-        return int(self._call("nvmlDeviceGetMemoryInfo", self._handle, version=self._nvml.nvmlMemory_v2).used)
+        return int(self._memory().used)
+
+    def capacity_and_free_bytes(self) -> tuple[int, int]:
+        memory = self._memory()
+        return memory.total - memory.reserved, memory.free
+
+    def _memory(self) -> Any:
+        return self._call("nvmlDeviceGetMemoryInfo", self._handle, version=self._nvml.nvmlMemory_v2)
 
     def processes(self) -> list[tuple[int, int | None]]:
         """(PID, bytes) as the driver lists them. In a container these may be the host's PIDs."""

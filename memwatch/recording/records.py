@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from memwatch.ledger import HOST, Ledger
+from memwatch.plans import Plan
 
 Status = Literal["running", "finished", "failed", "killed"]
 
@@ -14,7 +15,7 @@ Status = Literal["running", "finished", "failed", "killed"]
 @dataclass(frozen=True)
 class Finding:
     kind: str
-    pid: int
+    pid: int | None
     rank: int | None
     message: str
     remedy: str
@@ -27,6 +28,8 @@ class Finding:
     held_by: str | None = None
     #: Innermost frame first.
     stack: list[str] = field(default_factory=list)
+    #: The figures behind it, as JSON. They differ by kind.
+    details: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,15 @@ class ProcessInfo:
     device: str | None = None
     #: What it reported while it ran, of itself or of others.
     findings: list[Finding] = field(default_factory=list)
+    #: By device.
+    plans: dict[str, Plan] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> ProcessInfo:
         stored = {f.name: data[f.name] for f in fields(cls) if f.name in data}
-        return cls(**{**stored, "findings": [Finding(**finding) for finding in data.get("findings", ())]})
+        stored["findings"] = [Finding(**finding) for finding in data.get("findings", ())]
+        stored["plans"] = {device: Plan(**plan) for device, plan in data.get("plans", {}).items()}
+        return cls(**stored)
 
     @property
     def own_device(self) -> str | None:
@@ -151,6 +158,11 @@ class Process:
 
     def peak(self, device: str) -> Sample:
         return max(self.timeline(device), key=height)
+
+    def planned_peaks(self, device: str) -> dict[str, int]:
+        """The most that each item of the device's plan has held since the plan was made."""
+        plan = self.info.plans[device]
+        return plan.peaks(sample.ledger for sample in self.timeline(device) if sample.time >= plan.since)
 
     def phase_totals(self, device: str) -> list[Phase]:
         totals: dict[str, Phase] = {}

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from memwatch_models.layers import Attend, GatedMlp, Kit, RmsNorm, SelfAttention, Step
 from memwatch_models.rope import Rotary
-from memwatch_models.sharding import vocab_widths
+from memwatch_models.sharding import Exchange, vocab_widths
 from memwatch_models.weights import Part
 
 
@@ -36,10 +36,8 @@ class Decoder:
         self.blocks = [Block(kit, layer) for layer in range(len(config.windows))]
         self.norm = RmsNorm(kit, "model.norm", config.hidden_size)
         # Some fine-tunes train the head and leave the config tied. transformers then uses the head too.
-        self.head = (
-            self.embedding if config.tied_embeddings and not load.source.differs(head, table) else load(head)
-        )
-        self.rotary = Rotary(config.rope, config.head_size, load.allocate)
+        self.head = self.embedding if config.tied_embeddings and load.ties(head, table) else load(head)
+        self.rotary = Rotary(config.rope, config.head_size, load.constant)
 
     def embed(self, tokens: Tensor) -> Tensor:
         if self._shard.size == 1:
@@ -49,12 +47,20 @@ class Decoder:
         found = self.embedding.index_select(0, ours).to(self._dtype)
         return self._shard.all_reduce(found.masked_fill_((rows != ours)[:, None], 0))
 
-    def __call__(self, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The final hidden state of each token. Overwrites `embeddings`."""
+    def __call__(
+        self, embeddings: Tensor, positions: Tensor, attend: Attend, depth: int | None = None
+    ) -> Tensor:
+        """The final hidden state of each token, or that after `depth` blocks. Overwrites `embeddings`."""
         step, update = Step(*self.rotary(positions), attend), None
-        for block in self.blocks:
+        for block in self.blocks[:depth]:
             update = block(embeddings, update, step)
         return self.norm(embeddings, update)
+
+    def exchanges(self, tokens: int, logit_rows: list[int]) -> list[Exchange]:
+        """The collectives of `embed`, a call, and then `logits` for each number of rows, in order."""
+        adding = Exchange("all_reduce", tokens * self.embedding.shape[1], self._dtype)
+        gathering = [Exchange("all_gather", rows * self._widths[0], self._dtype) for rows in logit_rows]
+        return [adding] * (1 + 2 * len(self.blocks)) + gathering
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         if self._shard.size == 1:

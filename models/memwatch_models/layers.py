@@ -7,8 +7,9 @@ from torch import Tensor
 
 from memwatch_kernels.ops import Ops
 from memwatch_models.config import ModelConfig
+from memwatch_models.loader import Loader
 from memwatch_models.sharding import Shard, scaled
-from memwatch_models.weights import Loader, Part
+from memwatch_models.weights import Part
 
 #: (layer, q, k, v): stores k and v in that layer's pages, and attends.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]

@@ -1,16 +1,16 @@
 """Rotary position embedding. Angles are computed for each step, so no table grows with the context."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from memwatch_models.config import Rope
-from memwatch_models.weights import Allocate
 
 
 class Rotary:
-    def __init__(self, rope: Rope, head_size: int, allocate: Allocate) -> None:
+    def __init__(self, rope: Rope, head_size: int, keep: Callable[[Tensor], Tensor]) -> None:
         speeds = 1.0 / rope.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
         factor, self._gain = rope.factor or 1.0, 1.0
         # Every scaling slows some dimensions by `factor`. `kept` is each one's share that is not slowed.
@@ -21,11 +21,9 @@ class Rotary:
             kept = _llama3_kept(rope, speeds)
         elif rope.rope_type == "yarn":
             kept, self._gain = _yarn_kept(rope, head_size), _yarn_gain(rope, factor)
-        self._speeds = allocate((head_size // 2,), torch.float32)
-        self._speeds.copy_(speeds * kept + speeds / factor * (1 - kept))
-        self._axes = allocate((head_size // 2,), torch.int64)
-        if rope.mrope_section is not None:
-            self._axes.copy_(torch.arange(3).repeat_interleave(torch.tensor(rope.mrope_section)))
+        self._speeds = keep(speeds * kept + speeds / factor * (1 - kept))
+        sections = torch.tensor(rope.mrope_section or (head_size // 2, 0, 0))
+        self._axes = keep(torch.arange(3).repeat_interleave(sections))
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """From (time, height, width) for each token, float32 cos and sin: [tokens, head_size / 2]."""

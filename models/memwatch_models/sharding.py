@@ -2,13 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from memwatch_models.config import ModelConfig
 
 # Widths are cut at multiples of this where they can be, which the vector kernels need.
 _GRAIN = 16
+
+
+class Exchange(NamedTuple):
+    """A collective, in as much detail as a rank needs to take part without having computed anything."""
+
+    kind: Literal["all_reduce", "all_gather", "share"]
+    values: int
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
-"""Reads weights straight into memory that the runtime provides, one tensor at a time."""
+"""Where weights come from: a checkpoint, or a seed."""
 
+import json
+import math
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -13,7 +15,7 @@ from torch import Tensor
 from memwatch.errors import MemwatchError
 from memwatch_models.hub import weight_files
 
-Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+_BLOCK_VALUES = 1 << 20
 _STORED = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 # Vision-language checkpoints nest their parts in several ways. We ask for one spelling.
 _DECODER_PREFIX = re.compile(r"^model\.(text_model|language_model)\.")
@@ -45,7 +47,8 @@ class Part(NamedTuple):
 
 
 class Source(Protocol):
-    def dtype(self, name: str) -> torch.dtype: ...
+    def dtype(self, part: Part) -> torch.dtype:
+        """Raises `MemwatchError` unless the part can be read."""
 
     def read_into(self, part: Part, target: Tensor) -> None: ...
 
@@ -59,36 +62,49 @@ class _Stored(NamedTuple):
     path: Path
     key: str
     dtype: str
+    shape: tuple[int, ...]
+    #: Where its bytes start in the file.
+    offset: int
 
 
 class Checkpoint:
+    """Read in blocks, never mapped: a mapping counts as resident, and a file cut short under it is SIGBUS."""
+
     def __init__(self, folder: Path, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
-        self._stored: dict[str, _Stored] = {}
-        for path in weight_files(folder):
-            try:
-                with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118 (it is no dictionary)
-                        name = _VISION_PREFIX.sub("", _DECODER_PREFIX.sub("model.", key))
-                        self._stored[name] = _Stored(path, key, file.get_slice(key).get_dtype())
-            except (OSError, SafetensorError) as error:
-                raise MemwatchError(f"{path} is missing, cut short or damaged: {error}") from error
+        self._stored = {
+            _VISION_PREFIX.sub("", _DECODER_PREFIX.sub("model.", stored.key)): stored
+            for path in weight_files(folder)
+            for stored in _contents(path)
+        }
         self._unused = {name for name in self._stored if not name.endswith("inv_freq")}
         self._total = len(self._unused)
         self._progress = progress
 
-    def dtype(self, name: str) -> torch.dtype:
-        if name not in self._stored:
-            raise MemwatchError(f"the checkpoint has no tensor {name}")
-        if (stored := self._stored[name].dtype) not in _STORED:
-            raise MemwatchError(f"{name} is stored as {stored}; only F32, BF16 and F16 are supported")
-        return _STORED[stored]
+    def dtype(self, part: Part) -> torch.dtype:
+        if (stored := self._stored.get(part.name)) is None:
+            raise MemwatchError(f"the checkpoint has no tensor {part.name}")
+        if stored.dtype not in _STORED:
+            raise MemwatchError(
+                f"{part.name} is stored as {stored.dtype}; only F32, BF16 and F16 are supported"
+            )
+        if stored.shape != part.shape:
+            raise MemwatchError(
+                f"{stored.key} has shape {[*stored.shape]}, but config.json implies {[*part.shape]}"
+            )
+        self._unused.discard(part.name)
+        return _STORED[stored.dtype]
 
     def read_into(self, part: Part, target: Tensor) -> None:
-        target.copy_(self._mapped(part))
+        row = 0
+        for block in self._blocks(part):
+            target[row : row + len(block)].copy_(block)
+            row += len(block)
         self._progress(self._total - len(self._unused), self._total)
 
     def differs(self, part: Part, other: Part) -> bool:
-        return part.name in self._stored and not torch.equal(self._mapped(part), self._mapped(other))
+        return part.name in self._stored and not all(
+            map(torch.equal, self._blocks(part), self._blocks(other))
+        )
 
     def check_all_used(self) -> None:
         if self._unused:
@@ -97,20 +113,35 @@ class Checkpoint:
                 f"such as {min(self._unused)}; leaving them out would change the answers"
             )
 
-    def _mapped(self, part: Part) -> Tensor:
-        """A view of the file, so that only this rank's share is read.
+    def _blocks(self, part: Part) -> Iterator[Tensor]:
+        """The part's rows, a few at a time. Each block lasts until the next is asked for."""
+        dtype, stored = self.dtype(part), self._stored[part.name]
+        rows = part.span if part.span is not None and part.axis == 0 else range(part.shape[0])
+        width = math.prod(part.shape[1:])
+        buffer = torch.empty(min(len(rows), max(1, _BLOCK_VALUES // width)), *part.shape[1:], dtype=dtype)
+        try:
+            with stored.path.open("rb") as file:
+                file.seek(stored.offset + rows.start * width * dtype.itemsize)
+                for start in range(0, len(rows), len(buffer)):
+                    block = buffer[: len(rows) - start]
+                    if file.readinto(block.view(-1).view(torch.uint8).numpy().data) != block.nbytes:
+                        raise MemwatchError(f"{stored.path} was cut short while it was being read")
+                    yield block[part.selection] if part.axis else block
+        except OSError as error:
+            raise MemwatchError(f"cannot read {stored.path}: {error.strerror}") from error
 
-        The file is mapped anew for each tensor, or all of it would stay resident beside our copy.
-        """
-        stored = self._stored[part.name]
-        with safe_open(stored.path, "pt") as file:
-            tensor: Tensor = file.get_tensor(stored.key)
-        if tensor.shape != part.shape:
-            raise MemwatchError(
-                f"{stored.key} has shape {[*tensor.shape]}, but config.json implies {[*part.shape]}"
-            )
-        self._unused.discard(part.name)
-        return tensor[part.selection]
+
+def _contents(path: Path) -> list[_Stored]:
+    try:
+        with safe_open(path, "numpy"), path.open("rb") as file:  # Which checks every offset and length.
+            header = json.loads(file.read(size := int.from_bytes(file.read(8), "little")))
+    except (OSError, ValueError, SafetensorError) as error:
+        raise MemwatchError(f"{path} is missing, cut short or damaged: {error}") from error
+    return [
+        _Stored(path, key, entry["dtype"], tuple(entry["shape"]), 8 + size + entry["data_offsets"][0])
+        for key, entry in header.items()
+        if key != "__metadata__"
+    ]
 
 
 class RandomWeights:
@@ -119,7 +150,7 @@ class RandomWeights:
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
 
-    def dtype(self, name: str) -> torch.dtype:
+    def dtype(self, part: Part) -> torch.dtype:
         return self._dtype
 
     def read_into(self, part: Part, target: Tensor) -> None:
@@ -134,19 +165,3 @@ class RandomWeights:
 
     def check_all_used(self) -> None:
         pass
-
-
-class Loader:
-    def __init__(self, source: Source, allocate: Allocate, dtype: torch.dtype | None) -> None:
-        """With no `dtype`, weights stay as they are stored."""
-        self.source, self.allocate, self._dtype = source, allocate, dtype
-
-    def __call__(self, *parts: Part, dtype: torch.dtype | None = None) -> Tensor:
-        """The parts, one under another."""
-        stored = {self.source.dtype(part.name) for part in parts}
-        dtype = dtype or self._dtype or (stored.pop() if len(stored) == 1 else torch.float32)
-        rows = [part.own_shape[0] for part in parts]
-        whole = self.allocate((sum(rows), *parts[0].own_shape[1:]), dtype)
-        for part, target in zip(parts, whole.split(rows), strict=True):
-            self.source.read_into(part, target)
-        return whole

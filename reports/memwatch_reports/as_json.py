@@ -31,6 +31,9 @@ def render(run: Run) -> str:
 def _ledger(process: Process, device: str, now: float | None) -> dict[str, Any]:
     info, last = process.info, process.last(device)
     ledger = {"pid": info.pid, "role": info.role, "rank": info.rank, "host": info.host, **_reading(last)}
+    if plan := info.plans.get(device):
+        ledger |= {"budget_source": plan.source, "plan": plan.items, "plan_estimated": plan.estimated}
+        ledger |= {"plan_highest": process.planned_peaks(device)}
     if now is not None:
         return ledger | {"age_seconds": round(max(0, now - last.time), 3)}
     peak = process.peak(device)

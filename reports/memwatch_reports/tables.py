@@ -1,11 +1,12 @@
 """The rows that the terminal and the page both show."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from memwatch.ledger import HOST, UNATTRIBUTED, Ledger
-from memwatch.recording.records import Event, Phase, Process, Run
+from memwatch.plans import HEADROOM, Plan
+from memwatch.recording.records import Event, Finding, Phase, Process, Run
 from memwatch.units import format_bytes, format_seconds
 from memwatch_reports.owners import in_order
 
@@ -69,6 +70,29 @@ def caveats(ledgers: Sequence[Ledger]) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
+def plan_rows(plan: Plan, peaks: Mapping[str, int] | None = None) -> list[Row]:
+    """Each item as planned and, given `peaks`, at its highest. `~` marks an estimate."""
+
+    def row(label: str, kind: str, planned: int, *peak: int | None) -> Row:
+        text = "~" * (label in plan.estimated) + format_bytes(planned)
+        actual = [(format_bytes(size), size / planned if size and planned else None) for size in peak]
+        return Row(label, kind, [(text, planned / plan.budget_bytes), *actual])
+
+    items = [item for item in in_order(plan.items.keys() - {HEADROOM}) if plan.items[item]]
+    rows = [
+        row(item, "owner", plan.items[item], *([] if peaks is None else [peaks.get(item)]))
+        for item in (*items, *({HEADROOM} & plan.items.keys()))
+    ]
+    if (unused := plan.budget_bytes - sum(plan.items.values())) > plan.budget_bytes // 200:
+        rows.append(row("not needed", "owner", unused))
+    return [*rows, Row("budget", "total", [(format_bytes(plan.budget_bytes), None)])]
+
+
+def plan_notes(plan: Plan) -> list[str]:
+    estimates = ["~ marks an estimate. KV gets what the rest leaves."] if plan.estimated else []
+    return [f"The budget is {plan.source}.", *estimates]
+
+
 class DeviceTable(NamedTuple):
     #: The host's memory, then each GPU by its number in nvidia-smi.
     devices: list[str]
@@ -111,6 +135,18 @@ def describe_event(event: Event) -> str:
     details = [format_bytes(event.nbytes)] if event.nbytes is not None else []
     details += [event.message] if event.message else []
     return f"{event.kind} ×{event.count:,}" + (f" ({'; '.join(details)})" if details else "")
+
+
+def evidence(finding: Finding) -> list[str]:
+    """What a finding has beyond its message, remedy and stack."""
+    lines = [f"Allocated at {finding.site}"] if finding.site else []
+    if owners := finding.details.get("owners") or finding.details.get("remaining"):
+        held = [f"{owner} {format_bytes(owners[owner])}" for owner in in_order(owners) if owners[owner]]
+        lines.append(f"It held: {', '.join(held)}")
+    if others := finding.details.get("other_processes"):
+        named = [f"{x['name'] or 'pid'} {x['pid']} with {format_bytes(x['bytes'])}" for x in others[:3]]
+        lines.append(f"Largest others on the device: {', '.join(named)}")
+    return lines
 
 
 def last_label(process: Process) -> str:

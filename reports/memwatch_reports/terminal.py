@@ -1,7 +1,7 @@
 """The report as text."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from rich import box
 from rich.console import Group, RenderableType
@@ -11,6 +11,7 @@ from rich.text import Text
 
 from memwatch.findings import analyse
 from memwatch.ledger import Ledger
+from memwatch.plans import Plan
 from memwatch.recording.records import Process, Run
 from memwatch.units import format_bytes, format_seconds
 from memwatch_reports import tables
@@ -39,11 +40,7 @@ def render(run: Run) -> RenderableType:
                 plain(f"{finding.kind}: ", "bold red") + plain(finding.message, "not bold default"), (0, 2)
             )
         )
-        details = [
-            finding.remedy,
-            *([f"Allocated at {finding.site}"] if finding.site else []),
-            *finding.stack,
-        ]
+        details = [finding.remedy, *tables.evidence(finding), *finding.stack]
         parts += [Padding(plain(line, "dim"), (0, 4)) for line in details]
     if len(run.processes) > 1:
         parts += ["", device_table(run)]
@@ -54,12 +51,22 @@ def render(run: Run) -> RenderableType:
 
 
 def ledger_table(columns: Mapping[str, Ledger]) -> RenderableType:
+    table = _owner_table(columns, tables.ledger_rows(list(columns.values())))
+    return Group(table, *(plain(line, "yellow") for line in tables.caveats(list(columns.values()))))
+
+
+def plan_table(plan: Plan, peaks: Mapping[str, int] | None = None) -> RenderableType:
+    table = _owner_table(["plan"] if peaks is None else ["plan", "highest"], tables.plan_rows(plan, peaks))
+    return Group(table, *(plain(line, "dim") for line in tables.plan_notes(plan)))
+
+
+def _owner_table(titles: Iterable[str], rows: list[tables.Row]) -> Table:
     table = _table()
     table.add_column("owner")
-    for title in columns:
+    for title in titles:
         table.add_column(plain(title), justify="right")
         table.add_column(justify="right", style="dim")
-    for row in tables.ledger_rows(list(columns.values())):
+    for row in rows:
         style = {"total": "bold", "part": "dim"}.get(row.kind, "")
         mark = (
             Text("■ ", colour(row.label))
@@ -70,7 +77,7 @@ def ledger_table(columns: Mapping[str, Ledger]) -> RenderableType:
             text for size, share in row.cells for text in (size, "" if share is None else f"{share:.1%}")
         ]
         table.add_row(Text.assemble(mark, plain(row.label)), *cells, style=style)
-    return Group(table, *(plain(line, "yellow") for line in tables.caveats(list(columns.values()))))
+    return table
 
 
 def device_table(run: Run) -> Table:
@@ -99,6 +106,8 @@ def _section(run: Run, process: Process, device: str) -> Iterator[RenderableType
     yield from _chart(run, process, device)
     when = f"at peak ({format_seconds(peak.time - run.started)})"
     yield from ("", ledger_table({when: peak.ledger, tables.last_label(process): last.ledger}))
+    if device in info.plans:
+        yield from ("", plan_table(info.plans[device], process.planned_peaks(device)))
     if phases := process.phase_totals(device):
         table = _table()
         for index, name in enumerate(tables.PHASE_COLUMNS):

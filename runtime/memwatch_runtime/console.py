@@ -5,7 +5,7 @@ from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColum
 from rich.progress import Progress as Bar
 
 from memwatch.recording.records import Run
-from memwatch_reports.terminal import device_table, ledger_table, plain
+from memwatch_reports.terminal import device_table, ledger_table, plain, plan_table
 from memwatch_runtime.messages import Progress
 
 
@@ -47,6 +47,8 @@ class StartupConsole:
         self._console.print(ledger_table(columns))
         if len(run.processes) > 2:
             self._console.print("", device_table(run))
+        for plan in run.processes[0].info.plans.values():
+            self._console.print("", plan_table(plan))
         self.say(f"\n{summary}")
         self.say(f"Recording in {run.path}; see it with `memwatch report`" if run.path else "Not recording")
         host, port = address

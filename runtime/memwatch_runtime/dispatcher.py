@@ -6,22 +6,27 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import msgspec
 
 from memwatch.units import MIB, format_bytes
+from memwatch_runtime.backlog import Backlog
 from memwatch_runtime.errors import ApiError
 from memwatch_runtime.images.pictures import Picture
 from memwatch_runtime.job import Job
 from memwatch_runtime.messages import (
     Abort,
-    Flush,
-    Flushed,
+    Done,
     FromWorker,
     NeedPixels,
+    OutOfMemory,
     Pixels,
     Prompt,
     Ready,
     Sampling,
+    Scored,
+    Scores,
     Status,
     Submit,
     Token,
@@ -34,7 +39,8 @@ from memwatch_runtime.settings import Topology
 
 #: Of the image files that open requests hold.
 _MAX_IMAGE_BYTES = 512 * MIB
-_FLUSH_SECONDS = 10
+#: Of the prompts that wait in the front end, at about 40 bytes each.
+_MAX_WAITING_TOKENS = 1 << 24
 
 
 @dataclass
@@ -45,6 +51,7 @@ class OpenRequest:
     #: When it was last known to be making progress.
     moved_at: float
     next_index: int = 0
+    prompt_scores: list[Scored] = field(default_factory=list)
 
 
 class Dispatcher:
@@ -56,19 +63,28 @@ class Dispatcher:
         self.open: dict[int, OpenRequest] = {}
         #: Why no more requests are taken, once that is so.
         self.closed_because: str | None = None
+        #: Why none is taken for the time being.
+        self.refusal: str | None = None
+        self.on_done: Callable[[int, Done], None] = lambda rank, done: None
+        self.on_close: Callable[[], None] = lambda: None
         self.on_status: Callable[[int, Status], None] = lambda leader, status: None
         self.on_lost_token: Callable[[int], None] = lambda request_id: None
         #: When each leader's replica last gave a sign of life.
         self.alive_at = dict.fromkeys(self.leaders, time.monotonic())
-        self._ranks = topology.ranks
+        self._backlogs = {rank: Backlog(ready[rank].max_total_tokens) for rank in self.leaders}
+        self._holding = False
         self._capacity = sum(ready[rank].max_running_requests for rank in self.leaders) + max_queued
         self._router = Router([ready[rank].max_total_tokens for rank in self.leaders])
         self._loads: Counter[int] = Counter()
         self._steps: Counter[int] = Counter()
         self._holders: Counter[Picture] = Counter()
         self._ids = itertools.count()
-        self._flushes: dict[int, asyncio.Queue[tuple[int, bool]]] = {}
         self._preparing: set[asyncio.Task[None]] = set()
+
+    @property
+    def at_workers(self) -> dict[int, OpenRequest]:
+        """The open requests that have left the backlog."""
+        return {i: request for i, request in self.open.items() if i in self._backlogs[request.leader].sent}
 
     def check_room(self, sequences: int = 1) -> None:
         self._check_serving()
@@ -82,6 +98,10 @@ class Dispatcher:
             )
         if (held := sum(len(picture.file) for picture in self._holders)) > _MAX_IMAGE_BYTES:
             raise ApiError(429, f"the queue is full, with {format_bytes(held)} of images; retry later")
+        if (
+            tokens := sum(backlog.waiting_tokens for backlog in self._backlogs.values())
+        ) > _MAX_WAITING_TOKENS:
+            raise ApiError(429, f"the queue is full, with {tokens:,} tokens of prompts; retry later")
 
     def submit(self, sequences: Sequence[tuple[Input, Sampling]]) -> Job:
         self.check_room(len(sequences))
@@ -105,42 +125,36 @@ class Dispatcher:
 
     def abort(self, request_id: int) -> None:
         if request_id in self.open:
-            self.connections.send(self._forget(request_id).leader, Abort(request_id))
+            if request_id in self._backlogs[leader := self.open[request_id].leader].sent:
+                self.connections.send(leader, Abort(request_id))
+            self._forget(request_id)
 
     def fail(self, request_id: int, error: ApiError) -> None:
         if request_id in self.open:
             self.open[request_id].job.inbox.put_nowait(error)
             self.abort(request_id)
 
+    def fail_all(self, error: ApiError) -> None:
+        for request_id in reversed(list(self.open)):  # Or each would make room for the next to be sent.
+            self.fail(request_id, error)
+
     def close(self, reason: str) -> None:
         """Ends every open request with an error, and takes no more."""
         self.closed_because = self.closed_because or reason
-        for request_id in list(self.open):
-            self.fail(request_id, ApiError(503, reason))
+        self.fail_all(ApiError(503, reason))
+        self.on_close()
 
-    async def flush(self) -> None:
-        """Raises `ApiError` unless every rank has emptied its caches."""
-        self._check_serving()
-        if self.open:
-            raise ApiError(
-                400, f"the cache was not flushed: {len(self.open)} requests are running or waiting"
-            )
-        call, silent = next(self._ids), set(range(self._ranks))
-        self._flushes[call] = answers = asyncio.Queue[tuple[int, bool]]()
-        self._router.forget()
+    def hold(self) -> None:
+        """Until `release`, requests are taken but none is sent to a worker."""
+        self._holding = True
+
+    def release(self) -> None:
+        self._holding = False
         for leader in self.leaders:
-            self.connections.send(leader, Flush(call))
-        try:
-            async with asyncio.timeout(_FLUSH_SECONDS):
-                while silent:
-                    rank, done = await answers.get()
-                    if not done:
-                        raise ApiError(400, f"the cache was not flushed on rank {rank}, which is busy")
-                    silent.discard(rank)
-        except TimeoutError:
-            raise ApiError(503, f"ranks {sorted(silent)} did not confirm the flush") from None
-        finally:
-            del self._flushes[call]
+            self._send_due(leader)
+
+    def forget_prefixes(self) -> None:
+        self._router.forget()
 
     def deliver(self, rank: int, message: FromWorker) -> None:
         if rank in self.alive_at:
@@ -156,18 +170,34 @@ class Dispatcher:
                 task.add_done_callback(self._preparing.discard)
             case Status():
                 self.on_status(rank, message)
-            case Flushed() if message.call in self._flushes:
-                self._flushes[message.call].put_nowait((rank, message.done))
+            case Scores() if message.request_id in self.open:
+                self.open[message.request_id].prompt_scores += message.scores
+            case OutOfMemory():
+                reason = f"the server ran out of memory in this request's {message.phase}, even with it alone"
+                self.fail(
+                    message.request_id,
+                    ApiError(503, f"{reason}; /memory has the cause", code="out_of_memory"),
+                )
+            case Done():
+                self.on_done(rank, message)
 
     def _check_serving(self) -> None:
         if self.closed_because is not None:
             raise ApiError(503, self.closed_because)
+        if self.refusal is not None:
+            raise ApiError(503, self.refusal, code="paused")
 
     def _send(self, request_id: int, job: Job, leader: int, given: Input, sampling: Sampling) -> None:
-        self.connections.send(leader, Submit(request_id, given.prompt, sampling))
         self.open[request_id] = OpenRequest(job, leader, given.pictures, time.monotonic())
         self._loads[leader] += 1
         self._holders.update(given.pictures)
+        self._backlogs[leader].add(Submit(request_id, given.prompt, sampling))
+        self._send_due(leader)
+
+    def _send_due(self, leader: int) -> None:
+        for submit in () if self._holding else self._backlogs[leader].due():
+            self.connections.send(leader, submit)
+            self.open[submit.request_id].moved_at = time.monotonic()
 
     def _deliver_token(self, token: Token) -> None:
         if (request := self.open.get(token.request_id)) is None:
@@ -176,6 +206,8 @@ class Dispatcher:
             self.on_lost_token(token.request_id)
             return
         request.next_index, request.moved_at = token.index + 1, time.monotonic()
+        if token.index == 0:
+            token = msgspec.structs.replace(token, prompt_scores=request.prompt_scores)
         request.job.inbox.put_nowait(token)
         if token.finish:
             self._forget(token.request_id)
@@ -189,9 +221,10 @@ class Dispatcher:
                 self.fail(request_id, error)
         self.connections.send(leader, Pixels(key, data))
 
-    def _forget(self, request_id: int) -> OpenRequest:
+    def _forget(self, request_id: int) -> None:
         request = self.open.pop(request_id)
         self._loads[request.leader] -= 1
         if request.pictures:
             self._holders -= Counter(request.pictures)
-        return request
+        self._backlogs[request.leader].remove(request_id)
+        self._send_due(request.leader)

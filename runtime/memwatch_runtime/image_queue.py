@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from memwatch_runtime.messages import Encode, ImageRef, Wait
+from memwatch_runtime.recovery import Limits
 
 # The leader holds the pixels of at most this many images. Two, so that one is prepared while one is encoded.
 _PIXELS_AT_ONCE = 2
@@ -34,7 +35,7 @@ class ImageWork:
 class ImageQueue:
     def __init__(self, capacity: int = 0, pieces_a_step: int = 1) -> None:
         """`capacity` is in embeddings. An image has its room from the moment it is asked for."""
-        self.capacity, self._pieces_a_step = capacity, pieces_a_step
+        self.capacity, self.pieces_a_step = capacity, pieces_a_step
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # Least recently used first.
         self._unready: dict[bytes, _Entry] = {}
         self._used = 0
@@ -63,14 +64,16 @@ class ImageQueue:
         if key in self._unready and not self._unready[key].has_pixels:
             self._drop(key)
 
-    def plan(self, needed: list[ImageRef], in_use: Iterable[bytes]) -> ImageWork:
+    def plan(self, needed: list[ImageRef], in_use: Iterable[bytes], limits: Limits) -> ImageWork:
         """`needed` is each running request's next image, oldest first; this step reads `in_use`.
 
         Neither is evicted. That cannot deadlock: an image that has room is encoded, its request then
         passes it, and it is no longer needed.
         """
         kept = {image.key for image in needed} | set(in_use)
-        work = ImageWork([key for key in self._unready if key not in kept])
+        work = ImageWork(
+            [key for key in (self._entries if limits.relieve else self._unready) if key not in kept]
+        )
         for key in work.forget:
             self._drop(key)
         for key in kept & self._entries.keys():
@@ -83,13 +86,18 @@ class ImageQueue:
                 self._used += len(image.slots)
                 work.fetch.append(image.key)
         if entry := next((entry for entry in self._unready.values() if entry.has_pixels), None):
-            work.encode = Encode(
-                entry.image, entry.encoded, min(self._pieces_a_step, entry.image.pieces - entry.encoded)
-            )
+            count = min(limits.image_pieces or self.pieces_a_step, entry.image.pieces - entry.encoded)
+            work.encode = Encode(entry.image, entry.encoded, count)
             entry.encoded += work.encode.count
             if entry.ready:
                 del self._unready[entry.image.key]
         return work
+
+    def rewind(self, work: Encode) -> None:
+        """These pieces were not encoded after all. The image keeps its place at the front."""
+        entry = self._entries[work.image.key]
+        entry.encoded = work.first
+        self._unready = {work.image.key: entry} | self._unready
 
     def clear(self) -> list[bytes]:
         keys = list(self._entries)

@@ -16,6 +16,8 @@ from memwatch_runtime.settings import EngineSettings, Topology
 LENGTH = struct.Struct("<I")
 
 FinishReason = Literal["stop", "length", "error"]
+Tag = Literal["weights", "kv_cache", "cuda_graph"]
+Stage = Literal["check", "apply", "commit", "undo"]
 #: (time, height, width). All three are equal for text.
 Position = tuple[int, int, int]
 
@@ -58,7 +60,7 @@ class Prompt(Struct, frozen=True):
     positions: list[Position] | None = None
 
 
-# From the front end to a worker. Only the first rank of each replica, its leader, gets any after `Load`.
+# From the front end to a worker. Only the first rank of each replica, its leader, gets any once it serves.
 
 
 class Load(Struct, frozen=True, tag=True):
@@ -67,6 +69,12 @@ class Load(Struct, frozen=True, tag=True):
     topology: Topology
     #: Where ranks find one another: a file's path, or HOST:PORT. None if they need not.
     store: str | None = None
+
+
+class Least(Struct, frozen=True, tag=True):
+    """During start-up each rank offers a size, and all are then sent the least."""
+
+    value: int
 
 
 class Submit(Struct, frozen=True, tag=True):
@@ -88,12 +96,52 @@ class Pixels(Struct, frozen=True, tag=True):
 class Flush(Struct, frozen=True, tag=True):
     call: int
 
+    @property
+    def empties_caches(self) -> bool:
+        return True
+
+
+class Pause(Struct, frozen=True, tag=True):
+    call: int
+    stage: Stage
+    tags: list[Tag]
+    backup: bool = False
+
+    @property
+    def empties_caches(self) -> bool:
+        return self.stage == "apply" and "kv_cache" in self.tags
+
+
+class Resume(Struct, frozen=True, tag=True):
+    call: int
+    stage: Stage
+    tags: list[Tag]
+
+    @property
+    def empties_caches(self) -> bool:
+        return False
+
+
+class Update(Struct, frozen=True, tag=True):
+    call: int
+    stage: Stage
+    #: None for dummy weights.
+    folder: str | None
+
+    @property
+    def empties_caches(self) -> bool:
+        return self.stage == "apply"
+
+
+#: Sent only to a leader that has no request. It passes it on, and every rank answers `Done`.
+Control = Flush | Pause | Resume | Update
+
 
 class AskStatus(Struct, frozen=True, tag=True):
     pass
 
 
-ToWorker = Load | Submit | Abort | Pixels | Flush | AskStatus
+ToWorker = Load | Least | Submit | Abort | Pixels | Control | AskStatus
 
 # From a worker to the front end.
 
@@ -145,7 +193,7 @@ class Token(Struct, frozen=True, array_like=True):
     index: int = 0
     #: How many of the prompt's tokens the prefix cache supplied.
     cached_tokens: int = 0
-    #: With the first token only.
+    #: The front end adds them to the first token.
     prompt_scores: list[Scored] = []
 
 
@@ -153,15 +201,46 @@ class Tokens(Struct, frozen=True, tag=True):
     tokens: list[Token]
 
 
+class Scores(Struct, frozen=True, tag=True):
+    """The next of a prompt's scores.
+
+    Each step sends its own, so that a worker never holds a prompt's worth.
+    """
+
+    request_id: int
+    scores: list[Scored]
+
+
+class OutOfMemory(Struct, frozen=True, tag=True):
+    """The request has been given up."""
+
+    request_id: int
+    phase: str
+
+
 class NeedPixels(Struct, frozen=True, tag=True):
     key: bytes
 
 
-class Flushed(Struct, frozen=True, tag=True):
-    """From every rank; or, if it is busy, from the leader alone."""
+class Freed(Struct, frozen=True):
+    """A rank's account of a pause. None where its device gives no total."""
 
+    rank: int
+    device: str
+    expected_bytes: int
+    #: How far the driver's or the kernel's figure fell.
+    freed_bytes: int | None
+    total_bytes: int | None
+    #: By owner.
+    remaining: dict[str, int]
+
+
+class Done(Struct, frozen=True, tag=True):
     call: int
-    done: bool
+    error: str | None = None
+    freed: Freed | None = None
+    #: Of the checkpoint that an update would load.
+    fingerprint: str | None = None
 
 
 Wait = Literal["its turn", "pages", "the vision cache", "pixels", "the encoder"]
@@ -179,7 +258,9 @@ class Status(Struct, frozen=True, tag=True):
     requests: dict[int, Waiting]
 
 
-FromWorker = Started | Progress | Ready | Failed | Tokens | NeedPixels | Flushed | Status
+FromWorker = (
+    Started | Progress | Least | Ready | Failed | Tokens | Scores | OutOfMemory | NeedPixels | Done | Status
+)
 
 # From a leader to the other ranks of its replica.
 
@@ -222,6 +303,8 @@ class StepPlan(Struct, frozen=True):
     #: Images to drop from the vision cache, first of all.
     forget: list[bytes] = []
     encode: Encode | None = None
+    #: Give back the memory of free pages, before computing.
+    relieve: bool = False
 
     @property
     def token_count(self) -> int:
@@ -236,8 +319,7 @@ class Order(Struct, frozen=True):
     plan: StepPlan
     #: For each layer group, the pages whose state has changed and their states, for the ledger.
     page_changes: list[tuple[list[int], bytes]]
-    #: Set if this order completes a flush, which each rank then confirms.
-    flush: int | None = None
+    control: Control | None = None
 
 
 def frame(message: Struct) -> bytes:

@@ -3,7 +3,7 @@
 import time
 from bisect import bisect_left
 
-from memwatch_runtime.messages import Embeddings, ImageRef, Piece, Position, Prompt, Sampling, Scored
+from memwatch_runtime.messages import Embeddings, ImageRef, Piece, Position, Prompt, Sampling
 
 
 class Request:
@@ -22,7 +22,8 @@ class Request:
         self.computed = 0
         #: How many the prefix cache supplied when the request was first admitted.
         self.cached_tokens: int | None = None
-        self.prompt_scores: list[Scored] = []
+        #: How many of the prompt's tokens have been scored.
+        self.scored = 0
         self.moved_at = time.monotonic()
         # Under M-RoPE an image takes fewer positions than tokens, so the output's lag behind its indices.
         self._shift = max(map(max, prompt.positions)) + 1 - self.prompt_length if prompt.positions else 0
@@ -39,7 +40,7 @@ class Request:
     def next_scored(self) -> int | None:
         """The first token whose logits are still needed to score the prompt."""
         after = self.sampling.score_prompt_after
-        index = None if after is None else after + len(self.prompt_scores)
+        index = None if after is None else after + self.scored
         return index if index is not None and index < self.prompt_length - 1 else None
 
     @property

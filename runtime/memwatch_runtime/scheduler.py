@@ -10,7 +10,10 @@ from memwatch_kernels.pages import PAGE_TOKENS, pages_for
 from memwatch_runtime.image_queue import ImageQueue
 from memwatch_runtime.kv.pool import KvPool
 from memwatch_runtime.messages import FinishReason, Piece, Prompt, Sampling, StepPlan, Wait, Waiting
+from memwatch_runtime.recovery import Limits
 from memwatch_runtime.request import Request
+
+_UNLIMITED = Limits()
 
 
 class Scheduler:
@@ -27,7 +30,7 @@ class Scheduler:
         self.pool, self.images = pool, images
         self.running: dict[int, Request] = {}  # Oldest first.
         self.waiting: OrderedDict[int, Request] = OrderedDict()
-        self._max_running, self._chunk_tokens, self._on_preempt = max_running, chunk_tokens, on_preempt
+        self._max_running, self.chunk_tokens, self._on_preempt = max_running, chunk_tokens, on_preempt
         self._max_length = min(group.pages for group in pool.groups) * PAGE_TOKENS
         self._short_of_pages = False
         self._stepped_at = 0.0
@@ -53,24 +56,26 @@ class Scheduler:
             return True
         return self.waiting.pop(request_id, None) is not None
 
-    def plan(self) -> tuple[StepPlan, list[bytes]]:
+    def plan(self, limits: Limits = _UNLIMITED) -> tuple[StepPlan, list[bytes]]:
         """Every decode, a chunk of prompt tokens and a piece of an image; and the pixels to ask for.
 
         A plan with nothing to compute means that nothing can move until the next message.
         """
         pieces: list[Piece] = []
-        budget, running_before = self._chunk_tokens, len(self.running)
-        for request in list(self.running.values()):
+        budget, running_before = limits.tokens or self.chunk_tokens, len(self.running)
+        if limits.relieve:
+            self.pool.flush()
+        for request in [r for r in self.running.values() if limits.only is None or r.id in limits.only]:
             count = self._computable(request, 1 if request.pending == 1 else budget)
             if count and self._make_room(request, count):
                 pieces.append(request.piece(count, self.pool.tables(request.id)))
                 budget -= count if request.pending > 1 else 0
         self._short_of_pages = len(self.running) < running_before
-        if self.waiting and not self._short_of_pages:
+        if self.waiting and not self._short_of_pages and limits.only is None:
             self._admit(budget, pieces)
         needed = [image for request in self.running.values() for image in request.images_ahead()[:1]]
-        work = self.images.plan(needed, (part.key for piece in pieces for part in piece.embeddings))
-        return StepPlan(pieces, work.forget, work.encode), work.fetch
+        work = self.images.plan(needed, (part.key for piece in pieces for part in piece.embeddings), limits)
+        return StepPlan(pieces, work.forget, work.encode, limits.relieve), work.fetch
 
     def commit(self, plan: StepPlan, sampled: Mapping[int, int | None]) -> dict[int, FinishReason]:
         """Takes in a step's tokens, None where sampling failed. Returns the requests that finished."""
@@ -147,7 +152,7 @@ class Scheduler:
             if _would_repeat(request, start + PAGE_TOKENS, prefilling):
                 continue
             promised = sum(pages_for(len(other.tokens)) - self.pool.span(other.id) for other in prefilling)
-            if not self.pool.has_room(prefix, len(request.tokens), self._chunk_tokens, promised):
+            if not self.pool.has_room(prefix, len(request.tokens), self.chunk_tokens, promised):
                 self._short_of_pages = True
                 return
             self.running[request.id] = self.waiting.pop(request.id)

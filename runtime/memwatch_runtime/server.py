@@ -5,6 +5,7 @@ import os
 import platform
 import signal
 import socket
+import sys
 from contextlib import ExitStack, suppress
 from functools import partial
 from importlib.metadata import version
@@ -16,14 +17,13 @@ from memwatch import MemwatchError, Recorder, __version__
 from memwatch.recording.folders import new_run_folder
 from memwatch.recording.live import process_from_reading
 from memwatch.recording.records import Run
-from memwatch_models.config import ModelConfig
 from memwatch_runtime.console import StartupConsole
 from memwatch_runtime.messages import Progress
 from memwatch_runtime.port import open_port, reserve_port
 from memwatch_runtime.ranks.cluster import Cluster
 from memwatch_runtime.ranks.protocol import hello
 from memwatch_runtime.ranks.remote import launch
-from memwatch_runtime.settings import ServerSettings
+from memwatch_runtime.settings import ServerSettings, check_fits
 
 
 def serve(settings: ServerSettings) -> None:
@@ -43,7 +43,7 @@ def serve(settings: ServerSettings) -> None:
         run_dir = _run_folder(settings, console)
         if port is not None:
             recorder = stack.enter_context(Recorder(run_dir, role="frontend"))
-            cluster = stack.enter_context(Cluster(settings))
+            cluster = stack.enter_context(Cluster(settings, recorder))
             cluster.start(folder, run_dir)
             _load_and_listen(settings, folder, port, cluster, recorder, console)
         elif settings.dist_init_addr is not None:
@@ -82,8 +82,14 @@ def _load_and_listen(
     console.show(Progress("imports"))
     # Imported here so that their cost is measured, and while the workers do their own.
     with recorder.startup("imports", "baseline/imports"):
-        from memwatch_models.families import read_config
+        from memwatch_models.families import VISION_MODELS, read_config, read_json
+
+        if read_json(folder / "config.json")["model_type"] not in VISION_MODELS:
+            # Only image processors need torch here. Without it, transformers takes a third of the time and
+            # memory.
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         from memwatch_models.vision import vision_family
+        from memwatch_runtime.controls import Controls
         from memwatch_runtime.dispatcher import Dispatcher
         from memwatch_runtime.http.app import Service, create_app
         from memwatch_runtime.http.listener import listen
@@ -95,7 +101,7 @@ def _load_and_listen(
         from memwatch_runtime.watchdog import Watchdog
 
         config = read_config(folder)
-    _check_fits(settings, config)
+    check_fits(settings.engine, settings.topology, config)
     cluster.load(folder, config, console.show)
     console.show(Progress("tokenizer"))
     with recorder.startup("tokenizer", "baseline/tokenizer"):
@@ -122,14 +128,9 @@ def _load_and_listen(
         dispatcher = Dispatcher(Connections(cluster), settings.topology, ready, settings.max_queued_requests)
         watchdog = Watchdog(dispatcher, cluster.inspect, recorder, settings.watchdog_timeout, console.say)
         prompts = Prompts(config, tokenizer, pictures, least.context_length, least.max_image_tokens)
-        app = create_app(Service(settings, least, prompts, dispatcher, read_memory))
+        app = create_app(
+            Service(settings, least, prompts, dispatcher, Controls(dispatcher, len(ready)), read_memory)
+        )
     announce = partial(console.announce, read_memory(), least.summary, settings.name, port.getsockname()[:2])
     open_port(port)
     asyncio.run(listen(app, port, dispatcher, watchdog, announce))
-
-
-def _check_fits(settings: ServerSettings, config: ModelConfig) -> None:
-    if (settings.engine.context_length or 0) > config.context_length:
-        raise MemwatchError(f"--context-length is over the model's own, which is {config.context_length}")
-    if settings.topology.tp_size > config.heads:
-        raise MemwatchError(f"--tp-size is over the model's {config.heads} attention heads")

@@ -5,6 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from memwatch.errors import MemwatchError
+from memwatch_models.config import ModelConfig
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 DeviceName = Literal["auto", "cpu", "cuda"]
@@ -23,12 +26,14 @@ class EngineSettings(Struct, frozen=True):
     dtype: DtypeName = "auto"
     load_format: LoadFormat = "auto"
     attention_backend: BackendName = "auto"
+    memory_budget: int | None = None
+    mem_fraction_static: float | None = None
     context_length: int | None = None
     max_running_requests: int | None = None
     max_total_tokens: int | None = None
     chunked_prefill_size: int | None = None
     disable_cuda_graph: bool = False
-    vision_cache_mib: int = 256
+    vision_cache_mib: int | None = None
     max_encoder_tokens: int = 4096
 
 
@@ -76,3 +81,15 @@ class ServerSettings(Struct, frozen=True):
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
+
+
+def check_fits(settings: EngineSettings, topology: Topology, config: ModelConfig) -> None:
+    if (settings.context_length or 0) > config.context_length:
+        raise MemwatchError(f"--context-length is over the model's own, which is {config.context_length}")
+    if topology.tp_size > config.heads:
+        raise MemwatchError(f"--tp-size is over the model's {config.heads} attention heads")
+
+
+def queued_tokens(pool_tokens: int) -> int:
+    """The most prompt tokens that a leader is given at once: far more than it can run."""
+    return (1 << 18) + 2 * pool_tokens

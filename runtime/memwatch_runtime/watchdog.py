@@ -49,7 +49,7 @@ class Watchdog:
                     stalled = await self._stalled.get()
                 await self._end(*stalled)
             now, timeout = time.monotonic(), self._timeout
-            overdue = {r.leader for r in self._dispatcher.open.values() if now - r.moved_at > timeout}
+            overdue = {r.leader for r in self._dispatcher.at_workers.values() if now - r.moved_at > timeout}
             for leader, alive_at in self._dispatcher.alive_at.items():
                 # Also with no request overdue: clients often give up long before the timeout.
                 if leader not in self._asked_at and (leader in overdue or now - alive_at > timeout / 4):
@@ -71,7 +71,7 @@ class Watchdog:
 
     def _on_status(self, leader: int, status: Status) -> None:
         asked_at, stalled = self._asked_at.pop(leader), dict[str, list[int]]()
-        for request_id, request in self._dispatcher.open.items():
+        for request_id, request in self._dispatcher.at_workers.items():
             # One that was sent after the question is not in the answer.
             if request.leader == leader and asked_at - request.moved_at > self._timeout:
                 waiting = status.requests.get(request_id)
@@ -127,7 +127,7 @@ class Watchdog:
             state = f"gives no stack, because {stuck.silence}; {last}"
         others = f" Rank {', '.join(map(str, waiting))} waits for it in a collective." if waiting else ""
         message = (
-            f"Requests stopped, waiting for rank {stuck.rank} (pid {stuck.pid}), which {state}.{others} "
+            f"Requests stopped, waiting for {stuck.name}, which {state}.{others} "
             "Memory is not the reason: they wait for no pages."
         )
         remedy = "The server exits, to be restarted. If the work was only slow, raise --watchdog-timeout."

@@ -11,8 +11,9 @@ from memwatch_kernels.ops import TorchOps
 from memwatch_models.decoder import Decoder
 from memwatch_models.families import read_config
 from memwatch_models.layers import Kit
+from memwatch_models.loader import Loader
 from memwatch_models.sharding import shard_of
-from memwatch_models.weights import Checkpoint, Loader
+from memwatch_models.weights import Checkpoint
 from tests.support.checkpoints import VOCAB, reference_logits
 from tests.support.engines import random_prompts
 

@@ -1,61 +1,16 @@
-import psutil
+import os
+import subprocess
+import sys
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from memwatch import MemwatchError
-from memwatch.units import GIB, MIB
 from memwatch_runtime.devices import cuda
-from memwatch_runtime.devices.cpu import CpuDevice
-from memwatch_runtime.devices.host_memory import available_host_bytes
-from memwatch_runtime.worker.sizing import pool_pages
-
-
-@pytest.mark.parametrize(
-    ("available", "context", "running", "pages"),
-    [
-        (64 * GIB, 4096, 32, 1024),  # The CPU's 1 GiB.
-        (64 * GIB, 65536, 32, 4096),  # More, for one whole context.
-        (GIB, 65536, 32, 512),  # Never over half of what is available.
-        (64 * GIB, 256, 2, 32),  # No more than could be in use.
-    ],
-)
-def test_the_default_pool(available, context, running, pages):
-    assert pool_pages(None, MIB, available, context, running, CpuDevice.defaults) == pages
-
-
-def test_a_pool_larger_than_memory_is_refused_with_what_would_fit():
-    assert pool_pages(17, MIB, GIB, 4096, 32, CpuDevice.defaults) == 2
-    with pytest.raises(MemwatchError, match=r"needs 2\.00 GiB.*room for 16384 tokens"):
-        pool_pages(32768, MIB, GIB, 4096, 32, CpuDevice.defaults)
-
-
-@pytest.mark.parametrize(
-    ("membership", "files"),
-    [
-        (
-            "0::/pod/app",
-            {
-                "pod/app/memory.max": "max",
-                "pod/memory.max": 100 * MIB,
-                "pod/memory.current": 70 * MIB,
-                "pod/memory.stat": f"anon 1\ninactive_file {10 * MIB}",
-            },
-        ),
-        (
-            "4:memory:/docker/abc\n0::/",
-            {"memory/memory.limit_in_bytes": 100 * MIB, "memory/memory.usage_in_bytes": 60 * MIB},
-        ),
-    ],
-)
-def test_a_cgroup_limit_bounds_the_available_memory(tmp_path, membership, files):
-    (tmp_path / "cgroup").write_text(membership)
-    assert available_host_bytes(tmp_path / "cgroup", tmp_path) == pytest.approx(
-        psutil.virtual_memory().available, 0.2
-    )
-    for name, content in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{content}\n")
-    assert available_host_bytes(tmp_path / "cgroup", tmp_path) == 40 * MIB
+from memwatch_runtime.devices.saver import Saver
+from memwatch_runtime.ranks import preload
 
 
 def test_triton_is_the_default_wherever_flashinfer_cannot_run(monkeypatch):
@@ -68,3 +23,75 @@ def test_triton_is_the_default_wherever_flashinfer_cannot_run(monkeypatch):
     assert cuda.choose_backend("auto", 128, torch.bfloat16) == "triton"
     with pytest.raises(MemwatchError, match="not installed"):
         cuda.choose_backend("flashinfer", 128, torch.bfloat16)
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """A CUDA build of torch and torch-memory-saver, as pip lays them out, whose library needs pip's
+    libcudart.
+    """
+    runtime = tmp_path / "nvidia/cu13/lib"
+    for folder in (runtime, tmp_path / "torch", tmp_path / preload.SAVER):
+        folder.mkdir(parents=True)
+    (tmp_path / "torch/version.py").write_text("cuda = '13.0'")
+    compile = ["cc", "-shared", "-xc", "/dev/null", "-xnone", "-o"]
+    subprocess.run([*compile, runtime / "libcudart.so.13", "-Wl,-soname,libcudart.so.13"], check=True)
+    library = tmp_path / f"{preload.SAVER}_hook_mode_preload_cu13.abi3.so"
+    subprocess.run([*compile, library, "-Wl,--no-as-needed", runtime / "libcudart.so.13"], check=True)
+    monkeypatch.setattr(preload, "_folder", lambda package: tmp_path / package)
+    return library
+
+
+def test_every_worker_gets_the_saver_preloaded_exactly_once(site):
+    environment = preload.with_saver({"LD_PRELOAD": f"/old/{preload.SAVER}.so:libm.so.6"})
+    assert environment["LD_PRELOAD"] == f"{site}:libm.so.6"
+    assert environment["LD_LIBRARY_PATH"] == str(site.parent / "nvidia/cu13/lib")
+    assert (environment["NCCL_GRAPH_REGISTER"], preload.OBSTACLE_VARIABLE in environment) == ("0", False)
+
+
+@pytest.mark.parametrize("name", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+def test_with_expandable_segments_it_serves_without_the_saver_and_says_why(site, name):
+    environment = preload.with_saver({name: "expandable_segments:True"})
+    assert ("LD_PRELOAD" in environment, name in environment[preload.OBSTACLE_VARIABLE]) == (False, True)
+
+
+def test_a_saver_that_cannot_be_loaded_does_not_take_the_workers_with_it(site):
+    site.write_text("not a library")
+    environment = preload.with_saver({})
+    assert ("LD_PRELOAD" in environment, "cannot be loaded" in environment[preload.OBSTACLE_VARIABLE]) == (
+        False,
+        True,
+    )
+
+
+def test_the_saver_is_never_asked_for_what_would_end_the_process(monkeypatch):
+    calls, reserved = [], [0]
+
+    @contextmanager
+    def region(tag):
+        yield
+        calls.append(f"region {tag}")
+
+    library = SimpleNamespace(
+        region=region,
+        cuda_graph=lambda graph, **options: nullcontext(calls.append(f"graph {options['tag']}")),
+        pause=lambda tag: calls.append(f"pause {tag}"),
+        resume=lambda tag: calls.append(f"resume {tag}"),
+    )
+    monkeypatch.setitem(sys.modules, preload.SAVER, SimpleNamespace(torch_memory_saver=library))
+    monkeypatch.setattr(os, "environ", {"LD_PRELOAD": f"{preload.SAVER}.so"})
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda index: calls.append(f"synchronize {index}"))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: reserved[0])
+    saver = Saver(3)
+    with saver.region("weights"):
+        reserved[0] += 20
+    with saver.capture(None, None, None):
+        reserved[0] += 2
+    for action in (saver.resume, saver.pause, saver.pause):
+        action("weights")
+    with pytest.raises(RuntimeError, match="weights is paused"), saver.region("weights"):
+        pass
+    for _ in range(2):
+        saver.resume("weights")
+    assert calls == ["region weights", "graph cuda_graph", "synchronize 3", "pause weights", "resume weights"]
+    assert (saver.reserved, saver.obstacle) == ({"weights": 20, "cuda_graph": 2}, None)

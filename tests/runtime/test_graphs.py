@@ -28,7 +28,7 @@ def test_padded_decodes_over_fixed_buffers_match_transformers(request, checkpoin
         # The longest finishes first, so its row of the page table is left stale for shorter ones.
         assert worst_logprob_error(engine, folder, random_prompts(90, 15, 30, 2, 47), [2, 3, 4, 5, 6]) < 1e-4
         assert recorder.ledgers()[0].owners["graphs"] > 0
-    assert captured == [6, 4, 2, 1]
+    assert captured == [6, 4, 2, 1] * 2  # First to measure them, and then over the real pool.
     assert replayed == {6, 4, 2, 1}
 
 

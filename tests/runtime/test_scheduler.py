@@ -1,7 +1,7 @@
 """Scheduler, pages and prefix cache together, against a model made of integers."""
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -37,6 +37,7 @@ class Simulation:
         self.limits = max_running, chunk
         self.slots = [{} for _ in windows]
         self.open = {}
+        self.scores = defaultdict(list)
         self.next_id = 0
         #: A rank's view: pieces encoded by image, and the pixels that the front end owes.
         self.encoded, self.owed = {}, []
@@ -71,15 +72,17 @@ class Simulation:
             for piece in plan.pieces:
                 self._touch(piece, write)
         for piece in plan.pieces:
-            scores = self.open[piece.request_id].prompt_scores
-            scores += range(piece.start + piece.scored[0], piece.start + piece.scored[1])
+            self.scores[piece.request_id] += range(
+                piece.start + piece.scored[0], piece.start + piece.scored[1]
+            )
+            self.open[piece.request_id].scored = len(self.scores[piece.request_id])
         sampling = [piece.request_id for piece in plan.pieces if piece.samples]
         sampled = {i: None if fails() else next_token(self.open[i].tokens) for i in sampling}
         for request_id, reason in self.scheduler.commit(plan, sampled).items():
             request = self.open.pop(request_id)
             self.seen.update([reason, "cache hit" if request.cached_tokens else "cache miss"])
             if (after := request.sampling.score_prompt_after) is not None:
-                assert request.prompt_scores == list(range(after, request.prompt_length - 1))
+                assert self.scores[request_id] == list(range(after, request.prompt_length - 1))
             assert reason != "length" or request.output_length == request.sampling.max_tokens
         self.pool.audit()
         return plan

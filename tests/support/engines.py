@@ -25,8 +25,8 @@ def engine_for(folder, prepare=lambda device: None, **settings):
         prepare(device)
         load, activity, sent = Load(read_config(folder), settings, Topology()), Activity(), []
         group = Group(0, 1, activity)
-        rank = Startup(load, folder, device, group, recorder, activity, lambda progress: None).run()
-        leader = Leader(rank.scheduler, rank.executor, group, recorder, sent.append)
+        rank = Startup(load, folder, device, group, recorder, activity, lambda progress: None, int).run()
+        leader = Leader(rank, group, recorder, activity, sent.append)
         leader.sent = sent
         yield leader, recorder
 

@@ -7,9 +7,12 @@ from torch import Tensor
 from memwatch_kernels.attention.base import AttentionShape, PagedBatch, store
 from memwatch_kernels.pages import PAGE_TOKENS, pages_for
 
+# Decodes are padded to one length and taken together, up to this many keys in all.
+_KEYS_AT_ONCE = 16384
+
 
 class TorchAttention:
-    """Pads sequences to one length. Decodes and prefills go apart, or one chunk would pad them all."""
+    """Its temporaries grow with the context, but not with the batch: prompts are taken one at a time."""
 
     def __init__(self, shape: AttentionShape) -> None:
         self._shape = shape
@@ -21,8 +24,9 @@ class TorchAttention:
         store(self._batch, k, v, cache)
         out = q.new_empty(q.shape)
         decoding = self._batch.query_starts.diff() == 1
-        for chosen in (decoding, ~decoding):
-            if chosen.any():
+        together = max(1, _KEYS_AT_ONCE // int(self._batch.kv_lengths.max()))
+        for chosen in (*decoding.nonzero().flatten().split(together), *(~decoding).nonzero()):
+            if len(chosen):
                 self._attend(chosen, q, cache, out)
         return out
 

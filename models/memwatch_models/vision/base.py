@@ -1,6 +1,7 @@
 """What a vision family provides, and the parts that all of them share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 
 from memwatch.errors import MemwatchError
 from memwatch_kernels.ops import Ops
-from memwatch_models.weights import Loader, Part
+from memwatch_models.loader import Loader
+from memwatch_models.weights import Part
 
 
 class Layout(NamedTuple):
@@ -27,11 +29,26 @@ class Layout(NamedTuple):
     grid: tuple[int, int] | None = None
 
 
+class Bounds(NamedTuple):
+    """The most that any image asks of the encoder."""
+
+    #: Of the largest piece: the shape of its pixels, and its embeddings.
+    shape: tuple[int, ...]
+    grid: tuple[int, int] | None
+    tokens: int
+    #: About how many values the tower holds at once for it.
+    temporaries: int
+    #: In the largest image.
+    pieces: int
+
+
 class VisionFamily(Protocol):
     placeholder: str
 
     def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
         """Resizes and cuts an RGB image. Bytes, a quarter the size of floats: `encode` normalises them."""
+
+    def bounds(self) -> Bounds: ...
 
     def build_tower(self) -> nn.Module:
         """Untrained, with its parameters under the checkpoint's names."""
@@ -43,9 +60,10 @@ class VisionFamily(Protocol):
 class Processor:
     """transformers' PIL image processor, which gives the same pixels with and without torchvision."""
 
-    def __init__(self, folder: Path, kind: Any) -> None:
+    def __init__(self, folder: Path | None, kind: Any) -> None:
+        """With no folder, the class's defaults."""
         try:
-            self.settings = kind.from_pretrained(folder)
+            self.settings = kind.from_pretrained(folder) if folder else kind()
         except (OSError, ValueError) as error:
             raise MemwatchError(f"{folder} has no readable preprocessor_config.json") from error
 
@@ -76,6 +94,26 @@ class _Linear(nn.Module):
         return self._ops.linear(rows, self.weight, self.bias).view(*x.shape[:-1], -1)
 
 
+class _Skip(nn.Module):
+    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
+        return hidden
+
+
+@contextmanager
+def shallow(tower: nn.Module) -> Iterator[None]:
+    """Meanwhile only the first and last blocks run, which reach the peak of them all."""
+    stacks = [(stack, list(stack)) for stack in tower.modules() if isinstance(stack, nn.ModuleList)]
+    for stack, blocks in stacks:
+        for index in range(1, len(blocks) - 1):
+            stack[index] = _Skip()
+    try:
+        yield
+    finally:
+        for stack, blocks in stacks:
+            for index, block in enumerate(blocks):
+                stack[index] = block
+
+
 def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
@@ -93,5 +131,5 @@ def load_tower(build: Callable[[], nn.Module], ops: Ops, load: Loader, dtype: to
         for name, part in parts.items():
             setattr(module, name, nn.Parameter(load(part, dtype=dtype), requires_grad=False))
         for name, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, name, load.allocate(tuple(buffer.shape), buffer.dtype).copy_(buffer))
+            setattr(module, name, load.constant(buffer))
     return tower

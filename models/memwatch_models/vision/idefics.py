@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from memwatch_models.config import VisionConfig
-from memwatch_models.vision.base import Layout, Processor
+from memwatch_models.vision.base import Bounds, Layout, Processor
 
 _FENCE = "<fake_token_around_image>"
 
@@ -18,7 +18,7 @@ _FENCE = "<fake_token_around_image>"
 class Idefics:
     placeholder = "<image>"
 
-    def __init__(self, folder: Path, config: VisionConfig) -> None:
+    def __init__(self, folder: Path | None, config: VisionConfig) -> None:
         # SmolVLM's classes are copies of these under other names.
         from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
@@ -35,6 +35,15 @@ class Idefics:
         ]
         text = "".join(lines) + "\n" * bool(lines) + f"{_FENCE}<global-img>{slots}{_FENCE}"
         return Layout(text, tiles.shape, len(tiles)), tiles
+
+    def bounds(self) -> Bounds:
+        settings, tower = self._processor.settings, self._config.vision_config
+        side = settings.max_image_size["longest_edge"]
+        across = -(-settings.size["longest_edge"] // side) if settings.do_image_splitting else 1
+        patches = (side // tower.patch_size) ** 2
+        temporaries = patches * (2 * tower.intermediate_size + 5 * tower.hidden_size)
+        tokens = patches // self._config.scale_factor**2
+        return Bounds((1, 3, side, side), None, tokens, temporaries, across**2 + (across > 1))
 
     def build_tower(self) -> nn.Module:
         from transformers.models.idefics3.modeling_idefics3 import (

@@ -1,5 +1,6 @@
 """Qwen2-VL and Qwen2.5-VL: an image keeps its shape, and all its patches attend to one another."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from memwatch_models.config import VisionConfig
-from memwatch_models.vision.base import Layout, Processor
+from memwatch_models.vision.base import Bounds, Layout, Processor
 
 
 class QwenVl:
     placeholder = "<|image_pad|>"
 
-    def __init__(self, folder: Path, config: VisionConfig, max_tokens: int) -> None:
+    def __init__(self, folder: Path | None, config: VisionConfig, max_tokens: int) -> None:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
         self._family, self._config = config.family, config.for_transformers().vision_config
@@ -33,6 +34,17 @@ class QwenVl:
             int(side) // self._config.spatial_merge_size for side in output["image_grid_thw"][0][1:]
         )
         return Layout(self.placeholder * (rows * columns), patches.shape, 1, (rows, columns)), patches
+
+    def bounds(self) -> Bounds:
+        tower, merge = self._config, self._config.spatial_merge_size
+        most = max(1, self._areas["longest_edge"] // (tower.patch_size * merge) ** 2)
+        rows = math.isqrt(most)
+        columns = -(-most // rows)
+        patches, values = rows * columns * merge**2, 3 * tower.temporal_patch_size * tower.patch_size**2
+        width = getattr(tower, "embed_dim", tower.hidden_size)
+        inner = getattr(tower, "intermediate_size", None) or width * tower.mlp_ratio
+        temporaries = int(patches * (3 * inner + 6 * width + values))
+        return Bounds((patches, values), (rows, columns), rows * columns, temporaries, 1)
 
     def build_tower(self) -> nn.Module:
         from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (

@@ -19,4 +19,6 @@ def open_device(
         reason = "sees no GPU" if torch.version.cuda else "is a CPU build"
         raise MemwatchError(f"--device cuda: torch {torch.__version__} {reason}")
     sharers = local_ranks if settings.gpu_id_step == 0 else 1
-    return CudaDevice(settings.base_gpu_id + local_rank * settings.gpu_id_step, sharers, recorder)
+    return CudaDevice(
+        settings.base_gpu_id + local_rank * settings.gpu_id_step, sharers, local_ranks, recorder
+    )

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from memwatch.errors import MemwatchError
+from memwatch.probes.host import PAGE, ProcFile
+from memwatch.probes.machine import Amount, Machine
 from memwatch.units import GIB, MIB
 from memwatch_kernels.attention.base import Attention, AttentionShape
 from memwatch_kernels.attention.cpu import CpuAttention
@@ -19,8 +21,8 @@ from memwatch_kernels.attention.reference import TorchAttention
 from memwatch_kernels.cpu import library
 from memwatch_kernels.cpu.ops import CpuOps
 from memwatch_kernels.ops import Ops, TorchOps
-from memwatch_runtime.devices.base import Defaults, Dtypes, Region
-from memwatch_runtime.devices.host_memory import available_host_bytes
+from memwatch_runtime.devices.base import REGIONS, Defaults, Dtypes, Region
+from memwatch_runtime.messages import Tag
 from memwatch_runtime.settings import BackendName, DtypeName
 
 _SLAB_BYTES = 256 * MIB
@@ -29,6 +31,23 @@ _ALIGNMENT = 64
 _WORTH_HUGE_PAGES = 16 * MIB
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
+DEFAULTS = Defaults(
+    max_running_requests=32,
+    chunked_prefill_size=512,
+    kv_bytes=GIB,
+    graphs=False,
+    image_pieces=1,
+    headroom_bytes=24 * MIB,
+    is_host=True,
+    alignment=_ALIGNMENT,
+)
+
+
+def dtypes(asked: DtypeName, stored: str) -> Dtypes:
+    # Widening a 16-bit weight as it is read is exact, so float32 needs no wider storage.
+    narrow = None if asked in ("auto", "float32") else getattr(torch, asked)
+    return Dtypes(weights=narrow, compute=torch.float32, kv=narrow or torch.float32)
+
 
 class _Mappings:
     """A region's tensors, end to end in mappings of its own. Untouched pages cost nothing."""
@@ -36,37 +55,37 @@ class _Mappings:
     def __init__(self) -> None:
         #: The used part of each mapping, as bytes: far fewer for the ledger to read than the tensors.
         self.used: list[Tensor] = []
-        self._slab: mmap.mmap | None = None
+        self._slabs: list[mmap.mmap] = []
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         count = math.prod(shape)
         size = -(-count * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        if self._slab is None or len(self.used[-1]) + size > len(self._slab):
-            self._slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
+        if not self._slabs or len(self.used[-1]) + size > len(self._slabs[-1]):
+            self._slabs.append(mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE))
             self.used.append(torch.empty(0))
             if size >= _WORTH_HUGE_PAGES or len(self.used) > 1:
                 with suppress(OSError):  # A kernel may be built without them.
-                    self._slab.madvise(mmap.MADV_HUGEPAGE)
+                    self._slabs[-1].madvise(mmap.MADV_HUGEPAGE)
         start = len(self.used[-1])
-        self.used[-1] = torch.frombuffer(self._slab, dtype=torch.uint8, count=start + size)
-        return torch.frombuffer(self._slab, dtype=dtype, count=count, offset=start).view(shape)
+        self.used[-1] = torch.frombuffer(self._slabs[-1], dtype=torch.uint8, count=start + size)
+        return torch.frombuffer(self._slabs[-1], dtype=dtype, count=count, offset=start).view(shape)
+
+    def release(self) -> None:
+        for slab in self._slabs:
+            with suppress(OSError):  # Locked pages stay, and the pause then reports that it fell short.
+                slab.madvise(mmap.MADV_DONTNEED)
 
 
 class CpuDevice:
     torch_device = torch.device("cpu")
     collectives = "gloo"
-    defaults = Defaults(
-        max_running_requests=32,
-        chunked_prefill_size=512,
-        kv_share=0.5,
-        kv_bytes=GIB,
-        graphs=False,
-        image_pieces=1,
-    )
+    defaults = DEFAULTS
+    cannot_pause: str | None = None
 
     def __init__(self, sharers: int) -> None:
         """`sharers` ranks divide this machine's cores and memory."""
-        self._sharers = sharers
+        self.sharers = self.host_sharers = sharers
+        self._budget, self._statm = 0, ProcFile("statm")
         if "OMP_NUM_THREADS" not in os.environ and sharers > 1:
             torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
         # oneDNN would keep a compiled kernel for every size of image that it has seen.
@@ -85,9 +104,7 @@ class CpuDevice:
         self._libc.mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
 
     def dtypes(self, asked: DtypeName, stored: str) -> Dtypes:
-        # Widening a 16-bit weight as it is read is exact, so float32 needs no wider storage.
-        narrow = None if asked in ("auto", "float32") else getattr(torch, asked)
-        return Dtypes(weights=narrow, compute=torch.float32, kv=narrow or torch.float32)
+        return dtypes(asked, stored)
 
     def allocate(self, region: Region, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self._regions[region].allocate(shape, dtype)
@@ -98,8 +115,35 @@ class CpuDevice:
     def tensors(self, region: Region) -> list[Tensor]:
         return self._regions[region].used
 
-    def available_bytes(self) -> int:
-        return available_host_bytes() // self._sharers
+    def capacity(self) -> Amount:
+        return Machine().capacity()
+
+    def available(self) -> Amount:
+        return Machine().available()
+
+    def held_bytes(self) -> int:
+        return int(self._statm.read(256).split()[1]) * PAGE
+
+    def limit(self, budget: int) -> None:
+        self._budget = budget
+
+    def room_bytes(self) -> int:
+        return self._budget - self.held_bytes()
+
+    def tagged_bytes(self, tag: Tag) -> int:
+        return sum(len(used) for region in REGIONS[tag] for used in self.tensors(region))
+
+    def release(self, tag: Tag) -> None:
+        for region in REGIONS[tag]:
+            self._regions[region].release()
+
+    def restore(self, tag: Tag) -> None:
+        """The kernel supplies each page again when it is touched."""
+
+    def discard(self, rows: Tensor) -> None:
+        start, end = rows.data_ptr() + -rows.data_ptr() % PAGE, (rows.data_ptr() + rows.nbytes) // PAGE * PAGE
+        if start < end:
+            self._libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
     def attention(
         self, asked: BackendName, shapes: Sequence[AttentionShape], dtypes: Dtypes, max_batch: int
@@ -117,6 +161,9 @@ class CpuDevice:
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return step
+
+    def forget_captures(self) -> None:
+        pass
 
     def settle(self) -> None:
         self._libc.malloc_trim(0)

@@ -1,7 +1,10 @@
 """An NVIDIA GPU as a device. Every call names its index: the current device is per thread."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from importlib.util import find_spec
 
 import torch
@@ -9,12 +12,37 @@ from torch import Tensor
 
 from memwatch import Recorder
 from memwatch.errors import MemwatchError
+from memwatch.probes.cuda_allocator import CudaAllocatorProbe
+from memwatch.probes.machine import Amount
+from memwatch.units import MIB
 from memwatch_kernels.attention.base import Attention, AttentionShape
 from memwatch_kernels.ops import Ops, TorchOps
-from memwatch_runtime.devices.base import Defaults, Dtypes, Region
+from memwatch_runtime.devices.base import REGIONS, Defaults, Dtypes, Region
+from memwatch_runtime.devices.saver import Saver
+from memwatch_runtime.messages import Tag
 from memwatch_runtime.settings import BackendName, DtypeName
 
 _FLASHINFER_HEAD_SIZES = (64, 128, 256)
+# Taken for the context where the driver gives no figure at all.
+_CONTEXT_BYTES = 640 * MIB
+# How often the allocator's cap follows what has grown outside it.
+_RECAP_SECONDS = 5
+
+DEFAULTS = Defaults(
+    max_running_requests=256,
+    chunked_prefill_size=4096,
+    kv_bytes=None,
+    graphs=True,
+    image_pieces=8,
+    headroom_bytes=256 * MIB,
+    is_host=False,
+    alignment=1,
+)
+
+
+def dtypes(asked: DtypeName, stored: str) -> Dtypes:
+    name = asked if asked != "auto" else stored if stored in ("bfloat16", "float16") else "bfloat16"
+    return Dtypes(weights=getattr(torch, name), compute=getattr(torch, name), kv=getattr(torch, name))
 
 
 def choose_backend(asked: BackendName, head_size: int, dtype: torch.dtype) -> str:
@@ -38,23 +66,16 @@ def choose_backend(asked: BackendName, head_size: int, dtype: torch.dtype) -> st
 
 
 class CudaDevice:
-    def __init__(self, index: int, sharers: int, recorder: Recorder) -> None:
+    def __init__(self, index: int, sharers: int, host_sharers: int, recorder: Recorder) -> None:
         """`sharers` ranks use this GPU. NCCL allows only one, and gloo's collectives cannot be captured."""
         if index >= torch.cuda.device_count():
             raise MemwatchError(
                 f"a rank needs GPU {index}, but only {torch.cuda.device_count()} are visible; "
                 "see --tp-size, --dp-size, --base-gpu-id and CUDA_VISIBLE_DEVICES"
             )
-        self._sharers = sharers
+        self.sharers, self.host_sharers, self._recorder = sharers, host_sharers, recorder
         self.collectives = "nccl" if sharers == 1 else "gloo"
-        self.defaults = Defaults(
-            max_running_requests=256,
-            chunked_prefill_size=4096,
-            kv_share=0.7,
-            kv_bytes=None,
-            graphs=sharers == 1,
-            image_pieces=8,
-        )
+        self.defaults = replace(DEFAULTS, graphs=sharers == 1)
         self.torch_device = torch.device("cuda", index)
         recorder.watch_cuda(index)  # Which also makes it this thread's device.
         torch.backends.cudnn.allow_tf32 = False  # Or a float32 tower's convolutions would keep only 10 bits.
@@ -62,20 +83,25 @@ class CudaDevice:
         self.description = f"cuda:{index}, {self._properties.name}"
         self.ops: Ops = TorchOps()
         self._regions: defaultdict[Region, list[Tensor]] = defaultdict(list)
-        self._graph_pool = torch.cuda.graph_pool_handle()
+        self._allocator, self._saver = CudaAllocatorProbe(torch, index), Saver(index)
+        self.cannot_pause = self._saver.obstacle
+        self._free_at_start = self.available().size
+        self._budget, self._cap, self._capped_at = 0, 0, 0.0
+        self._graph_pool, self._captured_bytes = torch.cuda.graph_pool_handle(), 0
         # One stream for all captures, because cuBLAS keeps a workspace for each stream that it sees.
         self._capture_stream = torch.cuda.Stream(self.torch_device)
 
     def dtypes(self, asked: DtypeName, stored: str) -> Dtypes:
-        name = asked if asked != "auto" else stored if stored in ("bfloat16", "float16") else "bfloat16"
-        if name == "bfloat16" and self._properties.major < 8:
+        chosen = dtypes(asked, stored)
+        if chosen.compute == torch.bfloat16 and self._properties.major < 8:
             raise MemwatchError(f"{self._properties.name} has no bfloat16 arithmetic; pass --dtype float16")
-        dtype = getattr(torch, name)
-        return Dtypes(weights=dtype, compute=dtype, kv=dtype)
+        return chosen
 
     def allocate(self, region: Region, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        self._regions[region].append(torch.zeros(shape, dtype=dtype, device=self.torch_device))
-        return self._regions[region][-1]
+        tag = next((tag for tag, regions in REGIONS.items() if region in regions), None)
+        with nullcontext() if tag is None else self._saver.region(tag):
+            self._regions[region].append(torch.empty(shape, dtype=dtype, device=self.torch_device))
+        return self._regions[region][-1].zero_()
 
     def staging_buffer(self, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.uint8, pin_memory=True)
@@ -83,8 +109,46 @@ class CudaDevice:
     def tensors(self, region: Region) -> list[Tensor]:
         return self._regions[region]
 
-    def available_bytes(self) -> int:
-        return torch.cuda.mem_get_info(self.torch_device)[0] // self._sharers
+    def capacity(self) -> Amount:
+        return Amount(self._properties.total_memory, "the GPU's memory")
+
+    def available(self) -> Amount:
+        return Amount(torch.cuda.mem_get_info(self.torch_device)[0], "the GPU's free memory")
+
+    def held_bytes(self) -> int:
+        ledger = self._recorder.ledger(str(self.torch_device))
+        if ledger.total_bytes is not None:
+            return ledger.total_bytes
+        return _CONTEXT_BYTES + max(self._free_at_start - self.available().size, self._mapped_bytes())
+
+    def limit(self, budget: int) -> None:
+        """PyTorch caps only what it reserves, so what lies outside it is taken off first."""
+        outside = max(0, self.held_bytes() - self._mapped_bytes())
+        self._budget, self._cap, self._capped_at = budget, max(0, budget - outside), time.monotonic()
+        fraction = min(1.0, self._cap / self._properties.total_memory)
+        torch.cuda.set_per_process_memory_fraction(fraction, self.torch_device)
+
+    def room_bytes(self) -> int:
+        if time.monotonic() - self._capped_at > _RECAP_SECONDS:
+            self.limit(self._budget)
+        return self._cap - self._allocator.stats().allocated_bytes
+
+    def tagged_bytes(self, tag: Tag) -> int:
+        return self._saver.reserved[tag]
+
+    def release(self, tag: Tag) -> None:
+        with self._remapping(self._saver.paused | {tag}):
+            self._saver.pause(tag)
+
+    def restore(self, tag: Tag) -> None:
+        with self._remapping(self._saver.paused - {tag}):
+            self._saver.resume(tag)
+        for region in REGIONS[tag]:
+            for tensor in self._regions[region]:
+                tensor.zero_()
+
+    def discard(self, rows: Tensor) -> None:
+        """A segment can only be unmapped whole."""
 
     def attention(
         self, asked: BackendName, shapes: Sequence[AttentionShape], dtypes: Dtypes, max_batch: int
@@ -108,13 +172,24 @@ class CudaDevice:
             step()
         torch.cuda.synchronize(self.torch_device)
         graph = torch.cuda.CUDAGraph()
-        # "thread_local": the recorder's thread goes on reading the allocator meanwhile.
-        with torch.cuda.graph(
-            graph, self._graph_pool, self._capture_stream, capture_error_mode="thread_local"
-        ):
+        before = self._saver.reserved["cuda_graph"]
+        with self._saver.capture(graph, self._graph_pool, self._capture_stream):
             step()
+        self._captured_bytes += self._saver.reserved["cuda_graph"] - before
         return graph.replay
+
+    def forget_captures(self) -> None:
+        self.settle()
+        self._saver.reserved["cuda_graph"] -= self._captured_bytes
+        self._graph_pool, self._captured_bytes = torch.cuda.graph_pool_handle(), 0
 
     def settle(self) -> None:
         torch.cuda.synchronize(self.torch_device)
         torch.cuda.empty_cache()
+
+    def _mapped_bytes(self) -> int:
+        return self._allocator.stats().reserved_bytes - sum(map(self.tagged_bytes, self._saver.paused))
+
+    def _remapping(self, paused: set[Tag]) -> AbstractContextManager[None]:
+        owners = [region for tag in paused for region in REGIONS[tag]]
+        return self._recorder.remapping(str(self.torch_device), owners, sum(map(self.tagged_bytes, paused)))

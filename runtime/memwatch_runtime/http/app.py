@@ -4,21 +4,21 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from fastapi import FastAPI, Query, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 
 from memwatch import __version__
 from memwatch.recording.records import Run
 from memwatch.units import MIB
 from memwatch_reports.as_json import summary
+from memwatch_runtime.controls import Controls
 from memwatch_runtime.dispatcher import Dispatcher
 from memwatch_runtime.errors import ApiError
-from memwatch_runtime.http.control import require_control
+from memwatch_runtime.http.control import control_routes
 from memwatch_runtime.http.guards import Bodies, RequireKey
 from memwatch_runtime.http.openai import OpenAiApi
 from memwatch_runtime.http.reply import Reply, error_response, json_response, unless_hung_up
@@ -37,6 +37,7 @@ class Service:
     ready: Ready
     prompts: Prompts
     dispatcher: Dispatcher
+    controls: Controls
     read_memory: Callable[[], Run]
 
 
@@ -44,8 +45,13 @@ def create_app(service: Service) -> FastAPI:
     app, settings = FastAPI(title="memwatch", docs_url=None, redoc_url=None), service.settings
     if settings.api_key is not None:
         app.add_middleware(RequireKey, keys=list(filter(None, (settings.api_key, settings.admin_api_key))))
-    for add in (_add_generation, _add_information, _add_health, _add_control):
-        add(app, service)
+    model: dict[str, Any] = {"model_path": settings.model, "tokenizer_path": settings.model}
+    _add_generation(app, service)
+    _add_information(app, service, model)
+    _add_health(app, service)
+    app.include_router(
+        control_routes(service.controls, service.prompts.config, model, settings.admin_api_key)
+    )
 
     @app.exception_handler(ApiError)
     async def api_error(request: Request, error: ApiError) -> Response:
@@ -88,10 +94,9 @@ def _add_generation(app: FastAPI, service: Service) -> None:
         return await reply(request, sglang.generate)
 
 
-def _add_information(app: FastAPI, service: Service) -> None:
+def _add_information(app: FastAPI, service: Service, model: dict[str, Any]) -> None:
     settings, ready, started = service.settings, service.ready, int(time.time())
     reading: asyncio.Task[Run] | None = None
-    model: dict[str, Any] = {"model_path": settings.model, "tokenizer_path": settings.model}
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -127,12 +132,17 @@ def _add_information(app: FastAPI, service: Service) -> None:
 
 
 def _add_health(app: FastAPI, service: Service) -> None:
-    dispatcher = service.dispatcher
+    dispatcher, controls = service.dispatcher, service.controls
 
     @app.get("/health")
     async def health() -> Response:
-        serving = dispatcher.closed_because is None
-        return json_response({"status": "ok" if serving else "stopping"}, 200 if serving else 503)
+        if dispatcher.closed_because is not None or controls.mixed:
+            return json_response({"status": "no weights" if controls.mixed else "stopping"}, 503)
+        return json_response({"status": "ok" if dispatcher.refusal is None else "paused"})
+
+    @app.get("/is_sleeping")
+    async def is_sleeping() -> Response:
+        return json_response({"is_sleeping": controls.is_sleeping})
 
     @app.get("/health_generate")
     async def health_generate() -> Response:
@@ -141,16 +151,7 @@ def _add_health(app: FastAPI, service: Service) -> None:
                 await dispatcher.probe()
         except TimeoutError:
             raise ApiError(503, f"a replica generated no token within {_HEALTH_SECONDS} seconds") from None
-        return json_response({"status": "ok"})
-
-
-def _add_control(app: FastAPI, service: Service) -> None:
-    @app.get("/flush_cache")
-    @app.post("/flush_cache")
-    async def flush_cache(request: Request, timeout: Annotated[float, Query(ge=0, le=3600)] = 0) -> Response:
-        require_control(request, service.settings.admin_api_key)
-        deadline = time.monotonic() + timeout
-        while service.dispatcher.open and time.monotonic() < deadline:
-            await asyncio.sleep(0.02)
-        await service.dispatcher.flush()
-        return PlainTextResponse("Cache flushed.\n")
+        except ApiError as error:
+            if error.code != "paused":
+                raise
+        return await health()

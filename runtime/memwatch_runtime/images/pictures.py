@@ -1,5 +1,7 @@
 """A request's images. Each is kept as its file, and is made into pixels only when a worker asks."""
 
+from __future__ import annotations
+
 import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable, Collection
@@ -7,13 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from memwatch_models.vision.base import Layout, VisionFamily
 from memwatch_runtime.errors import ApiError
 from memwatch_runtime.images.decode import decode
 from memwatch_runtime.images.sources import Sources
+
+if TYPE_CHECKING:  # It imports torch, which the front end of a text model does without.
+    from memwatch_models.vision.base import Layout, VisionFamily
 
 MAX_IMAGES = 16
 # Each thread has one decoded image at a time. Those that feed workers never queue behind new arrivals.

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import msgspec
 
-from memwatch import MemwatchError
+from memwatch import MemwatchError, Recorder
+from memwatch.findings import killed_for_memory
 from memwatch.recording.live import unreachable
 from memwatch.recording.records import Process
 from memwatch_models.config import ModelConfig
 from memwatch_runtime.link import Link
-from memwatch_runtime.messages import Failed, FromWorker, Load, Progress, Ready, Started
+from memwatch_runtime.messages import Failed, FromWorker, Least, Load, Progress, Ready, Started
 from memwatch_runtime.port import open_port, reserve_port
 from memwatch_runtime.ranks import protocol
 from memwatch_runtime.ranks.node import Node
@@ -28,8 +29,8 @@ _EXIT_SECONDS, _FAILED_EXIT_SECONDS = 10, 2
 
 
 class Cluster:
-    def __init__(self, settings: ServerSettings) -> None:
-        self.topology, self._settings = settings.topology, settings
+    def __init__(self, settings: ServerSettings, recorder: Recorder) -> None:
+        self.topology, self._settings, self._recorder = settings.topology, settings, recorder
         self.links: dict[int, Link[FromWorker]] = {}
         self._remote: dict[int, RemoteNode] = {}
         self._local: Node | None = None
@@ -55,7 +56,7 @@ class Cluster:
             # A file with no name: only this user can open it, and it goes when we do.
             self._store = f"/proc/{os.getpid()}/fd/{(file := os.memfd_create('memwatch-ranks'))}"
             self._held.callback(os.close, file)
-        self._local = Node(model, run_dir, address)
+        self._local = Node(model, run_dir, address, self._settings.engine.device)
         for rank in self.topology.on_node(0):
             ours, theirs = socket.socketpair()
             self.links[rank] = Link(ours, FromWorker)
@@ -68,15 +69,13 @@ class Cluster:
             with self._meeting:
                 while len(self.links) < self.topology.ranks:
                     self._admit(self._meeting.accept()[0], ours)
-        for rank, link in self.links.items():
-            try:
-                link.send(Load(config, self._engines[rank], self.topology, self._store))
-            except OSError:
-                raise MemwatchError(self.obituary(rank)) from None
+        for rank in self.links:
+            self._send(rank, Load(config, self._engines[rank], self.topology, self._store))
 
     def wait_until_ready(self, on_progress: Callable[[Progress], None]) -> list[Ready]:
         """By rank."""
         ready: dict[int, Ready] = {}
+        offers: list[int] = []
         ranks, collateral = {link.socket: rank for rank, link in self.links.items()}, None
         while len(ready) < len(self.links):
             readable = select.select(list(ranks), [], [], None if collateral is None else 2)[0]
@@ -99,6 +98,12 @@ class Cluster:
                     raise MemwatchError(
                         message.reason if len(self.links) == 1 else f"rank {rank}: {message.reason}"
                     )
+                case Least():
+                    offers.append(message.value)
+                    if len(offers) == len(self.links):
+                        for each in self.links:
+                            self._send(each, Least(min(offers)))
+                        offers.clear()
                 case Ready():
                     ready[rank] = message
         return [ready[rank] for rank in sorted(ready)]
@@ -123,10 +128,11 @@ class Cluster:
         return processes
 
     def obituary(self, rank: int) -> str:
-        """Why a rank's link closed."""
+        """Why a rank's link closed. A kill for memory is also recorded."""
         report = self.inspect()[rank]
-        pid = f" (pid {report.pid})" if report.pid else ""
-        return f"worker rank {rank}{pid} {report.ending or f'was lost: {report.silence}'}"
+        if report.oom_killed and report.process is not None:
+            self._recorder.report(killed_for_memory(report.process))
+        return f"worker {report.name} {report.ending or f'was lost: {report.silence}'}"
 
     def __enter__(self) -> "Cluster":
         return self
@@ -142,6 +148,12 @@ class Cluster:
         if self._local is not None:
             self._local.stop(_EXIT_SECONDS if failure is None else _FAILED_EXIT_SECONDS)
         self._held.close()
+
+    def _send(self, rank: int, message: Load | Least) -> None:
+        try:
+            self.links[rank].send(message)
+        except OSError:
+            raise MemwatchError(self.obituary(rank)) from None
 
     def _admit(self, connection: socket.socket, ours: Hello) -> None:
         connection.settimeout(5)

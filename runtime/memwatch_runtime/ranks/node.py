@@ -16,19 +16,23 @@ import psutil
 
 from memwatch.agent.channel import ask
 from memwatch.errors import MemwatchError
+from memwatch.probes.machine import Machine
 from memwatch.recording.live import process_from_reading
 from memwatch.recording.reader import read_process
 from memwatch_runtime.messages import Started
+from memwatch_runtime.ranks.preload import with_saver
 from memwatch_runtime.ranks.protocol import RankReport
+from memwatch_runtime.settings import DeviceName
 
 _ANSWER_SECONDS = 1.0
 
 
 class Node:
-    def __init__(self, model: Path, run_dir: Path | None, address: str | None) -> None:
+    def __init__(self, model: Path, run_dir: Path | None, address: str | None, device: DeviceName) -> None:
         """`address` is the one at which other machines reach this one; None if there are none."""
         self._options = [f"--model={model}", *([f"--run-dir={run_dir}"] if run_dir else [])]
-        self._environment = _environment(address)
+        self._environment = _environment(address) if device == "cpu" else with_saver(_environment(address))
+        self._oom_kills = Machine().oom_kills()
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._links: list[socket.socket] = []
 
@@ -91,7 +95,10 @@ class Node:
             with suppress(MemwatchError):
                 last = read_process(Path(started.recording), latest_only=True)
         if (status := process.poll()) is not None:
-            return RankReport(rank, process.pid, last, silence="it has ended", ending=_ending(status))
+            kills = Machine().oom_kills()
+            for_memory = None if kills is None else status == -signal.SIGKILL and kills != self._oom_kills
+            ending = _ending(status, for_memory)
+            return RankReport(rank, process.pid, last, None, "it has ended", ending, bool(for_memory))
         with suppress(psutil.Error):
             if psutil.Process(process.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
                 silence = "it is stopped, by a signal or a debugger, and did not answer"
@@ -104,10 +111,12 @@ def _close_after(process: subprocess.Popen[bytes], link: socket.socket) -> None:
     link.close()
 
 
-def _ending(status: int) -> str:
+def _ending(status: int, for_memory: bool | None) -> str:
     if status >= 0:
         return f"exited with status {status}"
-    hint = "; if that was the kernel, for memory, `dmesg` says so" if status == -signal.SIGKILL else ""
+    hint = ", as the kernel killed a process for lack of memory" if for_memory else ""
+    if for_memory is None and status == -signal.SIGKILL:
+        hint = "; if that was the kernel, for memory, `dmesg` says so"
     return f"was ended by {signal.Signals(-status).name}{hint}"
 
 

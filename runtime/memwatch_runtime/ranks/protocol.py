@@ -36,7 +36,8 @@ class Goodbye(Struct, frozen=True, tag=True):
 
 class RankReport(Struct, frozen=True):
     rank: int
-    pid: int
+    #: None if its machine has never answered.
+    pid: int | None
     #: A fresh reading or, from a silent rank, its last record. None if there is neither.
     process: Process | None = None
     #: `Activity.describe`'s answer, or why there is none.
@@ -44,6 +45,12 @@ class RankReport(Struct, frozen=True):
     silence: str | None = None
     #: How it ended, if it has.
     ending: str | None = None
+    #: Whether the kernel's count of kills for memory rose while it ran, and it then died of SIGKILL.
+    oom_killed: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"rank {self.rank}" + (f" (pid {self.pid})" if self.pid else "")
 
 
 class Inspection(Struct, frozen=True):

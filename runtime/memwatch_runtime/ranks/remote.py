@@ -48,7 +48,7 @@ class RemoteNode:
                         return inspection.reports
             except OSError:
                 silence = "its node's launcher has gone"
-        return [RankReport(rank, 0, silence=silence) for rank in self._ranks]
+        return [RankReport(rank, None, silence=silence) for rank in self._ranks]
 
     def dismiss(self, failure: str | None) -> None:
         with suppress(OSError), self._link.socket:
@@ -62,7 +62,7 @@ def launch(
     say(f"Waiting for node 0 at {address[0]}:{address[1]}")
     topology, number = hello.topology, hello.node
     control: Link[Inspect | Goodbye] = Link(_connect(address, hello), Inspect | Goodbye)
-    node = Node(model, run_dir, control.socket.getsockname()[0])
+    node = Node(model, run_dir, control.socket.getsockname()[0], hello.settings.device)
     try:
         for rank in topology.on_node(number):
             node.start(rank, _connect(address, msgspec.structs.replace(hello, rank=rank), patience=0))

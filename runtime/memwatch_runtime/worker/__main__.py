@@ -9,16 +9,19 @@ import sys
 import traceback
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from memwatch import MemwatchError, Recorder
+from memwatch.oom import is_out_of_memory
 from memwatch_runtime.kv.pages import PageError
 from memwatch_runtime.link import Link
-from memwatch_runtime.messages import Failed, Load, Progress, Started, ToWorker
+from memwatch_runtime.messages import Failed, Least, Load, Progress, Started, ToWorker
 from memwatch_runtime.worker.activity import Activity, PeerLostError
 
 _PR_SET_PDEATHSIG = 1
 # How long a rank that has lost a peer waits to learn that the server is merely stopping.
 _STOPPING_SECONDS = 0.5
+Message = TypeVar("Message")
 
 
 def main() -> int:
@@ -60,12 +63,18 @@ def main() -> int:
 def _fail(error: Exception, link: Link[ToWorker], recorder: Recorder) -> None:
     if isinstance(error, PageError):
         recorder.event("kv_miscount", str(error))
-    if not isinstance(error, MemwatchError | PeerLostError) and "out of memory" not in str(error):
+    if not isinstance(error, MemwatchError | PeerLostError) and not is_out_of_memory(error):
         traceback.print_exc()
     recorder.close(type(error).__name__)
     reason = str(error) if isinstance(error, MemwatchError) else f"{type(error).__name__}: {error}"
     with suppress(ConnectionError):
         link.send(Failed(reason, collateral=isinstance(error, PeerLostError)))
+
+
+def _expect(link: Link[ToWorker], kind: type[Message]) -> Message:
+    if not isinstance(message := link.receive(), kind):
+        raise TypeError(f"expected {kind.__name__}, not {type(message).__name__}")
+    return message
 
 
 def _serve(options: argparse.Namespace, link: Link[ToWorker], recorder: Recorder, activity: Activity) -> None:
@@ -79,22 +88,24 @@ def _serve(options: argparse.Namespace, link: Link[ToWorker], recorder: Recorder
         from memwatch_runtime.worker.group import Group
         from memwatch_runtime.worker.startup import Startup
 
-    load = link.receive()
-    if not isinstance(load, Load):
-        raise TypeError(f"expected Load, not {type(load).__name__}")
+    load = _expect(link, Load)
     link.send(Progress("context"))
     with recorder.startup("context", "baseline/context"):
         here = load.topology.ranks_a_node
         device = open_device(load.settings, recorder, options.rank % here, here)
     with recorder.startup("ranks", "communication"):
         group = Group.join(options.rank, load.topology, load.store, options.store_listener, device, activity)
+
+    def agree(offer: int) -> int:
+        link.send(Least(offer))
+        return _expect(link, Least).value
+
     with torch.inference_mode():
-        rank = Startup(load, options.model, device, group, recorder, activity, link.send).run()
+        rank = Startup(load, options.model, device, group, recorder, activity, link.send, agree).run()
         link.send(rank.ready)
         if group.rank > 0:
-            states = [allocator.states for allocator in rank.scheduler.pool.allocators]
-            follow(rank.executor, states, group, recorder, link.send)
-        leader = Leader(rank.scheduler, rank.executor, group, recorder, link.send)
+            follow(rank, group, activity, link.send)
+        leader = Leader(rank, group, recorder, activity, link.send)
         while True:
             if not leader.step():
                 leader.handle(link.receive())

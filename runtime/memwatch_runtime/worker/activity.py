@@ -12,6 +12,10 @@ class PeerLostError(Exception):
     """A collective failed, which means that another rank has gone."""
 
 
+class StrandedError(Exception):
+    """This rank ran out of memory at a point from which it cannot follow the others through the step."""
+
+
 class Activity:
     def __init__(self) -> None:
         self.doing = "start-up"

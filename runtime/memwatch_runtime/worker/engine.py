@@ -1,7 +1,8 @@
 """A replica's leader, which schedules and samples, and its followers, which do as it says."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
@@ -11,34 +12,50 @@ from memwatch import Recorder
 from memwatch_runtime.messages import (
     Abort,
     AskStatus,
+    Control,
     Flush,
-    Flushed,
     FromWorker,
     NeedPixels,
     Order,
+    OutOfMemory,
+    Pause,
     Pixels,
+    Resume,
+    Scored,
+    Scores,
     Status,
     StepPlan,
     Submit,
     Token,
     Tokens,
     ToWorker,
+    Update,
 )
-from memwatch_runtime.scheduler import Scheduler
-from memwatch_runtime.worker.executor import Executor
+from memwatch_runtime.recovery import Recovery
+from memwatch_runtime.worker.activity import Activity
 from memwatch_runtime.worker.group import Group
 from memwatch_runtime.worker.sampler import Choice, sample, score
+from memwatch_runtime.worker.startup import Rank
 
 Send = Callable[[FromWorker], None]
 
 
+@dataclass
+class _Results:
+    """Kept apart from the requests until every rank is known to have finished the step."""
+
+    choices: list[Choice] = field(default_factory=list)
+    scores: defaultdict[int, list[Scored]] = field(default_factory=lambda: defaultdict(list))
+
+
 class Leader:
-    def __init__(
-        self, scheduler: Scheduler, executor: Executor, group: Group, recorder: Recorder, send: Send
-    ) -> None:
-        self.scheduler, self.executor = scheduler, executor
-        self._group, self._recorder, self._send = group, recorder, send
-        self._states = [np.frombuffer(allocator.states, np.uint8) for allocator in scheduler.pool.allocators]
+    def __init__(self, rank: Rank, group: Group, recorder: Recorder, activity: Activity, send: Send) -> None:
+        self.scheduler, self.executor, self._rank = rank.scheduler, rank.executor, rank
+        self._group, self._recorder, self._activity, self._send = group, recorder, activity, send
+        self._recovery = Recovery(self.scheduler.chunk_tokens, self.scheduler.images.pieces_a_step)
+        self._states = [
+            np.frombuffer(allocator.states, np.uint8) for allocator in self.scheduler.pool.allocators
+        ]
         self._states_told = [states.copy() for states in self._states]
 
     def handle(self, message: ToWorker) -> None:
@@ -57,42 +74,33 @@ class Leader:
                     vision.receive(message.key, message.data)
             case AskStatus():
                 self._send(Status(scheduler.status()))
-            case Flush():
-                if scheduler.idle:
-                    scheduler.pool.flush()
-                    self._run(StepPlan([], scheduler.images.clear()), flush=message.call)
-                    self._recorder.event("flush")
-                self._send(Flushed(message.call, scheduler.idle))
+            case Flush() | Pause() | Resume() | Update():
+                self._control(message)
             case _:
                 raise TypeError(f"a serving worker cannot take {type(message).__name__}")
 
     def step(self) -> bool:
         """Returns False if nothing could be computed, and so nothing will until the next message."""
-        scheduler = self.scheduler
+        scheduler, searching = self.scheduler, self._recovery.is_searching
         evicted_before = scheduler.pool.evicted_bytes
-        plan, wanted = scheduler.plan()
+        plan, wanted = scheduler.plan(self._recovery.limits())
         for key in wanted:
             self._send(NeedPixels(key))
         if evicted := scheduler.pool.evicted_bytes - evicted_before:
             self._recorder.event("eviction", nbytes=evicted)
-        requests = [scheduler.running[piece.request_id] for piece in plan.pieces if piece.samples]
-        choices = self._run(plan)
+        results = _Results()
+        self._tell_followers(plan)
+        if phase := self.executor.execute(plan, self._collector(plan, results)):
+            self._recover(plan, phase)
+            return True
+        self._recovery.passed(plan)
         if not plan.pieces and plan.encode is None:
-            return False
-        finished = scheduler.commit(plan, {r.id: c.token_id for r, c in zip(requests, choices, strict=True)})
-        tokens = []
-        for request, (token, logprob, alternatives) in zip(requests, choices, strict=True):
-            index = request.output_length - (token is not None)
-            extras = (index, request.cached_tokens or 0, request.prompt_scores if index == 0 else [])
-            tokens.append(
-                Token(request.id, token or 0, finished.get(request.id), logprob, alternatives, *extras)
-            )
-        if tokens:
-            self._send(Tokens(tokens))
+            return searching
+        self._commit(plan, results)
         return True
 
-    def _run(self, plan: StepPlan, flush: int | None = None) -> list[Choice]:
-        running, choices = self.scheduler.running, list[Choice]()
+    def _collector(self, plan: StepPlan, results: _Results) -> Callable[[Tensor], None]:
+        running = self.scheduler.running
         unscored = deque(
             (running[piece.request_id], piece.start + offset + 1)
             for piece in plan.pieces
@@ -101,43 +109,94 @@ class Leader:
 
         def use(logits: Tensor) -> None:
             if not unscored:
-                choices.extend(
-                    sample(logits, [running[piece.request_id] for piece in plan.pieces if piece.samples])
-                )
+                results.choices = sample(logits, [running[x.request_id] for x in plan.pieces if x.samples])
                 return
             rows = [unscored.popleft() for _ in logits]
             targets = [request.tokens[index] for request, index in rows]
             scores = score(logits, targets, [request.sampling.logprobs or 0 for request, _ in rows])
             for (request, _), scored in zip(rows, scores, strict=True):
-                request.prompt_scores.append(scored)
+                results.scores[request.id].append(scored)
 
-        if self._group.size > 1:
-            self._tell_followers(plan, flush)
-        self.executor.execute(plan, use)
-        return choices
+        return use
 
-    def _tell_followers(self, plan: StepPlan, flush: int | None) -> None:
+    def _commit(self, plan: StepPlan, results: _Results) -> None:
+        running, choices = self.scheduler.running, results.choices
+        for request_id, scores in results.scores.items():
+            running[request_id].scored += len(scores)
+            self._send(Scores(request_id, scores))
+        requests = [running[piece.request_id] for piece in plan.pieces if piece.samples]
+        finished = self.scheduler.commit(
+            plan, {r.id: c.token_id for r, c in zip(requests, choices, strict=True)}
+        )
+        tokens = []
+        for request, (token, logprob, alternatives) in zip(requests, choices, strict=True):
+            place = (request.output_length - (token is not None), request.cached_tokens or 0)
+            tokens.append(
+                Token(request.id, token or 0, finished.get(request.id), logprob, alternatives, *place)
+            )
+        if tokens:
+            self._send(Tokens(tokens))
+
+    def _recover(self, plan: StepPlan, phase: str) -> None:
+        scheduler, guilty = self.scheduler, []
+        if phase == "encode" and plan.encode is not None:
+            scheduler.images.rewind(plan.encode)
+            if self._recovery.failed_to_encode(plan.encode):
+                key = plan.encode.image.key
+                guilty = [
+                    r.id for r in scheduler.running.values() if any(x.key == key for x in r.images_ahead())
+                ]
+        elif (request_id := self._recovery.failed(plan)) is not None:
+            guilty = [request_id]
+        for request_id in guilty:
+            scheduler.abort(request_id)
+            self._recorder.event("request_failed", f"out of memory in {phase}")
+            self._send(OutOfMemory(request_id, phase))
+        if not guilty:
+            self._recorder.event("retry", f"out of memory in {phase}")
+        scheduler.pool.check(len(scheduler.running))
+
+    def _control(self, control: Control) -> None:
+        scheduler, plan = self.scheduler, StepPlan([])
+        if not scheduler.idle:
+            raise RuntimeError(f"{type(control).__name__} came while requests were open")
+        if control.empties_caches:
+            scheduler.pool.flush()
+            plan = StepPlan([], scheduler.images.clear())
+        self._tell_followers(plan, control)
+        self.executor.execute(plan)
+        _carry_out(control, self._rank, self._group, self._activity, self._send)
+
+    def _tell_followers(self, plan: StepPlan, control: Control | None = None) -> None:
+        if self._group.size == 1:
+            return
         changes = []
         for states, told in zip(self._states, self._states_told, strict=True):
             pages = np.flatnonzero(states != told)
             told[pages] = states[pages]
             changes.append((pages.tolist(), states[pages].tobytes()))
-        order = Order(plan, changes, flush)
+        order = Order(plan, changes, control)
         if order != Order(StepPlan([]), [([], b"")] * len(changes)):
             self._group.send(msgspec.msgpack.encode(order))
 
 
-def follow(
-    executor: Executor, page_states: list[bytearray], group: Group, recorder: Recorder, send: Send
-) -> None:
+def follow(rank: Rank, group: Group, activity: Activity, send: Send) -> None:
     """Ends only with an exception."""
     decode = msgspec.msgpack.Decoder(Order).decode
     while True:
         order = decode(group.receive())
-        for states, (pages, values) in zip(page_states, order.page_changes, strict=True):
+        for allocator, (pages, values) in zip(
+            rank.scheduler.pool.allocators, order.page_changes, strict=True
+        ):
             for page, state in zip(pages, values, strict=True):
-                states[page] = state
-        executor.execute(order.plan)
-        if order.flush is not None:
-            recorder.event("flush")
-            send(Flushed(order.flush, True))
+                allocator.states[page] = state
+        rank.executor.execute(order.plan)
+        if order.control is not None:
+            _carry_out(order.control, rank, group, activity, send)
+
+
+def _carry_out(control: Control, rank: Rank, group: Group, activity: Activity, send: Send) -> None:
+    activity.begin(f"the {type(control).__name__.lower()}")
+    send(rank.custodian.carry_out(control))
+    group.least(0)  # If a follower sticks, its leader waits here, which is what the watchdog sees.
+    activity.doing = "scheduling"

@@ -1,15 +1,28 @@
-"""Carries out a step plan. Every rank of a replica does exactly the same."""
+"""Carries out a step plan. Every rank of a replica does exactly the same, and all agree on how it went."""
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
-from memwatch import Recorder
-from memwatch_runtime.messages import StepPlan
-from memwatch_runtime.worker.activity import Activity
+from memwatch import MemwatchError, Recorder
+from memwatch.oom import is_out_of_memory, is_refused_allocation
+from memwatch_models.sharding import Exchange
+from memwatch_runtime.devices.base import Device
+from memwatch_runtime.messages import Encode, StepPlan
+from memwatch_runtime.worker.activity import Activity, StrandedError
+from memwatch_runtime.worker.governor import Governor
 from memwatch_runtime.worker.graphs import DecodeGraphs
+from memwatch_runtime.worker.group import Group
 from memwatch_runtime.worker.runner import Runner
 from memwatch_runtime.worker.vision import Vision
+
+_SMALLER = {
+    "prefill": "Lower --chunked-prefill-size",
+    "decode": "Lower --max-running-requests",
+    "encode": "Send smaller images or, for Qwen, lower --max-encoder-tokens",
+}
+Use = Callable[[Tensor], None]
 
 
 class Executor:
@@ -18,29 +31,128 @@ class Executor:
         runner: Runner,
         graphs: DecodeGraphs | None,
         vision: Vision | None,
+        governor: Governor,
+        device: Device,
+        group: Group,
         recorder: Recorder,
         activity: Activity,
     ) -> None:
         self.runner, self.graphs, self.vision = runner, graphs, vision
+        self._governor, self._device, self._group = governor, device, group
         self._recorder, self._activity = recorder, activity
 
-    def execute(self, plan: StepPlan, use: Callable[[Tensor], None] = lambda logits: None) -> None:
-        """Hands `use` the logits, in the order of `Runner.run`."""
-        if self.vision is not None:
-            self.vision.forget(plan.forget)
-            if plan.encode is not None:
-                self._activity.begin("the encoder")
-                with self._recorder.phase("encode", "vision/activations", pieces=plan.encode.count):
-                    self.vision.encode(plan.encode)
-        if plan.pieces:
-            name = "decode" if plan.is_decode else "prefill"
-            self._activity.begin(name)
-            with self._recorder.phase(
-                name, "activations", requests=len(plan.pieces), tokens=plan.token_count
+    def execute(self, plan: StepPlan, use: Use = lambda logits: None) -> str | None:
+        """Hands `use` the logits, in the order of `Runner.run`.
+
+        Returns the phase in which any rank ran out of memory. That phase, and any after it, came to nothing.
+        """
+        try:
+            if self.vision is not None:
+                self.vision.forget(plan.forget)
+            if plan.relieve:
+                self._governor.relieve()
+            if (
+                self.vision is not None
+                and plan.encode is not None
+                and not self._encode(self.vision, plan.encode)
             ):
-                if self.graphs is not None and self.graphs.covers(plan):
-                    use(self.graphs.run(plan))
-                else:
-                    for logits in self.runner.run(plan.pieces, self.vision.embeddings if self.vision else {}):
-                        use(logits)
-        self._activity.doing = "scheduling"
+                return "encode"
+            name = "decode" if plan.is_decode else "prefill"
+            return name if plan.pieces and not self._compute(name, plan, use) else None
+        finally:
+            self._activity.doing = "scheduling"
+
+    def _encode(self, vision: Vision, work: Encode) -> bool:
+        self._activity.begin("the encoder")
+        admit, exchanges = partial(self._governor.admit_encoding, work), partial(vision.exchanges, work)
+        shape = {"pieces": work.count}
+        if done := self._together(
+            "encode", "vision/activations", shape, admit, partial(vision.encode, work), exchanges
+        ):
+            vision.encoded(work)
+        return done
+
+    def _compute(self, name: str, plan: StepPlan, use: Use) -> bool:
+        self._activity.begin(name)
+        shape = {"requests": len(plan.pieces), "tokens": plan.token_count}
+        admit = partial(self._governor.admit_step, plan)
+        if self.graphs is not None and self.graphs.covers(plan):
+            # A graph allocates nothing, so only the leader's sampling can fail, and no rank waits for that.
+            return self._attempt(
+                name, "activations", shape, lambda: None, partial(self._replay, self.graphs, plan, use)
+            )
+
+        def run() -> None:
+            for logits in self.runner.run(plan.pieces, self.vision.embeddings if self.vision else {}):
+                use(logits)
+
+        return self._together(
+            name, "activations", shape, admit, run, partial(self.runner.exchanges, plan.pieces)
+        )
+
+    def _replay(self, graphs: DecodeGraphs, plan: StepPlan, use: Use) -> None:
+        try:
+            logits = graphs.run(plan)
+        except Exception as error:
+            if self._group.size > 1 and is_out_of_memory(error):
+                raise StrandedError(str(error)) from error
+            raise
+        use(logits)
+
+    def _together(
+        self,
+        name: str,
+        owner: str,
+        shape: dict[str, int],
+        admit: Callable[[], None],
+        work: Callable[[], None],
+        exchanges: Callable[[], list[Exchange]],
+    ) -> bool:
+        """A rank that fails still takes part in the step's remaining collectives, so that none is left
+        in one.
+        """
+        entered = self._activity.collectives
+        done = self._attempt(name, owner, shape, admit, work)
+        if self._group.size == 1:
+            return done
+        if not done:
+            self._group.stand_in(exchanges()[self._activity.collectives - entered :])
+        return bool(self._group.least(done))
+
+    def _attempt(
+        self,
+        name: str,
+        owner: str,
+        shape: dict[str, int],
+        admit: Callable[[], None],
+        work: Callable[[], None],
+    ) -> bool:
+        def guarded(step: Callable[[], None]) -> bool:
+            try:
+                step()
+            except Exception as error:
+                self._record_or_raise(error, name, shape)
+                return False
+            return True
+
+        done = guarded(admit)
+        if done:
+            with self._recorder.phase(name, owner, **shape):
+                done = guarded(work)
+        if not done:
+            self._device.settle()
+        return done
+
+    def _record_or_raise(self, error: Exception, name: str, shape: dict[str, int]) -> None:
+        if not is_out_of_memory(error) and not isinstance(error, StrandedError):
+            raise error
+        remedies = {
+            "capacity": f"{_SMALLER[name]}, or leave more room with a lower --max-total-tokens.",
+            "fragmentation": f"{_SMALLER[name]}.",
+            "oversized_allocation": f"{_SMALLER[name]}. A higher budget would not help.",
+            "other_process": "Stop or move that process, or lower --memory-budget to what it leaves.",
+        }
+        finding = self._recorder.out_of_memory(error, name, remedies, **shape)
+        if isinstance(error, StrandedError) or not is_refused_allocation(error):
+            unsafe = "It happened inside a collective or a library, where going on is not safe."
+            raise MemwatchError(f"{finding.message} {unsafe} {finding.remedy}") from error

@@ -17,12 +17,16 @@ from memwatch_runtime.worker.runner import Runner
 _SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 
 
+def graph_sizes(max_running: int) -> list[int]:
+    largest = min(max_running, _SIZES[-1])
+    return [*(size for size in _SIZES if size < largest), largest]
+
+
 class DecodeGraphs:
     def __init__(self, runner: Runner, device: Device, max_pages: int) -> None:
         """`max_pages` is the longest page table that a request can have."""
-        self._runner = runner
-        largest = min(len(runner.logits), _SIZES[-1])
-        self.sizes = [*(size for size in _SIZES if size < largest), largest]
+        self._runner, self._device, self.sizes = runner, device, graph_sizes(len(runner.logits))
+        largest = self.sizes[-1]
 
         def buffer(dtype: torch.dtype, *shape: int) -> Tensor:
             return device.allocate("graphs", shape, dtype)
@@ -36,10 +40,17 @@ class DecodeGraphs:
                 for _ in runner.backends
             ],
         )
-        # Largest first: the graphs share a pool, and the smaller ones then fit in blocks that it has.
         self._replays: dict[int, Callable[[], None]] = {}
+
+    def capture(self) -> None:
+        """Over the runner's present KV pool."""
+        # Largest first: the graphs share a pool, and the smaller ones then fit in blocks that it has.
         for size in reversed(self.sizes):
-            self._replays[size] = device.capture(partial(runner.decode, self._load([], size)))
+            self._replays[size] = self._device.capture(partial(self._runner.decode, self._load([], size)))
+
+    def drop(self) -> None:
+        self._replays.clear()
+        self._device.forget_captures()
 
     def covers(self, plan: StepPlan) -> bool:
         return plan.is_decode and len(plan.pieces) <= self.sizes[-1]

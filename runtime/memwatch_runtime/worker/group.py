@@ -1,6 +1,6 @@
 """The ranks of one replica, on `torch.distributed`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -9,21 +9,31 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import FileStore, PrefixStore, TCPStore  # type: ignore[attr-defined]
 
+from memwatch.oom import is_out_of_memory
+from memwatch_models.sharding import Exchange
 from memwatch_runtime.devices.base import Device
 from memwatch_runtime.settings import Topology
-from memwatch_runtime.worker.activity import Activity, PeerLostError
+from memwatch_runtime.worker.activity import Activity, PeerLostError, StrandedError
 
 # Followers wait in a collective for as long as the server is idle. Stalls are the watchdog's job.
 _PATIENCE = timedelta(days=3650)
 # Most orders fit in this, with their length, and so take one broadcast.
 _FIRST_BYTES = 4096
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # Renamed in torch 2.13.
 
 
 class Group:
     """Control always goes as host bytes over gloo; tensors go over the device's own back end."""
 
-    def __init__(self, rank: int, size: int, activity: Activity) -> None:
-        self.rank, self.size, self._activity = rank, size, activity
+    def __init__(self, global_rank: int, size: int, activity: Activity) -> None:
+        self.global_rank, self.rank, self.size, self._activity = (
+            global_rank,
+            global_rank % size,
+            size,
+            activity,
+        )
+        #: Bytes on the device, and on the host, with which this rank can always take part in a collective.
+        self.spare = self.staging = torch.empty(0, dtype=torch.uint8)
         self._control: Any = None
 
     @classmethod
@@ -38,7 +48,7 @@ class Group:
     ) -> "Group":
         """`listener` is the socket on which this rank is to serve a store at a HOST:PORT `address`."""
         replica, tp_rank = divmod(rank, topology.tp_size)
-        group = cls(tp_rank, topology.tp_size, activity)
+        group = cls(rank, topology.tp_size, activity)
         if address is None:
             return group
         store: FileStore | TCPStore
@@ -68,12 +78,28 @@ class Group:
         return x
 
     def all_gather(self, x: Tensor) -> list[Tensor]:
-        parts = list(x.new_empty(self.size, *x.shape))
-        self._call(dist.all_gather, parts, x)
-        return parts
+        parts = x.new_empty(self.size, *x.shape)
+        self._call(_all_gather, parts.view(-1), x.view(-1))
+        return list(parts)
+
+    def stand_in(self, exchanges: Iterable[Exchange]) -> None:
+        """Takes part with zeros, allocating nothing.
+
+        What the others compute from them must be thrown away.
+        """
+        for kind, values, dtype in exchanges:
+            if kind == "share":
+                self.share(self.staging[:values])
+                continue
+            spare = self.spare.view(dtype)
+            ours = spare[:values].zero_()
+            if kind == "all_reduce":
+                self.all_reduce(ours)
+            else:
+                self._call(_all_gather, spare[values : (self.size + 1) * values], ours)
 
     def least(self, value: int) -> int:
-        values = torch.tensor([value])
+        values = torch.tensor([int(value)])
         if self.size > 1:
             self._call(dist.all_reduce, values, dist.ReduceOp.MIN, self._control)
         return int(values)
@@ -103,9 +129,9 @@ class Group:
         self._activity.collectives += 1
         try:
             return collective(*arguments, **options)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise StrandedError(str(error)) from error
             raise PeerLostError(str(error).partition("\n")[0]) from error
         finally:
             self._activity.doing = before

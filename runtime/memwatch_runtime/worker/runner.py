@@ -9,6 +9,7 @@ from torch import Tensor
 from memwatch_kernels.attention.base import Attention
 from memwatch_models.config import LayerGroup
 from memwatch_models.decoder import Decoder
+from memwatch_models.sharding import Exchange
 from memwatch_runtime.messages import Piece
 from memwatch_runtime.worker.activity import Activity
 from memwatch_runtime.worker.batches import Inputs, host_inputs
@@ -20,20 +21,25 @@ class Runner:
         model: Decoder,
         groups: Sequence[LayerGroup],
         backends: Sequence[Attention],
-        pools: Sequence[Tensor],
         logits: Tensor,
         activity: Activity,
     ) -> None:
-        """A pool is [pages, layers, keys or values, ...]. `logits` has a row for each running request."""
+        """`logits` has a row for each running request."""
         self.backends, self.logits = backends, logits
-        self._model, self._moved = model, activity.moved
+        self._model, self._groups, self._moved = model, groups, activity.moved
+        self._layers: dict[int, tuple[Attention, Tensor]] = {}
+
+    def attach(self, pools: Sequence[Tensor]) -> None:
+        """One for each layer group: [pages, layers, keys or values, ...]."""
         self._layers = {
             layer: (backend, pool[:, place])
-            for group, backend, pool in zip(groups, backends, pools, strict=True)
+            for group, backend, pool in zip(self._groups, self.backends, pools, strict=True)
             for place, layer in enumerate(group.layers)
         }
 
-    def run(self, pieces: list[Piece], images: Mapping[bytes, Tensor]) -> Iterator[Tensor]:
+    def run(
+        self, pieces: list[Piece], images: Mapping[bytes, Tensor], depth: int | None = None
+    ) -> Iterator[Tensor]:
         """The logits that score prompts, a buffer's worth at a time; then those of the pieces that sample.
 
         Each lasts until the next is asked for.
@@ -49,12 +55,18 @@ class Runner:
             for part in piece.embeddings:
                 rows = images[part.key][part.first : part.first + len(part.offsets)]
                 embeddings[[start + offset for offset in part.offsets]] = rows
-        hidden = self._model(embeddings, inputs.positions, self._attend)
+        hidden = self._model(embeddings, inputs.positions, self._attend, depth)
         scored = [start + offset for start, piece in placed for offset in range(*piece.scored)]
         for at in range(0, len(scored), len(self.logits)):
             yield self._logits(hidden, scored[at : at + len(self.logits)])
         if sampled := [start + len(piece.tokens) - 1 for start, piece in placed if piece.samples]:
             yield self._logits(hidden, sampled)
+
+    def exchanges(self, pieces: list[Piece]) -> list[Exchange]:
+        """The collectives of `run`, in order."""
+        full, rest = divmod(sum(piece.scored[1] - piece.scored[0] for piece in pieces), len(self.logits))
+        rows = [len(self.logits)] * full + [rest, sum(piece.samples for piece in pieces)]
+        return self._model.exchanges(sum(len(piece.tokens) for piece in pieces), list(filter(None, rows)))
 
     def prepare(self, host: Inputs, resident: Inputs, *, graph: bool = False) -> None:
         for backend, *batch in zip(self.backends, host.batches, resident.batches, strict=True):

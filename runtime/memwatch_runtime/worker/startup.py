@@ -1,9 +1,9 @@
 """Builds a rank, one measured step after another. Every rank of a replica takes the same steps."""
 
-import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import get_args
@@ -14,31 +14,37 @@ from torch import Tensor
 
 from memwatch import Recorder
 from memwatch.errors import MemwatchError
-from memwatch.units import MIB, format_bytes
-from memwatch_kernels.attention.base import AttentionShape
+from memwatch.ledger import ALLOCATOR_FREE
+from memwatch.oom import is_out_of_memory
+from memwatch.plans import HEADROOM
+from memwatch.units import format_bytes
 from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS, pages_for
 from memwatch_models.decoder import Decoder
 from memwatch_models.layers import Kit
+from memwatch_models.loader import Loader
 from memwatch_models.sharding import shard_of
 from memwatch_models.vision import vision_family
-from memwatch_models.vision.base import load_tower
-from memwatch_models.weights import Checkpoint, Loader, RandomWeights, Source
+from memwatch_models.vision.base import VisionFamily, load_tower
+from memwatch_runtime.budget.ceiling import choose_ceiling
+from memwatch_runtime.budget.division import Needs, divide, too_small
+from memwatch_runtime.budget.estimate import estimate, with_slack
+from memwatch_runtime.budget.shapes import Shapes
 from memwatch_runtime.devices.base import Device, Region
 from memwatch_runtime.image_queue import ImageQueue
 from memwatch_runtime.kv.pages import OWNERS
 from memwatch_runtime.kv.pool import KvGroup, KvPool
-from memwatch_runtime.messages import Load, Progress, Prompt, Ready, Sampling
-from memwatch_runtime.request import Request
+from memwatch_runtime.messages import Load, Progress, Ready
 from memwatch_runtime.scheduler import Scheduler
+from memwatch_runtime.worker import trials
 from memwatch_runtime.worker.activity import Activity
-from memwatch_runtime.worker.batches import filler
+from memwatch_runtime.worker.custodian import Custodian
 from memwatch_runtime.worker.executor import Executor
+from memwatch_runtime.worker.governor import Governor, Peaks, require
 from memwatch_runtime.worker.graphs import DecodeGraphs
 from memwatch_runtime.worker.group import Group
 from memwatch_runtime.worker.runner import Runner
-from memwatch_runtime.worker.sampler import sample
-from memwatch_runtime.worker.sizing import pool_pages
 from memwatch_runtime.worker.vision import Vision
+from memwatch_runtime.worker.weights import Weights, open_source
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ class Rank:
     executor: Executor
     #: A follower uses only its pool's page states, which it copies from the leader's.
     scheduler: Scheduler
+    custodian: Custodian
     ready: Ready
 
 
@@ -59,63 +66,97 @@ class Startup:
         recorder: Recorder,
         activity: Activity,
         report: Callable[[Progress], None],
+        agree: Callable[[int], int],
     ) -> None:
+        """`agree` returns the least of what all the server's ranks give it."""
         config, settings = load.config, load.settings
         self._config, self._settings, self._folder = config, settings, folder
-        self._device, self._group, self._report = device, group, report
+        self._device, self._group, self._report, self._agree = device, group, report, agree
         self._recorder, self._activity = recorder, activity
-        self._dtypes = device.dtypes(settings.dtype, config.dtype)
-        self._max_running = settings.max_running_requests or device.defaults.max_running_requests
-        self._chunk = settings.chunked_prefill_size or device.defaults.chunked_prefill_size
-        self._context = settings.context_length or config.context_length
-        self._shard = shard = shard_of(config, group.rank, group.size, group.all_reduce, group.all_gather)
-        self._shapes = [
-            AttentionShape(len(shard.heads), len(shard.kv_heads), config.head_size, g.window)
-            for g in config.groups
-        ]
+        shard = shard_of(config, group.rank, group.size, group.all_reduce, group.all_gather)
+        self._shapes = Shapes(
+            config, settings, shard, device.defaults, device.dtypes(settings.dtype, config.dtype)
+        )
+        self._ceiling = choose_ceiling(
+            settings, device.capacity(), device.available(), device.held_bytes(), device.sharers
+        )
+        self._checkpoint = None if settings.load_format == "dummy" else folder
+        self._source = open_source(self._checkpoint, config, lambda *n: report(Progress("weights", *n)))
 
     def run(self) -> Rank:
-        device, config, settings = self._device, self._config, self._settings
+        device, config, family = self._device, self._config, None
         for region in get_args(Region):
             if region != "kv":  # Which is claimed page by page.
                 self._recorder.own(region, partial(device.tensors, region))
-        model, vision = self._load_weights()
+        with self._step("estimate", "baseline/vision" if config.vision else "baseline/model"):
+            if config.vision is not None:
+                family = vision_family(self._folder, config.vision, self._settings.max_encoder_tokens)
+            guess = estimate(self._shapes, family, open_source(self._checkpoint, config, lambda *_: None))
+        device.limit(self._ceiling.size)
+        try:
+            # So that starting cannot itself pass the budget, and a hopeless start ends at once.
+            require(
+                device,
+                sum(guess.items.get(x, 0) for x in ("weights", "vision/weights", "logits", "activations")),
+            )
+            return self._build(family, guess)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            baseline = max(guess.items["baseline"], self._holdings()["baseline"])
+            needs = replace(guess, items=guess.items | {"baseline": baseline})
+            raise too_small(self._ceiling, needs, self._shapes) from error
+
+    def _build(self, family: VisionFamily | None, guess: Needs) -> Rank:
+        device, shapes, recorder = self._device, self._shapes, self._recorder
+        model, vision, weights = self._load_weights(family)
         with self._step("attention", "workspace"):
             backend, backends = device.attention(
-                settings.attention_backend, self._shapes, self._dtypes, self._max_running
+                self._settings.attention_backend, shapes.attention, shapes.dtypes, shapes.max_running
             )
-            logits = device.allocate("logits", (self._max_running, config.vocab_size), torch.float32)
-        with self._step("kv", "baseline/model"):
-            pool, tensors = self._create_pool()
-        pool_tokens = pool.groups[0].pages * PAGE_TOKENS
-        context = min(self._context, pool_tokens)
-        runner, graphs = Runner(model, config.groups, backends, tensors, logits, self._activity), None
+            logits = device.allocate(
+                "logits", (shapes.max_running, self._config.vocab_size), torch.float32
+            ).zero_()
+            if shapes.spare_bytes:
+                self._group.spare = device.allocate(
+                    "communication", (shapes.spare_bytes,), torch.uint8
+                ).zero_()
+            runner = Runner(model, self._config.groups, backends, logits, self._activity)
+            runner.attach([logits.new_zeros((1, *page), dtype=shapes.dtypes.kv) for page in shapes.pages])
         with self._step("warm-up", "baseline/kernels"):
-            self._warm_up(runner, vision)
-        if device.defaults.graphs and not settings.disable_cuda_graph:
+            peaks, estimated = self._try_steps(runner, vision, guess, grows_with_context=backend == "torch")
+        graphs, graph_bytes = self._try_graphs(runner) if shapes.graphs else (None, 0)
+
+        items = self._holdings() + Counter(graphs=graph_bytes)
+        items["activations"] = with_slack(max(peaks.step_bytes, peaks.encoder_bytes))
+        if "multimodal" in guess.items:
+            items["multimodal"] = guess.items["multimodal"]
+        division = divide(
+            self._ceiling, Needs(dict(items), estimated, guess.image_tokens), shapes, self._agree
+        )
+        with self._step("kv", "baseline/model"):
+            pool, tensors = self._create_pool(division.pages)
+            runner.attach(tensors)
+        if graphs is not None:
             with self._step("graphs", "graphs"):
-                graphs = DecodeGraphs(runner, device, pages_for(context))
-        self._recorder.describe(
-            **msgspec.structs.asdict(settings)
-            | {"device": device.description, "attention_backend": backend, "torch": str(torch.__version__)}
-            | {"context_length": context, "max_total_tokens": pool_tokens}
-            | {"max_running_requests": self._max_running, "chunked_prefill_size": self._chunk}
-        )
-        summary = (
-            f"{device.description}; {backend} attention; KV for {pool_tokens:,} tokens "
-            f"({format_bytes(sum(tensor.nbytes for tensor in tensors))}); context {context:,}"
-        )
-        embedding_bytes = config.hidden_size * self._dtypes.compute.itemsize
-        images = ImageQueue(settings.vision_cache_mib * MIB // embedding_bytes, device.defaults.image_pieces)
+                graphs.capture()
+        device.limit(self._ceiling.size)
+        recorder.plan(str(device.torch_device), division.plan)
+
+        images = ImageQueue(division.image_capacity, device.defaults.image_pieces)
         scheduler = Scheduler(
             pool,
             images,
-            self._max_running,
-            self._chunk,
-            lambda size: self._recorder.event("preemption", nbytes=size),
+            shapes.max_running,
+            shapes.chunk,
+            lambda size: recorder.event("preemption", nbytes=size),
         )
-        ready = Ready(context, self._max_running, pool_tokens, images.capacity, summary)
-        return Rank(Executor(runner, graphs, vision, self._recorder, self._activity), scheduler, ready)
+        governor = Governor(
+            peaks, tensors, [allocator.states for allocator in pool.allocators], device, recorder
+        )
+        executor = Executor(runner, graphs, vision, governor, device, self._group, recorder, self._activity)
+        custodian = Custodian(self._group.global_rank, weights, device, recorder)
+        return Rank(executor, scheduler, custodian, self._describe(backend, division.pages, images.capacity))
 
     @contextmanager
     def _step(self, name: str, owner: str) -> Iterator[None]:
@@ -124,57 +165,95 @@ class Startup:
             yield
             self._device.settle()
 
-    def _load_weights(self) -> tuple[Decoder, Vision | None]:
-        config, device, dtypes, vision = self._config, self._device, self._dtypes, None
-        source: Source
+    def _load_weights(self, family: VisionFamily | None) -> tuple[Decoder, Vision | None, Weights]:
+        device, dtypes, vision = self._device, self._shapes.dtypes, None
         with self._step("weights", "baseline/model"):
-            if self._settings.load_format == "dummy":
-                source = RandomWeights(getattr(torch, config.dtype))
-            else:
-                source = Checkpoint(self._folder, lambda *count: self._report(Progress("weights", *count)))
-            load = Loader(source, partial(device.allocate, "weights"), dtypes.weights)
-            model = Decoder(Kit(config, self._shard, device.ops, load), dtypes.compute)
-        if config.vision is not None:
-            with self._step("vision", "baseline/vision"):
-                family = vision_family(self._folder, config.vision, self._settings.max_encoder_tokens)
-                load = Loader(source, partial(device.allocate, "vision/weights"), dtypes.weights)
-                tower = load_tower(family.build_tower, device.ops, load, dtypes.compute)
+            loaders = [Loader(self._source, partial(device.allocate, "weights"), dtypes.weights)]
+            model = Decoder(Kit(self._config, self._shapes.shard, device.ops, loaders[0]), dtypes.compute)
+            if family is not None:
+                loaders.append(
+                    Loader(self._source, partial(device.allocate, "vision/weights"), dtypes.weights)
+                )
+                tower = load_tower(family.build_tower, device.ops, loaders[1], dtypes.compute)
                 vision = Vision(
                     family, tower, dtypes.compute, device, self._group, self._recorder, self._activity
                 )
-        source.check_all_used()
-        return model, vision
+            self._source.check_all_used()
+            tensors = [*device.tensors("weights"), *device.tensors("vision/weights")]
+            return (
+                model,
+                vision,
+                Weights(loaders, tensors, self._checkpoint, self._config, self._activity.moved),
+            )
 
-    def _create_pool(self) -> tuple[KvPool, list[Tensor]]:
-        """A page's layers lie together, so that a page is one range of memory with one owner."""
-        device, groups, dtype = self._device, self._config.groups, self._dtypes.kv
-        shapes = [(len(g.layers), *shape.page_shape()) for g, shape in zip(groups, self._shapes, strict=True)]
-        sizes = [math.prod(shape) * dtype.itemsize for shape in shapes]
-        self._group.least(0)  # Ranks that share memory must all have their weights before any measures it.
-        asked, available = self._settings.max_total_tokens, device.available_bytes()
-        pages = self._group.least(
-            pool_pages(asked, sum(sizes), available, self._context, self._max_running, device.defaults)
+    def _try_steps(
+        self, runner: Runner, vision: Vision | None, guess: Needs, *, grows_with_context: bool
+    ) -> tuple[Peaks, list[str]]:
+        """And the items that could only be estimated."""
+        shapes = self._shapes
+        measure = partial(trials.temporaries, device=self._device, recorder=self._recorder)
+        trials.small_steps(runner, shapes)
+        step = measure(
+            "largest step", partial(trials.largest_step, runner, shapes, at_end_of_context=grows_with_context)
         )
+        encoder = measure("largest encode", vision.encode_largest) if vision else 0
+        scale = max(1, shapes.step_tokens / (trials.MOST_TRIED_TOKENS + shapes.max_running))
+        estimated = ["activations"] if step is None or encoder is None or scale > 1 else []
+        step_bytes = guess.items["activations"] if step is None else int(step * scale)
+        encoder_bytes = guess.items["activations"] if encoder is None else encoder
+        embeddings = len(vision.largest.image.slots) if vision else 1
+        return Peaks(step_bytes, shapes.step_tokens, shapes.max_running, encoder_bytes, embeddings), estimated
+
+    def _try_graphs(self, runner: Runner) -> tuple[DecodeGraphs, int]:
+        """Graphs hold the pool's addresses, so to learn their size first they are captured twice."""
+        with self._step("trial graphs", "graphs"):
+            graphs = DecodeGraphs(runner, self._device, pages_for(self._shapes.context))
+            graphs.capture()
+            self._device.settle()
+            held = self._device.held_bytes()
+            graphs.drop()
+            self._device.settle()
+            return graphs, max(0, held - self._device.held_bytes())
+
+    def _holdings(self) -> Counter[str]:
+        """All that the rank holds now, as items of a plan. What has no owner must be left room too."""
+        device, items = self._device, Counter[str]()
+        ledger = self._recorder.ledger(str(device.torch_device))
+        for owner, size in ledger.owners.items():
+            if owner != ALLOCATOR_FREE:
+                items[owner if owner.startswith("vision/") else owner.partition("/")[0]] += size
+        items[HEADROOM] = max(0, device.held_bytes() - items.total())
+        return items
+
+    def _create_pool(self, pages: int) -> tuple[KvPool, list[Tensor]]:
         if pages * PAGE_TOKENS < (self._settings.context_length or 0):
             raise MemwatchError(
-                f"--context-length {self._context} is over the KV pool's {pages * PAGE_TOKENS} tokens; "
+                f"--context-length {self._shapes.context} is over the KV pool's {pages * PAGE_TOKENS} "
+                "tokens; "
                 "lower it, or raise --max-total-tokens"
             )
-        pool = KvPool([KvGroup(pages, size, group.window) for size, group in zip(sizes, groups, strict=True)])
-        tensors = [device.allocate("kv", (pages + 1, *shape), dtype) for shape in shapes]
+        tensors = [
+            self._device.allocate("kv", (pages + 1, *page), self._shapes.dtypes.kv)
+            for page in self._shapes.pages
+        ]
+        pairs = zip(tensors, self._config.groups, strict=True)
+        pool = KvPool([KvGroup(pages, tensor[0].nbytes, group.window) for tensor, group in pairs])
         for tensor, allocator in zip(tensors, pool.allocators, strict=True):
             tensor[NULL_PAGE].zero_()
             self._recorder.own_pool(tensor, OWNERS, allocator.states.copy)
         return pool, tensors
 
-    def _warm_up(self, runner: Runner, vision: Vision | None) -> None:
-        """Loads the kernels that requests will need, so that their cost is not taken for growth."""
-        groups = len(self._shapes)
-        everything = Sampling(
-            1, 1.0, 0.9, 5, 0.1, frequency_penalty=1, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=1
+    def _describe(self, backend: str, pages: int, image_capacity: int) -> Ready:
+        shapes, description, pool_tokens = self._shapes, self._device.description, pages * PAGE_TOKENS
+        context = min(shapes.context, pool_tokens)
+        self._recorder.describe(
+            **msgspec.structs.asdict(self._settings)
+            | {"device": description, "attention_backend": backend, "torch": str(torch.__version__)}
+            | {"context_length": context, "max_total_tokens": pool_tokens}
+            | {"max_running_requests": shapes.max_running, "chunked_prefill_size": shapes.chunk}
         )
-        for pieces in ([filler(groups, 2 * PAGE_TOKENS)], [filler(groups)] * min(2, self._max_running)):
-            (logits,) = runner.run(pieces, {})
-            sample(logits, [Request(-1, Prompt([0]), everything) for _ in pieces])
-        if vision is not None:
-            vision.warm_up()
+        summary = (
+            f"{description}; {backend} attention; KV for {pool_tokens:,} tokens "
+            f"({format_bytes(pages * shapes.page_bytes)}); context {context:,}"
+        )
+        return Ready(context, shapes.max_running, pool_tokens, image_capacity, summary)

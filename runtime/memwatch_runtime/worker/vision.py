@@ -3,18 +3,18 @@
 import math
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from memwatch import Recorder
 from memwatch.units import MIB
-from memwatch_models.vision.base import VisionFamily
+from memwatch_models.sharding import Exchange
+from memwatch_models.vision.base import VisionFamily, shallow
 from memwatch_runtime.devices.base import Device
 from memwatch_runtime.messages import Encode, ImageRef
 from memwatch_runtime.worker.activity import Activity
 from memwatch_runtime.worker.group import Group
 
-_BROADCAST_BYTES = 4 * MIB
+BROADCAST_BYTES = 4 * MIB
 
 
 class Vision:
@@ -32,7 +32,12 @@ class Vision:
     ) -> None:
         self._family, self._tower, self._dtype = family, tower, dtype
         self._device, self._group = device.torch_device, group
-        self._buffer = device.staging_buffer(_BROADCAST_BYTES)
+        self._buffer = group.staging = device.staging_buffer(BROADCAST_BYTES)
+        bounds = family.bounds()
+        count = min(bounds.pieces, device.defaults.image_pieces)
+        shape, slots = (count * bounds.shape[0], *bounds.shape[1:]), [0] * (count * bounds.tokens)
+        #: The most that one step can encode.
+        self.largest = Encode(ImageRef(b"", slots, shape, count, bounds.grid), 0, count)
         self.embeddings: dict[bytes, Tensor] = {}
         #: On the leader, the pixels of the images that are being encoded.
         self._pixels: dict[bytes, Tensor] = {}
@@ -57,16 +62,24 @@ class Vision:
         if work.first == 0:  # A tensor of its own: a view would pin whatever the tower made it from.
             self.embeddings[image.key] = encoded.new_zeros(len(image.slots), encoded.shape[1])
         self.embeddings[image.key][work.first * rows : (work.first + work.count) * rows] = encoded
-        if work.first + work.count == image.pieces:
-            self._pixels.pop(image.key, None)
 
-    def warm_up(self) -> None:
-        layout, pixels = self._family.process(
-            Image.new("RGB", (64, 64), "white"), resample=Image.Resampling.NEAREST
-        )
-        slots = list(range(layout.text.count(self._family.placeholder)))
-        self.receive(b"", pixels.tobytes())
-        self.encode(Encode(ImageRef(b"", slots, layout.shape, layout.pieces, layout.grid), 0, 1))
+    def encoded(self, work: Encode) -> None:
+        """Every rank has done it, so the pixels of a finished image will not be needed again."""
+        if work.first + work.count == work.image.pieces:
+            self._pixels.pop(work.image.key, None)
+
+    def exchanges(self, work: Encode) -> list[Exchange]:
+        """The collectives of `encode`, in order."""
+        size = math.prod(work.image.shape) // work.image.pieces * work.count
+        return [
+            Exchange("share", min(BROADCAST_BYTES, left), torch.uint8)
+            for left in range(size, 0, -BROADCAST_BYTES)
+        ]
+
+    def encode_largest(self) -> None:
+        self._pixels[b""] = torch.full((math.prod(self.largest.image.shape),), 128, dtype=torch.uint8)
+        with shallow(self._tower):
+            self.encode(self.largest)
         self.forget([b""])
 
     def _upload(self, work: Encode) -> Tensor:

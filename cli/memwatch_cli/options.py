@@ -1,0 +1,70 @@
+"""The options that `serve` and `plan` share."""
+
+from typing import Annotated, Any
+
+import typer
+
+from memwatch.units import parse_bytes
+from memwatch_runtime.settings import DeviceName, DtypeName
+
+
+def engine(text: str, *names: str, **options: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Engine", **options)
+
+
+def ranks(text: str, *names: str, min: int) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Ranks", min=min, max=1024, metavar="N")
+
+
+def size(text: str, **options: Any) -> Any:
+    return typer.Option(help=text, parser=_size, metavar="SIZE", **options)
+
+
+def _size(text: str) -> int:
+    try:
+        size = parse_bytes(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+    if not 0 < size < 2**60:
+        raise typer.BadParameter(f"{text} is no size that a device could have")
+    return size
+
+
+def _fraction(value: float | None) -> float | None:
+    if value is not None and not 0 < value <= 1:
+        raise typer.BadParameter("it must be above 0 and at most 1")
+    return value
+
+
+def _count(text: str, default: str) -> Any:
+    return engine(text, min=1, max=2**31 - 1, metavar="N", show_default=default)
+
+
+def one_budget(budget: int | None, fraction: float | None) -> None:
+    if budget is not None and fraction is not None:
+        raise typer.BadParameter("--memory-budget and --mem-fraction-static both set the ceiling; give one")
+
+
+MemoryBudget = Annotated[
+    int | None,
+    size(
+        "Each worker's ceiling on its device, as in 2GiB.",
+        rich_help_panel="Engine",
+        show_default="90% of what is free",
+    ),
+]
+MemFraction = Annotated[float | None, engine("The same, as a share of the device.", callback=_fraction)]
+TpSize = Annotated[int, ranks("Ranks that share each copy of the model.", "--tp-size", "--tp", min=1)]
+DpSize = Annotated[int, ranks("Copies of the model.", "--dp-size", "--dp", min=1)]
+Device = Annotated[DeviceName, engine("auto is CUDA if there is a GPU.")]
+Dtype = Annotated[DtypeName, engine("The type of weights and KV.")]
+ContextLength = Annotated[int | None, _count("Tokens in one request.", "the model's")]
+MaxTotalTokens = Annotated[int | None, _count("Tokens in the KV pool.", "what the budget leaves")]
+MaxRunning = Annotated[int | None, _count("Requests in one step.", "CPU 32, CUDA 256")]
+ChunkSize = Annotated[int | None, _count("Prompt tokens in one step.", "CPU 512, CUDA 4096")]
+NoGraphs = Annotated[bool, engine("Decode without graphs.", "--disable-cuda-graph")]
+VisionCache = Annotated[
+    int | None,
+    engine("Image embeddings kept on each rank.", min=1, max=2**20, metavar="N", show_default="up to 256"),
+]
+EncoderTokens = Annotated[int, engine("A Qwen image is scaled down to this.", min=4, max=2**20, metavar="N")]

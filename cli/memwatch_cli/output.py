@@ -1,0 +1,41 @@
+"""Where a command's result goes."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console, RenderableType
+
+from memwatch.errors import MemwatchError
+from memwatch.recording.schema import SUFFIX
+
+Output = Annotated[Path | None, typer.Option("-o", "--output", help="Write to this file.")]
+
+
+def check_output(output: Path | None) -> None:
+    """Before the work, so that a long job does not end with nowhere to put its result."""
+    if output is not None and output.suffix == SUFFIX:
+        raise MemwatchError(f"-o {output} would replace a recording; the run goes before -o")
+    if output is not None and not output.parent.is_dir():
+        raise MemwatchError(f"cannot write {output}: there is no folder {output.parent}")
+
+
+def emit(result: str | RenderableType, output: Path | None) -> None:
+    """A string goes out as it is, and anything else is drawn for a terminal."""
+    if not isinstance(result, str):
+        if output is None:
+            Console().print(result)
+            return
+        Console(file=(text := io.StringIO()), width=100, color_system=None).print(result)
+        result = text.getvalue()
+    content = result.encode(errors="replace")
+    if output is None:
+        sys.stdout.buffer.write(content)
+        return
+    try:
+        output.write_bytes(content)
+    except OSError as error:
+        raise MemwatchError(f"cannot write {output}: {error.strerror}") from error
+    typer.echo(f"Wrote {output}", err=True)

@@ -1,0 +1,59 @@
+"""`memwatch plan`."""
+
+import os
+from typing import Annotated, Literal
+
+import typer
+
+from memwatch_cli import options
+from memwatch_cli.errors import explained
+from memwatch_cli.output import Output, check_output, emit
+from memwatch_reports.forecast import as_json, as_text
+from memwatch_runtime.settings import EngineSettings, Topology
+
+_DEFAULTS = EngineSettings()
+
+
+def plan(
+    model: Annotated[str, typer.Argument(help="A hub name, or a folder with a config.json.")],
+    device_memory: Annotated[
+        int | None, options.size("The size of one device, which need not be here. Implies a GPU.")
+    ] = None,
+    memory_budget: options.MemoryBudget = None,
+    mem_fraction_static: options.MemFraction = None,
+    tp_size: options.TpSize = 1,
+    dp_size: options.DpSize = 1,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    context_length: options.ContextLength = None,
+    max_total_tokens: options.MaxTotalTokens = None,
+    max_running_requests: options.MaxRunning = None,
+    chunked_prefill_size: options.ChunkSize = None,
+    disable_cuda_graph: options.NoGraphs = False,
+    vision_cache_mib: options.VisionCache = None,
+    max_encoder_tokens: options.EncoderTokens = _DEFAULTS.max_encoder_tokens,
+    format: Annotated[Literal["text", "json"], typer.Option()] = "text",
+    output: Output = None,
+) -> None:
+    """Show what would fit, without loading any weights."""
+    options.one_budget(memory_budget, mem_fraction_static)
+    settings = EngineSettings(
+        device=device,
+        dtype=dtype,
+        memory_budget=memory_budget,
+        mem_fraction_static=mem_fraction_static,
+        context_length=context_length,
+        max_total_tokens=max_total_tokens,
+        max_running_requests=max_running_requests,
+        chunked_prefill_size=chunked_prefill_size,
+        disable_cuda_graph=disable_cuda_graph,
+        vision_cache_mib=vision_cache_mib,
+        max_encoder_tokens=max_encoder_tokens,
+    )
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    with explained():
+        check_output(output)
+        from memwatch_runtime.budget.forecast import forecast
+
+        result = forecast(model, settings, Topology(tp_size, dp_size), device_memory)
+        emit(as_json(result) if format == "json" else as_text(result), output)

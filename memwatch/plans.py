@@ -1,0 +1,50 @@
+"""How a process means to spend its budget on a device, and how what it held compares."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from memwatch.ledger import Ledger
+
+#: The part of a plan that is kept for what no owner claims, and for the allocator's slack.
+HEADROOM = "headroom"
+
+
+@dataclass(frozen=True)
+class Plan:
+    budget_bytes: int
+    #: Where the budget came from.
+    source: str
+    #: The most that each item may hold. An item covers owners that start or end with its name.
+    items: dict[str, int]
+    #: The items that were not measured.
+    estimated: list[str] = field(default_factory=list)
+    #: From when it applies, in seconds since the epoch.
+    since: float = 0.0
+
+    @property
+    def total_bytes(self) -> int:
+        """With every item at its limit, and the headroom unused."""
+        return sum(size for item, size in self.items.items() if item != HEADROOM)
+
+    def item_of(self, owner: str) -> str | None:
+        covering = [x for x in self.items if f"{owner}/".startswith(f"{x}/") or owner.endswith(f"/{x}")]
+        return max(covering, key=len, default=None)
+
+    def peaks(self, ledgers: Iterable[Ledger]) -> dict[str, int]:
+        """The most that each item held in any of the ledgers. One that was never known is left out."""
+        peaks: dict[str, int] = {}
+        items: dict[str, str | None] = {}
+        for ledger in ledgers:
+            held = Counter(dict.fromkeys(self.items, 0))
+            held[HEADROOM] = max(0, ledger.unattributed_bytes or 0)
+            for owner, size in ledger.owners.items():
+                if owner not in items:
+                    items[owner] = self.item_of(owner)
+                held[items[owner] or ""] += size
+            unknown = {HEADROOM if x == "total_bytes" else self.item_of(x) for x in ledger.unknown}
+            for item in self.items.keys() - unknown:
+                peaks[item] = max(held[item], peaks.get(item, 0))
+        return peaks

@@ -1,0 +1,100 @@
+"""The host's memory as a whole: its limit, what is left of it, and who else uses it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from memwatch.probes.host import PAGE
+
+
+class _Names(NamedTuple):
+    """Where a cgroup version keeps its tree, and what it calls its figures."""
+
+    tree: str
+    limit: str
+    usage: str
+    reclaimable: tuple[str, str]
+    events: str
+
+
+_V2 = _Names("", "memory.max", "memory.current", ("inactive_file", "active_file"), "memory.events")
+_V1 = _Names(
+    "memory",
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    ("total_inactive_file", "total_active_file"),
+    "memory.oom_control",
+)
+
+
+class Amount(NamedTuple):
+    size: int
+    #: What sets it, as a phrase: "the machine's memory".
+    source: str
+
+
+class Neighbour(NamedTuple):
+    pid: int
+    size: int | None
+    name: str | None = None
+
+
+class Machine:
+    def __init__(self, proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> None:
+        self._proc, self._cgroups = proc, cgroups
+
+    def capacity(self) -> Amount:
+        """The least of the machine's memory and the limit of each enclosing cgroup."""
+        limits = [Amount(limit, "the cgroup's limit") for _, _, limit in self._limited_groups()]
+        return min([Amount(self._meminfo("MemTotal:"), "the machine's memory"), *limits])
+
+    def available(self) -> Amount:
+        """What could be taken without swapping or a kill. The page cache counts as available."""
+        rooms = [Amount(self._meminfo("MemAvailable:"), "the machine's available memory")]
+        for folder, names, limit in self._limited_groups():
+            stats = _table(folder / "memory.stat")
+            used = int((folder / names.usage).read_text()) - sum(stats.get(x, 0) for x in names.reclaimable)
+            rooms.append(Amount(max(0, limit - used), "the room under the cgroup's limit"))
+        return min(rooms)
+
+    def oom_kills(self) -> int | None:
+        """How many processes the kernel has killed for memory: in our cgroup, or else on the machine."""
+        paths = [*(folder / names.events for folder, names in self._groups()), self._proc / "vmstat"]
+        return next((table["oom_kill"] for table in map(_table, paths) if "oom_kill" in table), None)
+
+    def neighbours(self) -> list[Neighbour]:
+        """Every other process that can be seen, with its resident set."""
+        found = []
+        for folder in self._proc.glob("[0-9]*"):
+            with suppress(OSError):  # It has just ended.
+                size = int((folder / "statm").read_text().split()[1]) * PAGE
+                name = (folder / "comm").read_text(errors="replace").strip()
+                found.append(Neighbour(int(folder.name), size, name))
+        return [other for other in found if other.size and other.pid != os.getpid()]
+
+    def _meminfo(self, name: str) -> int:
+        return _table(self._proc / "meminfo")[name] * 1024
+
+    def _groups(self) -> Iterator[tuple[Path, _Names]]:
+        """Innermost first."""
+        membership = self._proc / "self/cgroup"
+        for line in membership.read_text().splitlines() if membership.exists() else ():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "memory" in controllers.split(","):
+                names, own = _V1 if controllers else _V2, Path(path.lstrip("/"))
+                # In a container the tree may be mounted at our own group, so that only its root exists.
+                yield from ((self._cgroups / names.tree / group, names) for group in (own, *own.parents))
+
+    def _limited_groups(self) -> Iterator[tuple[Path, _Names, int]]:
+        for folder, names in self._groups():
+            if (path := folder / names.limit).exists() and (text := path.read_text().strip()) != "max":
+                yield folder, names, int(text)
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = map(str.split, path.read_text().splitlines()) if path.exists() else ()
+    return {row[0]: int(row[1]) for row in rows}

@@ -1,0 +1,64 @@
+"""What `memwatch plan` prints."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from rich.console import Group, RenderableType
+
+from memwatch import Plan
+from memwatch.plans import HEADROOM
+from memwatch.units import format_bytes
+from memwatch_reports.as_json import FORMAT
+from memwatch_reports.terminal import plain, plan_table
+
+
+@dataclass(frozen=True)
+class Forecast:
+    model: str
+    device: str
+    tp_size: int
+    dp_size: int
+    #: These two are for one rank; the rest for one replica.
+    plan: Plan
+    kv_bytes_per_token: int
+    kv_tokens: int
+    context_length: int
+    concurrent_requests: int
+
+
+def as_text(forecast: Forecast) -> RenderableType:
+    ranks = forecast.tp_size * forecast.dp_size
+    count = forecast.concurrent_requests
+    each = ", in each replica" if forecast.dp_size > 1 else ""
+    return Group(
+        plain(f"{forecast.model} · {forecast.device} · {ranks} rank{'s' * (ranks > 1)}", "bold"),
+        "",
+        plan_table(forecast.plan),
+        "",
+        plain(f"KV takes {format_bytes(forecast.kv_bytes_per_token)} a token on a rank."),
+        plain(
+            f"That leaves about {forecast.kv_tokens:,} tokens{each}: {count:,} request{'s' * (count != 1)} "
+            f"of {forecast.context_length:,} tokens at once."
+        ),
+    )
+
+
+def as_json(forecast: Forecast) -> str:
+    plan, figures = forecast.plan, asdict(forecast)
+    del figures["plan"]
+    owners = {item: size for item, size in plan.items.items() if item != HEADROOM}
+    ledger: dict[str, object] = {
+        "pid": None,
+        "role": "worker",
+        "rank": 0,
+        "device": forecast.device,
+        "owners": owners,
+    }
+    ledger |= {
+        "total_bytes": plan.total_bytes,
+        "peak_bytes": plan.total_bytes,
+        "budget_bytes": plan.budget_bytes,
+    }
+    ledger |= {"unattributed_bytes": 0, "unknown": {}, "headroom_bytes": plan.items[HEADROOM]}
+    ledger |= {"budget_source": plan.source, "estimated": dict.fromkeys(plan.estimated, "not measured")}
+    return json.dumps({"format": FORMAT, "ledgers": [ledger], "findings": [], **figures}, indent=2) + "\n"

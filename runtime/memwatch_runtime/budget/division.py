@@ -1,0 +1,133 @@
+"""Divides a ceiling: first what the worker needs, then headroom, and the rest to the caches."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from memwatch import Plan
+from memwatch.errors import MemwatchError
+from memwatch.plans import HEADROOM
+from memwatch.units import MIB, format_bytes
+from memwatch_kernels.pages import PAGE_TOKENS, pages_for
+from memwatch_runtime.budget.ceiling import Ceiling
+from memwatch_runtime.budget.shapes import Shapes
+from memwatch_runtime.settings import queued_tokens
+
+_VISION_CACHE_BYTES, _VISION_CACHE_SHARE = 256 * MIB, 1 / 32
+# A pool of fewer tokens than the first is refused, and the advice is for one of the second.
+_USELESS_TOKENS, _USEFUL_TOKENS = 256, 4096
+# What Python takes for each page in the prefix cache, and for each token of a request (with M-RoPE).
+_PAGE_RECORD_BYTES, _TOKEN_BYTES, _MROPE_TOKEN_BYTES = 1536, 64, 200
+_SHRINKS = {
+    "activations": "--chunked-prefill-size",
+    "logits": "--max-running-requests",
+    "graphs": "--disable-cuda-graph",
+    "vision/cache": "--vision-cache-mib",
+}
+
+
+@dataclass(frozen=True)
+class Needs:
+    """All that a rank holds, or may hold, apart from its caches."""
+
+    items: dict[str, int]
+    estimated: list[str] = field(default_factory=list)
+    #: The most embeddings that one image can have. 0 for a text model.
+    image_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Division:
+    pages: int
+    #: How many embeddings the vision cache holds.
+    image_capacity: int
+    plan: Plan
+
+
+def divide(
+    ceiling: Ceiling, needs: Needs, shapes: Shapes, agree: Callable[[int], int] = lambda offer: offer
+) -> Division:
+    """`agree` returns the least of all the ranks' offers.
+
+    Raises `MemwatchError` if the ceiling is too low.
+    """
+    settings, defaults = shapes.settings, shapes.defaults
+    room = ceiling.size - sum(_items(needs, shapes, 0, 0).values())
+    images = _least_images(needs, shapes)
+    if needs.image_tokens and settings.vision_cache_mib is None:
+        ample = min(_VISION_CACHE_BYTES, int(room * _VISION_CACHE_SHARE))
+        images = agree(max(images, ample // shapes.embedding_bytes))
+    room -= images * shapes.embedding_bytes
+    fitting = room // (shapes.page_bytes + _records(shapes, 1) - _records(shapes, 0))
+    whole_context, least = pages_for(shapes.context), _least_pages(shapes, _USELESS_TOKENS)
+    if fitting < least:
+        raise too_small(ceiling, needs, shapes, max(0, fitting) * PAGE_TOKENS)
+    pages = min(fitting, shapes.max_running * whole_context)
+    if settings.max_total_tokens is not None:
+        pages = least
+    elif not ceiling.chosen and defaults.kv_bytes is not None:
+        pages = max(
+            least, min(pages, fitting // 2, max(defaults.kv_bytes // shapes.page_bytes, whole_context))
+        )
+    pages = agree(pages)
+    plan = Plan(ceiling.size, ceiling.source, _items(needs, shapes, pages, images), needs.estimated)
+    return Division(pages, images, plan)
+
+
+def too_small(ceiling: Ceiling, needs: Needs, shapes: Shapes, room_tokens: int = 0) -> MemwatchError:
+    """Says what needs how much, and what would make it fit."""
+    settings, pages = shapes.settings, _least_pages(shapes, _USEFUL_TOKENS)
+    items = _items(needs, shapes, pages, _least_images(needs, shapes))
+    notes = {item: f"less with {flag}" for item, flag in _SHRINKS.items()}
+    notes |= {"weights": "less with more ranks in --tp-size", "kv": f"{pages * PAGE_TOKENS:,} tokens"}
+    if needs.image_tokens:
+        notes["activations"] += " or, for Qwen's encoder, --max-encoder-tokens"
+    sizes = {
+        item: "~" * (item in needs.estimated) + format_bytes(size) for item, size in items.items() if size
+    }
+    lines = [
+        f"  {item:<16}{sizes[item]:>12}  {notes.get(item, '')}".rstrip()
+        for item in sorted(sizes, key=lambda item: -items[item])
+    ]
+    # Rounded up generously, since the next start will not measure exactly the same.
+    enough = math.ceil(sum(items.values()) * (1.1 if needs.estimated else 1.02) / (32 * MIB)) * 32 * MIB
+    advice = f"It would fit in --memory-budget {enough // MIB}MiB"
+    if enough > ceiling.capacity:
+        advice += f", but the device has only {format_bytes(ceiling.capacity)} for a rank"
+    elif settings.mem_fraction_static is not None:
+        advice += f", or --mem-fraction-static {math.ceil(enough / ceiling.capacity * 100) / 100:g}"
+    elif not ceiling.chosen:
+        advice += ", if that much is free"
+    flag = "--max-total-tokens" if settings.max_total_tokens else "--context-length"
+    if room_tokens and (settings.max_total_tokens or settings.context_length):
+        advice += f". This one has room for {room_tokens} tokens of KV; see {flag}"
+    head = f"the budget of {format_bytes(ceiling.size)} ({ceiling.source}) is too small. A rank needs:"
+    return MemwatchError("\n".join([head, *lines, f"{advice}."]))
+
+
+def _least_pages(shapes: Shapes, tokens: int) -> int:
+    """What the options ask for, or else `tokens`."""
+    settings = shapes.settings
+    return pages_for(settings.max_total_tokens or settings.context_length or min(shapes.context, tokens))
+
+
+def _least_images(needs: Needs, shapes: Shapes) -> int:
+    asked = shapes.settings.vision_cache_mib
+    return asked * MIB // shapes.embedding_bytes if asked and needs.image_tokens else needs.image_tokens
+
+
+def _items(needs: Needs, shapes: Shapes, pages: int, images: int) -> dict[str, int]:
+    items = needs.items | {"kv": (pages + 1) * shapes.page_bytes}  # With the null page.
+    if needs.image_tokens:
+        items["vision/cache"] = images * shapes.embedding_bytes
+    slack = shapes.defaults.headroom_bytes + sum(needs.items.values()) // 100
+    headroom = items.pop(HEADROOM, 0) + slack + _records(shapes, pages)
+    return items | {HEADROOM: headroom}
+
+
+def _records(shapes: Shapes, pages: int) -> int:
+    """The scheduler's own objects, where they count against the budget."""
+    if not shapes.defaults.is_host:
+        return 0
+    token_bytes = _MROPE_TOKEN_BYTES if shapes.config.rope.mrope_section else _TOKEN_BYTES
+    return pages * _PAGE_RECORD_BYTES + queued_tokens(pages * PAGE_TOKENS) * token_bytes

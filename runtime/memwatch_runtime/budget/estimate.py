@@ -1,0 +1,78 @@
+"""What a rank will need, from the model's config alone."""
+
+import math
+
+import torch
+
+from memwatch.units import MIB
+from memwatch_kernels.ops import TorchOps
+from memwatch_models.decoder import Decoder
+from memwatch_models.layers import Kit
+from memwatch_models.loader import Tally
+from memwatch_models.vision.base import Bounds, VisionFamily, load_tower
+from memwatch_models.weights import RandomWeights, Source
+from memwatch_runtime.budget.division import Needs
+from memwatch_runtime.budget.shapes import Shapes
+from memwatch_runtime.worker.graphs import graph_sizes
+from memwatch_runtime.worker.vision import BROADCAST_BYTES
+
+# On the CPU, as measured with the CPU build of torch: the interpreter and libraries; transformers' towers;
+# gloo.
+_HOST_BASELINE, _HOST_VISION, _GLOO = 272 * MIB, 140 * MIB, 4 * MIB
+# On CUDA, usual figures that memwatch has not measured: context and kernels; NCCL; FlashInfer; one graph.
+_CUDA_BASELINE, _NCCL, _WORKSPACE, _GRAPH = 800 * MIB, 1024 * MIB, 160 * MIB, 16 * MIB
+# Sampling holds about this many float32 copies of the logits at once.
+_SAMPLING_COPIES = 7
+
+
+def with_slack(measured: int) -> int:
+    """An allocator does not pack every batch as tightly as the one that was measured."""
+    return measured * 5 // 4 + 2 * MIB
+
+
+def pixel_bytes(bounds: Bounds) -> int:
+    """A leader holds two images' pixels, and one more copy while they arrive."""
+    return 3 * bounds.pieces * math.prod(bounds.shape)
+
+
+def estimate(shapes: Shapes, family: VisionFamily | None, source: Source | None = None) -> Needs:
+    """With no `source`, weights are taken to be stored in the type that the config names."""
+    config, dtypes, host = shapes.config, shapes.dtypes, shapes.defaults.is_host
+    source = source or RandomWeights(getattr(torch, config.dtype))
+
+    def size_of(tally: Tally) -> int:
+        return sum(size + -size % shapes.defaults.alignment for size in tally.sizes)
+
+    Decoder(Kit(config, shapes.shard, TorchOps(), decoder := Tally(source, dtypes.weights)), dtypes.compute)
+    exact = {"weights": size_of(decoder), "logits": shapes.max_running * config.vocab_size * 4}
+    guessed = {"baseline": _HOST_BASELINE if host else _CUDA_BASELINE}
+    temporaries, image_tokens = _step_bytes(shapes, shapes.step_tokens), 0
+    if not host:
+        guessed["workspace"] = _WORKSPACE
+    if shapes.graphs:
+        sizes = graph_sizes(shapes.max_running)
+        guessed["graphs"] = len(sizes) * _GRAPH + sizes[-1] * _token_values(shapes) * dtypes.compute.itemsize
+    if shapes.shard.size > 1:
+        guessed["communication"] = shapes.spare_bytes + (_GLOO if host else _NCCL)
+    if family is not None:
+        bounds = family.bounds()
+        load_tower(family.build_tower, TorchOps(), tower := Tally(source, dtypes.weights), dtypes.compute)
+        exact["vision/weights"], image_tokens = size_of(tower), bounds.pieces * bounds.tokens
+        pieces = min(bounds.pieces, shapes.defaults.image_pieces)
+        temporaries = max(temporaries, pieces * bounds.temporaries * dtypes.compute.itemsize)
+        if host:
+            exact["multimodal"] = BROADCAST_BYTES + pixel_bytes(bounds)
+            guessed["baseline"] += _HOST_VISION
+    guessed["activations"] = with_slack(temporaries)
+    return Needs(guessed | exact, list(guessed), image_tokens)
+
+
+def _token_values(shapes: Shapes) -> int:
+    """At a layer's peak, in its MLP: gate, up and their product, and a few hidden states."""
+    return 3 * len(shapes.shard.inner) + 4 * shapes.config.hidden_size
+
+
+def _step_bytes(shapes: Shapes, tokens: int) -> int:
+    sampling = _SAMPLING_COPIES * shapes.max_running * shapes.config.vocab_size * 4
+    layer = tokens * _token_values(shapes) * shapes.dtypes.compute.itemsize
+    return max(layer, sampling + 2 * tokens * shapes.embedding_bytes)

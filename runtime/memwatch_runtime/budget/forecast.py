@@ -1,0 +1,73 @@
+"""`memwatch plan`: the division of a device that need not be here."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memwatch import MemwatchError
+from memwatch.probes.machine import Amount, Machine
+from memwatch_kernels.pages import PAGE_TOKENS, pages_for
+from memwatch_models.families import read_config
+from memwatch_models.hub import locate
+from memwatch_models.sharding import shard_of
+from memwatch_models.vision import vision_family
+from memwatch_reports.forecast import Forecast
+from memwatch_runtime.budget.ceiling import choose_ceiling
+from memwatch_runtime.budget.division import divide
+from memwatch_runtime.budget.estimate import estimate
+from memwatch_runtime.budget.shapes import Shapes
+from memwatch_runtime.devices import cpu, cuda
+from memwatch_runtime.settings import EngineSettings, Topology, check_fits
+
+
+def forecast(model: str, settings: EngineSettings, topology: Topology, device_bytes: int | None) -> Forecast:
+    """For a replica's first rank, which has the largest share. The device is taken to be empty."""
+    config = read_config(folder := locate(model, weights=False))
+    check_fits(settings, topology, config)
+    on_cuda = settings.device == "cuda" or (
+        settings.device == "auto" and (device_bytes is not None or torch.cuda.is_available())
+    )
+    kind: Any = cuda if on_cuda else cpu
+    capacity = _capacity(on_cuda, device_bytes, settings)
+    ceiling = choose_ceiling(settings, capacity, capacity, 0, 1 if on_cuda else topology.ranks_a_node)
+    shard = shard_of(config, 0, topology.tp_size)
+    shapes = Shapes(config, settings, shard, kind.DEFAULTS, kind.dtypes(settings.dtype, config.dtype))
+    family = None
+    if config.vision is not None:
+        family = vision_family(_with_processor(folder), config.vision, settings.max_encoder_tokens)
+    division = divide(ceiling, estimate(shapes, family), shapes)
+    context = min(shapes.context, division.pages * PAGE_TOKENS)
+    return Forecast(
+        model=model,
+        device="cuda" if on_cuda else "cpu",
+        tp_size=topology.tp_size,
+        dp_size=topology.dp_size,
+        plan=division.plan,
+        kv_bytes_per_token=shapes.page_bytes // PAGE_TOKENS,
+        kv_tokens=division.pages * PAGE_TOKENS,
+        context_length=context,
+        concurrent_requests=min(shapes.max_running, division.pages // _pages_held(shapes, context)),
+    )
+
+
+def _capacity(on_cuda: bool, given: int | None, settings: EngineSettings) -> Amount:
+    if given is not None:
+        return Amount(given, "--device-memory")
+    if not on_cuda:
+        return Machine().capacity()
+    if settings.memory_budget is not None:
+        return Amount(settings.memory_budget, "--memory-budget")
+    if not torch.cuda.is_available():
+        raise MemwatchError("there is no GPU here to plan for; give its size, as in --device-memory 80GiB")
+    return Amount(torch.cuda.get_device_properties(0).total_memory, "this machine's GPU")
+
+
+def _with_processor(folder: Path) -> Path | None:
+    return folder if any(folder.glob("*processor_config.json")) else None
+
+
+def _pages_held(shapes: Shapes, context: int) -> int:
+    """By a request at the end of its context, in the layer group where it holds most."""
+    windows = [group.window or context for group in shapes.config.groups]
+    return min(pages_for(context), pages_for(max(windows)) + 1)

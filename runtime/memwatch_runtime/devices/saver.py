@@ -1,0 +1,72 @@
+"""torch-memory-saver, which unmaps a GPU's memory and keeps its addresses.
+
+It ends the process on a second pause, on resuming what is not paused, and on resuming without enough
+memory, and it ignores a misspelt tag. So the state is kept here, and callers check for room first.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from memwatch_runtime.messages import Tag
+from memwatch_runtime.ranks.preload import OBSTACLE_VARIABLE, SAVER
+
+
+class Saver:
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._library: Any = None
+        #: Why nothing can be paused, if that is so. The server then runs without the library.
+        self.obstacle = None
+        if SAVER in os.environ.get("LD_PRELOAD", ""):
+            from torch_memory_saver import torch_memory_saver
+
+            self._library = torch_memory_saver
+        else:
+            self.obstacle = os.environ.get(OBSTACLE_VARIABLE, "torch-memory-saver was not preloaded")
+        #: The size of each tag's segments.
+        self.reserved: Counter[Tag] = Counter()
+        self.paused: set[Tag] = set()
+
+    @contextmanager
+    def region(self, tag: Tag) -> Iterator[None]:
+        """Allocate no temporary in here: a region's pool never gives a freed block back."""
+        if self._library is None:
+            yield
+            return
+        if tag in self.paused:
+            raise RuntimeError(f"{tag} is paused, and PyTorch could hand out one of its unmapped blocks")
+        with self._library.region(tag=tag), self._counting(tag):
+            yield
+
+    @contextmanager
+    def capture(self, graph: Any, pool: Any, stream: Any) -> Iterator[None]:
+        # "thread_local": the recorder's thread goes on reading the allocator meanwhile.
+        options = {"pool": pool, "stream": stream, "capture_error_mode": "thread_local"}
+        if self._library is None:
+            capturing = torch.cuda.graph(graph, **options)
+        else:
+            capturing = self._library.cuda_graph(graph, **options, tag="cuda_graph")
+        with capturing, self._counting("cuda_graph"):  # Counted inside, since entering empties the cache.
+            yield
+
+    def pause(self, tag: Tag) -> None:
+        if tag not in self.paused:
+            torch.cuda.synchronize(self._index)  # It would unmap under running kernels.
+            self._library.pause(tag)
+            self.paused.add(tag)
+
+    def resume(self, tag: Tag) -> None:
+        if tag in self.paused:
+            self._library.resume(tag)
+            self.paused.remove(tag)
+
+    @contextmanager
+    def _counting(self, tag: Tag) -> Iterator[None]:
+        before = torch.cuda.memory_reserved(self._index)
+        yield
+        self.reserved[tag] += torch.cuda.memory_reserved(self._index) - before
