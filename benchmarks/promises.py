@@ -23,7 +23,7 @@ import httpx
 import psutil
 from PIL import Image
 
-from benchmarks.servers import COMMAND, Server, serving
+from benchmarks.servers import COMMAND, HTTP, Server, serving
 from memwatch.units import GIB, format_bytes
 from memwatch_runtime.settings import DEFAULT_MODEL
 
@@ -102,7 +102,7 @@ def generate(server: Server, **body: Any) -> Any:
 
 
 def call(server: Server, route: str, **body: Any) -> Any:
-    return httpx.post(f"{server.url}/{route}", json=body, timeout=1800).raise_for_status().json()
+    return HTTP.post(f"{server.url}/{route}", json=body, timeout=1800).raise_for_status().json()
 
 
 def cycle(server: Server, times: int) -> list[float]:
@@ -156,13 +156,15 @@ def _pause() -> None:
                 return [resident(ledger["pid"])() for ledger in ledgers]
 
             awake = levels()
-            call(server, "release_memory_occupation", tags=["weights", "kv_cache"])
+            ranks = call(server, "release_memory_occupation", tags=["weights", "kv_cache"])["ranks"]
+            told = [f"{rank['freed_bytes'] / rank['expected_bytes']:.1%}" for rank in ranks]
             freed = [f"{(a - b) / size:.1%}" for a, b, size in zip(awake, levels(), held, strict=True)]
             cycle(server, 1)
             first, seconds = levels(), cycle(server, 50)
             left = [format_bytes(b - a) for a, b in zip(first, levels(), strict=True)]
             print(
-                f"pause {flag}: freed {freed} of weights and KV; 50 cycles left {left}; same answers: "
+                f"pause {flag}: freed {freed} of weights and KV ({told} without the free heap); 50 "
+                f"cycles left {left}; same answers: "
                 f"{answers(server) == before}; resume {median(seconds):.2f} s (at most {max(seconds):.2f}), "
                 f"cold start {cold:.1f} s"
             )

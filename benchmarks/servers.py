@@ -16,6 +16,9 @@ import httpx
 
 #: The `memwatch` command of this interpreter's environment.
 COMMAND = (sys.executable, "-P", "-m", "memwatch_cli")
+#: Shared, because making a client takes 50 ms. Without keep-alive, so that no call meets a closing
+#: connection.
+HTTP = httpx.Client(trust_env=False, timeout=200, limits=httpx.Limits(max_keepalive_connections=0))
 _START_SECONDS = 420  # FlashInfer may have to compile its kernels.
 
 
@@ -31,7 +34,7 @@ class Server:
         return (self.folder / "log").read_text()
 
     def memory(self) -> Any:
-        return httpx.get(f"{self.url}/memory", trust_env=False).raise_for_status().json()
+        return HTTP.get(f"{self.url}/memory").raise_for_status().json()
 
 
 @contextmanager

@@ -126,3 +126,39 @@ def test_at_a_phase_s_peak_its_activations_are_not_free_cache(machine, tmp_path)
     )
     assert (end.owners["allocator/free"], end.total_bytes) == (2 * GIB, peak.total_bytes)
     assert process.phase_totals("cuda:0")[-1].rise_bytes == 2 * GIB
+
+
+def test_paused_memory_leaves_its_owners_although_pytorch_still_counts_it(machine, recorder):
+    start(recorder)
+    weights, cache = machine.allocate(GIB - MIB), machine.allocate(GIB + MIB)
+    recorder.own("weights", weights)
+    recorder.own("cache", cache)
+    with recorder.startup("graphs", "graphs"):
+        machine.capture_graph(200 * MIB)
+    awake = gpu(recorder)
+    with recorder.remapping("cuda:0", ["weights", "graphs"], GIB + 199 * MIB):
+        machine.take_outside(-GIB - 199 * MIB)
+    paused = gpu(recorder)
+    assert {owner: size for owner, size in paused.owners.items() if size} == {
+        "baseline/context": CONTEXT_BYTES,
+        "cache": GIB + MIB,
+    }
+    assert (paused.unattributed_inside_bytes, paused.unattributed_outside_bytes) == (0, 0)
+    with recorder.remapping("cuda:0", [], 0):
+        machine.take_outside(GIB + 199 * MIB)
+    assert gpu(recorder) == awake
+
+
+def test_an_out_of_memory_names_the_neighbour_and_keeps_no_text_of_the_error(machine, recorder):
+    start(recorder)
+    machine.neighbours = [(41, 9 * GIB), (42, 69 * GIB)]
+    recorder.own("weights", _weights := machine.allocate(900 * MIB))
+    error = RuntimeError("CUDA out of memory. Tried to allocate 128.00 MiB. my prompt")
+    finding = recorder.out_of_memory(error, "prefill", tokens=8192)
+    assert (finding.kind, finding.device, finding.bytes) == ("other_process", "cuda:0", 128 * MIB)
+    assert ("prefill (tokens 8,192)" in finding.message, "pid 42" in finding.message) == (True, True)
+    assert [other["pid"] for other in finding.details["other_processes"]] == [42, 41]
+    assert (finding.details["owners"]["weights"], "my prompt" in str(recorder.reading())) == (
+        900 * MIB,
+        False,
+    )

@@ -1,9 +1,23 @@
 import pytest
 
+from memwatch import Plan
 from memwatch.findings import analyse
 from memwatch.recording.records import Event, Run
 from memwatch.units import GIB, MIB
 from tests.support.records import START, gpu_ledger, process
+
+PLANS = {
+    "cuda:0": Plan(
+        40 * GIB, "a flag", {"weights": 15 * GIB, "kv": 20 * GIB, "activations": GIB}, since=START + 1
+    )
+}
+
+
+def encoding(size):
+    return gpu_ledger(
+        owners=(owners := gpu_ledger().owners | {"vision/activations": size}),
+        total_bytes=sum(owners.values()),
+    )
 
 
 def kinds(*processes):
@@ -20,8 +34,18 @@ def kinds(*processes):
         process([gpu_ledger(outside=9 * GIB, estimated={"total_bytes": "the device's change"})]),
         process([gpu_ledger(total_bytes=None, peak_bytes=None, budget_bytes=1)]),
         process([]),
+        process([encoding(3 * GIB), encoding(GIB), gpu_ledger(active=20 * GIB)], plans=PLANS),
     ],
-    ids=["plain", "evicting", "small remainders", "a peak that passed", "estimate", "unknown", "no samples"],
+    ids=[
+        "plain",
+        "evicting",
+        "small remainders",
+        "a peak that passed",
+        "estimate",
+        "unknown",
+        "no samples",
+        "planned",
+    ],
 )
 def test_a_healthy_process_has_no_findings(healthy):
     assert kinds(healthy) == []
@@ -38,6 +62,7 @@ TOTAL = gpu_ledger().total_bytes
         (process([gpu_ledger(inside=3 * GIB)]), ("unattributed", 3 * GIB)),
         (process([gpu_ledger(outside=7 * GIB)]), ("outside_allocator", 7 * GIB)),
         (process([gpu_ledger(budget_bytes=TOTAL, peak_bytes=TOTAL + 5)]), ("over_budget", 5)),
+        (process([gpu_ledger(), encoding(3 * GIB), gpu_ledger()], plans=PLANS), ("over_budget", 2 * GIB)),
         (process([gpu_ledger(claimed_twice={"a + b": 7})]), ("double_claim", 7)),
         (process([gpu_ledger()], events=[Event(START, "preemption", 2, 9)] * 2), ("kv_exhausted", 18)),
         (process([gpu_ledger()], events=[Event(START, "kv_miscount")]), ("kv_miscount", None)),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -13,9 +14,11 @@ import pytest
 
 from benchmarks.servers import COMMAND, serving
 from memwatch import MemwatchError
+from memwatch.findings import analyse
 from memwatch.probes.identity import start_ticks
 from memwatch.recording.runs import open_run
 from memwatch_runtime.port import open_port, reserve_port
+from tests.support.clients import phase_count
 from tests.support.programs import memwatch, plant, wait_for
 
 SECRET = "my-secret-passphrase"
@@ -76,15 +79,31 @@ def test_after_kill_9_the_run_opens_has_lost_under_a_second_and_holds_no_prompt(
         )
 
 
-def test_a_killed_worker_fails_open_requests_and_the_server(checkpoint):
-    with serving(checkpoint(), "--device=cpu", "--max-running-requests=1") as server:
+def test_a_worker_killed_for_memory_fails_open_requests_and_is_reported_from_its_last_records(
+    checkpoint, tmp_path
+):
+    counter = """
+        import os
+        from memwatch.probes.machine import Machine
+        Machine.oom_kills = lambda machine: int(os.path.exists("killed"))
+    """
+    with serving(
+        checkpoint(), "--device=cpu", "--max-running-requests=1", env=plant(tmp_path, counter, "frontend")
+    ) as server:
         worker = server.memory()["ledgers"][0]["pid"]
         with httpx.stream("POST", f"{server.url}/v1/completions", json=ENDLESS) as response:
+            wait_for(lambda: phase_count(server, "decode"))
+            (server.folder / "killed").touch()
             os.kill(worker, signal.SIGKILL)
             assert "SIGKILL" in last_events(response.iter_lines())[0]
         assert server.process.wait(30) == 2
         assert f"worker rank 0 (pid {worker}) was ended by SIGKILL" in server.log
         assert statuses(server) == ["killed", "failed"]
+        first = analyse(open_run(server.folder / "memwatch-runs"))[0]
+    assert (first.kind, first.pid) == ("host_oom", worker)
+    assert re.search(
+        "with a budget of .* last recorded phase was (decode|prefill). It held most in ", first.message
+    )
 
 
 def test_a_release_path_that_frees_nothing_is_a_kv_miscount(checkpoint, tmp_path):
@@ -116,6 +135,9 @@ def test_watch_off_records_nothing_but_memory_still_answers(checkpoint):
         (["MODEL", "--dtype=int4"], "--dtype"),
         (["MODEL", "--max-total-tokens=0"], "--max-total-tokens"),
         (["MODEL", "--no-such-flag"], "--no-such-flag"),
+        (["MODEL", "--memory-budget=lots"], "2GiB"),
+        (["MODEL", "--mem-fraction-static=nan"], "at most 1"),
+        (["MODEL", "--memory-budget=1GiB", "--mem-fraction-static=0.5"], "give one"),
         (["MODEL", "--api-key="], "--api-key"),
         (["MODEL", "--context-length=513"], "512"),
         (["MODEL", "--max-total-tokens=2000000000"], "room for"),

@@ -75,6 +75,7 @@ def test_a_killed_rank_ends_requests_and_the_server_names_it(checkpoint, victim)
         assert not any(map(start_ticks, pids))
         findings = json.loads(memwatch("report", "--format=json", cwd=server.folder).stdout)["findings"]
         assert victim in [finding["rank"] for finding in findings if finding["kind"] == "crash"]
+        assert "host_oom" not in [finding["kind"] for finding in findings]
 
 
 @contextmanager

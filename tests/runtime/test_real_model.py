@@ -15,6 +15,7 @@ from memwatch.units import MIB
 from memwatch_models.hub import locate
 from memwatch_runtime.settings import DEFAULT_MODEL
 from tests.support.checkpoints import reference_greedy
+from tests.support.clients import assert_plan_matches
 from tests.support.programs import memwatch, unowned_tensor_on_sigusr1, wait_for
 
 STORY = (
@@ -23,12 +24,12 @@ STORY = (
     "had ever asked to read. One winter morning a boat came in with no one aboard, and"
 )
 ENDINGS = (" he", " the gulls", " in the bottom of it lay a small wooden box, which", " by noon 🙂 the café")
+OPTIONS = ("--device=cpu", "--dtype=float32", "--max-total-tokens=192", "--chunked-prefill-size=24")
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    options = ["--device=cpu", "--dtype=float32", "--max-total-tokens=192", "--chunked-prefill-size=24"]
-    with serving(*options, env=unowned_tensor_on_sigusr1(tmp_path_factory.mktemp("plant"), "cpu")) as server:
+    with serving(*OPTIONS, env=unowned_tensor_on_sigusr1(tmp_path_factory.mktemp("plant"), "cpu")) as server:
         yield server
 
 
@@ -70,6 +71,10 @@ def test_greedy_output_equals_transformers_when_concurrent_chunked_cached_and_pr
     memory = server.memory()
     assert {event["kind"] for event in memory["processes"][0]["events"]} == {"preemption", "eviction"}
     assert [finding["kind"] for finding in memory["findings"]] == ["kv_exhausted"]
+
+
+def test_plan_foresees_it(server):
+    assert_plan_matches(server, DEFAULT_MODEL, *OPTIONS)
 
 
 def test_the_ledgers_add_up_and_an_unowned_tensor_is_unattributed(server):

@@ -7,9 +7,10 @@ import shutil
 import openai
 from PIL import Image
 
+from benchmarks.promises import cycle
 from benchmarks.servers import serving
 from memwatch_models.hub import locate
-from tests.support.clients import workers
+from tests.support.clients import assert_plan_matches, workers
 from tests.support.vision import image_part
 
 
@@ -21,7 +22,10 @@ def test_it_names_a_red_and_then_a_blue_image_under_the_same_prompt(tmp_path):
     changed = json.loads(settings.read_text()) | {"do_image_splitting": False}
     settings.unlink()
     settings.write_text(json.dumps(changed))
-    with serving(folder, "--device=cpu", "--tp-size=2", "--served-model-name=m") as server:
+    options = ("--device=cpu", "--tp-size=2", "--max-total-tokens=1024", "--vision-cache-mib=1")
+    with serving(folder, *options, "--served-model-name=m") as server:
+        assert_plan_matches(server, folder, *options)
+        cycle(server, 1)  # So that what follows is answered by a tower that has been paused.
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
         for colour, other in (("red", "blue"), ("blue", "red")):
             question = {"type": "text", "text": "What color is this image? Answer in one word."}

@@ -10,6 +10,7 @@ from memwatch_runtime.image_queue import ImageQueue
 from memwatch_runtime.kv.pages import ACTIVE, CACHED, PageError
 from memwatch_runtime.kv.pool import KvGroup, KvPool
 from memwatch_runtime.messages import ImageRef, Prompt, Sampling
+from memwatch_runtime.recovery import Recovery
 from memwatch_runtime.scheduler import Scheduler
 
 CACHE_ROWS = 30
@@ -38,6 +39,7 @@ class Simulation:
         self.slots = [{} for _ in windows]
         self.open = {}
         self.scores = defaultdict(list)
+        self.recovery, self.has_no_memory, self.given_up = Recovery(chunk, 2), lambda plan: False, []
         self.next_id = 0
         #: A rank's view: pieces encoded by image, and the pixels that the front end owes.
         self.encoded, self.owed = {}, []
@@ -62,9 +64,14 @@ class Simulation:
         self.pool.audit()
 
     def step(self, fails=lambda: False):
-        plan, wanted = self.scheduler.plan()
+        searching = self.recovery.is_searching
+        plan, wanted = self.scheduler.plan(self.recovery.limits())
         self.pool.audit()
-        self._images(plan, wanted)
+        self._images(plan, wanted, searching)
+        if plan.pieces and self.has_no_memory(plan):
+            self._fail(plan)
+            return plan
+        self.recovery.passed(plan)
         assert len(plan.pieces) <= self.limits[0]
         assert self.scheduler.status().keys() == self.open.keys()
         assert sum(len(piece.tokens) for piece in plan.pieces if len(piece.tokens) > 1) <= self.limits[1]
@@ -94,7 +101,18 @@ class Simulation:
             self.step()
         raise AssertionError("the requests never finished")
 
-    def _images(self, plan, wanted):
+    def _fail(self, plan):
+        """A step that fails leaves rubbish wherever it was to write."""
+        self.seen["out of memory"] += 1
+        for piece in plan.pieces:
+            for slots, table in zip(self.slots, piece.page_tables, strict=True):
+                for position in range(piece.start, piece.start + len(piece.tokens)):
+                    slots[table[position // PAGE_TOKENS], position % PAGE_TOKENS] = None
+        if (guilty := self.recovery.failed(plan)) is not None:
+            self.given_up.append(guilty)
+            self.abort(self.open[guilty])
+
+    def _images(self, plan, wanted, searching):
         for key in plan.forget:
             self.seen["image forgotten"] += self.encoded.pop(key, None) is not None
         assert all(
@@ -105,7 +123,7 @@ class Simulation:
             self.encoded[work.image.key] = work.first + work.count
         assert len(self.encoded) * IMAGE_ROWS <= CACHE_ROWS
         self.owed += wanted
-        if not plan.pieces and not plan.encode:
+        if not plan.pieces and not plan.encode and not searching:
             assert self.owed, "nothing can move, and nothing is on its way"
         if self.owed and (len(plan.pieces) < 2 or len(self.owed) > 1):
             self.scheduler.images.arrived(self.owed.pop(0))
@@ -144,6 +162,10 @@ def random_run(seed):
     windows = rng.choice([(None,), (None,), (rng.randint(1, 50),), (None, rng.randint(1, 50))])
     sim = Simulation(pages, windows, rng.randint(1, 6), rng.choice([1, 7, 16, 40, 500]))
     stems = [rng.choices(range(7), k=pages * PAGE_TOKENS) for _ in range(2)]
+    if seed % 2:  # Every fifth request can never be computed, and no step can have more than 9 tokens.
+        sim.has_no_memory = lambda plan: (
+            plan.token_count > 9 or any(x.request_id % 5 == 0 for x in plan.pieces)
+        )
     for _ in range(150):
         roll = rng.random()
         if roll < 0.15 and len(sim.open) < 8:
@@ -172,7 +194,8 @@ def random_run(seed):
     sim.pool.open(0, [])
     assert sim.pool.extend(0, pages * PAGE_TOKENS)
     assert not sim.pool._tree.root.children
-    return sim.seen + Counter(eviction=sim.pool.evicted_bytes)
+    assert all(request_id % 5 == 0 for request_id in sim.given_up)
+    return sim.seen + Counter(given_up=len(sim.given_up), eviction=sim.pool.evicted_bytes)
 
 
 @pytest.mark.parametrize("first_seed", range(0, 200, 40))
@@ -187,6 +210,8 @@ def test_random_arrivals_aborts_and_preemptions(first_seed):
         "length",
         "error",
         "image forgotten",
+        "out of memory",
+        "given_up",
     }
 
 

@@ -1,14 +1,18 @@
 """Calls to a running server that several tests make."""
 
-import httpx
-import pytest
+import json
 
+import pytest
+from typer.testing import CliRunner
+
+from benchmarks.servers import HTTP
 from memwatch.recording.runs import open_run
+from memwatch_cli.main import app
 from tests.support.programs import wait_for
 
 
 def post(server, route, **body):
-    return httpx.post(f"{server.url}/{route}", json=body, timeout=200)
+    return HTTP.post(f"{server.url}/{route}", json=body)
 
 
 def generate(server, new_tokens=4, **body):
@@ -48,4 +52,16 @@ def phase_count(server, name):
 
     return sum(
         phase.count for phase in wait_for(caught_up).phases if phase.name == name and phase.device == "cpu"
+    )
+
+
+def assert_plan_matches(server, model, *options):
+    """`memwatch plan` against the first rank of a server that was started with the same options."""
+    done = CliRunner().invoke(app, ["plan", str(model), *options, "--format=json"])
+    (said,), seen = json.loads(done.stdout)["ledgers"], workers(server)[0]
+    for owner in ("weights", "vision/weights"):
+        assert said["owners"].get(owner) == seen["owners"].get(owner)
+    assert said["owners"]["kv"] == seen["plan"]["kv"]
+    assert said["total_bytes"] == pytest.approx(
+        sum(seen["plan"].values()) - seen["plan"]["headroom"], rel=0.1
     )

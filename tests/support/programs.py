@@ -33,8 +33,8 @@ def wait_for(condition, seconds=30):
 
 
 def plant(folder, source, rank=None):
-    """An environment in which one rank, or else every worker, runs `source` as it starts."""
-    mark = "memwatch_runtime.worker" if rank is None else f"--rank={rank}"
+    """An environment in which one rank, the "frontend", or else every worker, runs `source` as it starts."""
+    mark = {None: "memwatch_runtime.worker", "frontend": "serve"}.get(rank, f"--rank={rank}")
     guarded = f"import sys\nif {mark!r} in sys.orig_argv:\n"
     (folder / "sitecustomize.py").write_text(guarded + textwrap.indent(textwrap.dedent(source), "    "))
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}

@@ -93,7 +93,7 @@ def too_small(ceiling: Ceiling, needs: Needs, shapes: Shapes, room_tokens: int =
     enough = math.ceil(sum(items.values()) * (1.1 if needs.estimated else 1.02) / (32 * MIB)) * 32 * MIB
     advice = f"It would fit in --memory-budget {enough // MIB}MiB"
     if enough > ceiling.capacity:
-        advice += f", but the device has only {format_bytes(ceiling.capacity)} for a rank"
+        advice = f"That takes about {format_bytes(enough)}, but a rank has {format_bytes(ceiling.capacity)}"
     elif settings.mem_fraction_static is not None:
         advice += f", or --mem-fraction-static {math.ceil(enough / ceiling.capacity * 100) / 100:g}"
     elif not ceiling.chosen:

@@ -1,0 +1,73 @@
+"""Case 4: a server that was given half of the card climbed to all of it under images."""
+
+import os
+import re
+import signal
+
+import pytest
+
+from benchmarks.promises import fill_the_pool, highest, images_beside_scored_prompts, resident
+from benchmarks.servers import serving
+from memwatch.findings import analyse
+from memwatch.recording.runs import open_run
+from memwatch.units import MIB, parse_bytes
+from tests.support.clients import generate, workers
+from tests.support.heavy import VOCABULARY, heavy_vision_model
+from tests.support.programs import memwatch, plant, wait_for
+from tests.support.vision import as_base64, noise
+
+# After SIGUSR1 the encoder needs far more than it did at start-up.
+GREEDY_ENCODER = """
+    import signal
+    def switch_on(*_):
+        import torch
+        from memwatch_runtime.worker.vision import Vision
+        encode = Vision.encode
+        Vision.encode = lambda *arguments: (torch.ones(200 << 20, dtype=torch.uint8), encode(*arguments))[1]
+        open("planted", "w").close()
+    signal.signal(signal.SIGUSR1, switch_on)
+"""
+
+
+@pytest.fixture(scope="module")
+def server(vision_checkpoint, tmp_path_factory):
+    """Under the very budget that a refusal advises."""
+    folder = tmp_path_factory.mktemp("heavy")
+    options = [
+        heavy_vision_model(vision_checkpoint(), folder / "model"),
+        "--device=cpu",
+        "--load-format=dummy",
+    ]
+    refused = memwatch("serve", *options, "--port=0", "--memory-budget=300MiB", cwd=folder)
+    assert (refused.returncode, "Traceback" in refused.stderr) == (2, False)
+    advised = re.search(r"(?s)too small.*baseline.*--memory-budget (\w+)", refused.stderr)[1]
+    with serving(*options, f"--memory-budget={advised}", env=plant(folder, GREEDY_ENCODER)) as server:
+        assert workers(server)[0]["budget_bytes"] == parse_bytes(advised)
+        yield server
+
+
+def test_the_budget_holds_under_images_and_scored_prompts_and_is_not_wasted(server):
+    (worker,) = workers(server)
+    assert "The budget is --memory-budget" in server.log
+    with highest(resident(worker["pid"])) as peak:
+        fill_the_pool(server, 200, VOCABULARY)
+        assert (
+            images_beside_scored_prompts(server, 900, VOCABULARY) == 16
+        )  # Unsliced, 140 MiB of logits each.
+    assert 0.85 * worker["budget_bytes"] <= peak[0]
+    assert max(peak[0], workers(server)[0]["peak_bytes"]) <= worker["budget_bytes"]
+    assert {finding.kind for finding in analyse(open_run(server.folder / "memwatch-runs"))} <= {
+        "kv_exhausted"
+    }
+
+
+def test_an_encoder_above_its_plan_is_named(server):
+    os.kill(workers(server)[0]["pid"], signal.SIGUSR1)
+    wait_for((server.folder / "planted").exists)
+    generate(server, text="<image>", image_data=as_base64(noise(20, 20)))
+
+    def named():
+        findings = analyse(open_run(server.folder / "memwatch-runs"))
+        return [x for x in findings if (x.kind, x.owner) == ("over_budget", "activations")]
+
+    assert wait_for(named)[0].bytes > 100 * MIB
