@@ -93,8 +93,9 @@ class Tally(Loader):
 
 
 def _checksum(tensor: Tensor) -> int:
-    """Each row's bits are added up on the device, at the speed of its memory, and the sums are hashed."""
+    """Each row's and column's bits are added up on the device, at its memory's speed, and the sums hashed."""
     rows = tensor.view(len(tensor), -1)
     place = math.gcd(rows.shape[1], rows.storage_offset()) * rows.itemsize
     word = next(kind for kind in (torch.int64, torch.int32, torch.int16) if place % kind.itemsize == 0)
-    return zlib.crc32(rows.view(word).sum(1, dtype=word).cpu().numpy().data)
+    sums = torch.cat([rows.view(word).sum(axis, dtype=word) for axis in (0, 1)])
+    return zlib.crc32(sums.cpu().numpy().data)

@@ -202,9 +202,10 @@ def test_a_checkpoint_that_has_changed_is_refused_until_it_is_put_back(server, m
         weights["model.layers.1.mlp.up_proj.weight"][-1, -1] += 1
 
     file, nudged = models[0] / "model.safetensors", changed(models[0], tmp_path / "nudged", nudge)
-    original = file.read_bytes()
+    name, original = "model.layers.0.mlp.gate_proj.weight", file.read_bytes()
+    rolled = changed(models[0], tmp_path / "rolled", lambda w: w.update({name: w[name].roll(64, 1)}))
     call(server, "sleep")
-    for content in ((nudged / file.name).read_bytes(), original[:-9]):
+    for content in ((nudged / file.name).read_bytes(), (rolled / file.name).read_bytes(), original[:-9]):
         file.write_bytes(content)
         assert "has changed since it was loaded" in call(server, "wake_up", 409)["error"]["message"]
         assert [ledger["owners"]["weights"] for ledger in workers(server)] == [0] * 4

@@ -9,6 +9,7 @@ import pytest
 from memwatch import Recorder, record
 from memwatch.recording.runs import open_run
 from memwatch.units import GIB, MIB
+from memwatch_runtime.worker.governor import NoRoomError
 from tests.standins.cuda import CONTEXT_BYTES, Gpu, torch_with
 
 
@@ -162,3 +163,7 @@ def test_an_out_of_memory_names_the_neighbour_and_keeps_no_text_of_the_error(mac
         900 * MIB,
         False,
     )
+    assert [recorder.out_of_memory(kind(), "decode").device for kind in (NoRoomError, MemoryError)] == [
+        "cuda:0",
+        "cpu",
+    ]

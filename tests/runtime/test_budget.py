@@ -40,7 +40,9 @@ def test_the_ceiling_and_where_it_came_from(settings, sharers, size, source):
     assert (ceiling.size, source in ceiling.source) == (size, True)
 
 
-@pytest.mark.parametrize(("budget", "sharers", "named"), [(60, 1, "what is free"), (45, 2, "the card")])
+@pytest.mark.parametrize(
+    ("budget", "sharers", "named"), [(60, 1, "what is free"), (45, 2, "the card"), (30, 2, "what is free")]
+)
 def test_a_budget_that_the_device_cannot_back_is_refused(budget, sharers, named):
     with pytest.raises(MemwatchError, match=f"more than {named}"):
         choose_ceiling(EngineSettings(memory_budget=budget * GIB), CAPACITY, FREE, GIB, sharers)
@@ -113,3 +115,9 @@ def test_a_step_is_not_begun_once_something_unplanned_has_taken_its_room(checkpo
         assert recorder.ledger("cpu").owners["kv/free"] < 64 << 10
         del leaked
         assert ids(generate(engine, [prompt], 3)[0]) == reference_greedy(folder, prompt, 3)
+
+
+def test_the_spare_buffer_covers_a_prompt_that_fills_a_pool_of_part_of_a_page_more(checkpoint):
+    config, settings = read_config(checkpoint()), EngineSettings(max_total_tokens=100, max_running_requests=2)
+    shapes = Shapes(config, settings, shard_of(config, 0, 2), cpu.DEFAULTS, cpu.dtypes("auto", "bfloat16"))
+    assert shapes.spare_bytes == 112 * config.hidden_size * 4

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -35,6 +36,16 @@ def test_information(server, vision_checkpoint):
     assert httpx.get(f"{server.url}/get_model_info").json()["model_path"] == str(vision_checkpoint())
     old, new = (httpx.get(f"{server.url}/{route}").json() for route in ("get_server_info", "server_info"))
     assert (old, old["tp_size"], old["max_total_num_tokens"]) == (new, 2, 1024)
+
+
+def test_an_update_to_a_tower_that_computes_differently_is_refused(server, vision_checkpoint, tmp_path):
+    folder = shutil.copytree(vision_checkpoint(), tmp_path / "other")
+    config = json.loads((folder / "config.json").read_text())
+    config["vision_config"]["hidden_act"] = "relu"
+    (folder / "config.json").write_text(json.dumps(config))
+    refused = post(server, "update_weights_from_disk", model_path=str(folder))
+    assert (refused.status_code, "vision_config.hidden_act" in refused.text) == (400, True)
+    assert post(server, "update_weights_from_disk", model_path=str(vision_checkpoint())).status_code == 200
 
 
 def test_a_stream_is_cumulative_and_ends_as_the_whole_reply(server):

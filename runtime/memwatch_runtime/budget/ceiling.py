@@ -39,10 +39,10 @@ def choose_ceiling(
         return Ceiling(
             size, f"{source}, plus the {format_bytes(held)} held at start" if held else source, False, share
         )
-    for most, limit, ranks in ((share, capacity, each), (held + available.size, available, "")):
+    for most, limit in ((share, capacity), (held + available.size // sharers, available)):
         if size > most:
             raise MemwatchError(
                 f"the budget of {format_bytes(size)} ({source}) is more than {limit.source}, "
-                f"{format_bytes(limit.size)}{ranks}, allows; lower it to {format_bytes(most)} or less"
+                f"{format_bytes(limit.size)}{each}, allows; lower it to {format_bytes(most)} or less"
             )
     return Ceiling(size, source, True, share)

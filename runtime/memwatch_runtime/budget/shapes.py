@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from memwatch_kernels.attention.base import AttentionShape
+from memwatch_kernels.pages import PAGE_TOKENS, pages_for
 from memwatch_models.config import ModelConfig
 from memwatch_models.sharding import Shard, vocab_widths
 from memwatch_runtime.devices.base import Defaults, Dtypes
@@ -33,12 +34,14 @@ class Shapes:
     @property
     def step_tokens(self) -> int:
         """The most in one step: a chunk of prompts, and a token for every other request."""
-        most = self.chunk + self.max_running - 1
-        return min(
-            most,
-            self.max_running * self.context,
-            max(self.max_running, self.settings.max_total_tokens or most),
-        )
+        most = min(self.chunk + self.max_running - 1, self.max_running * self.context)
+        return min(most, max(self.max_running, self.most_kv_tokens))
+
+    @property
+    def most_kv_tokens(self) -> int:
+        """Whatever the budget."""
+        asked = self.settings.max_total_tokens
+        return PAGE_TOKENS * (pages_for(asked) if asked else self.max_running * pages_for(self.context))
 
     @property
     def graphs(self) -> bool:

@@ -1,5 +1,6 @@
 """An NVIDIA GPU as a device. Every call names its index: the current device is per thread."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -125,6 +126,10 @@ class CudaDevice:
         """PyTorch caps only what it reserves, so what lies outside it is taken off first."""
         outside = max(0, self.held_bytes() - self._mapped_bytes())
         self._budget, self._cap, self._capped_at = budget, max(0, budget - outside), time.monotonic()
+        # Without a figure of our own, a neighbour's growth would later be taken for ours.
+        ledger = self._recorder.ledger(str(self.torch_device))
+        if ledger.total_bytes is None or ledger.estimated:
+            self._capped_at = math.inf
         fraction = min(1.0, self._cap / self._properties.total_memory)
         torch.cuda.set_per_process_memory_fraction(fraction, self.torch_device)
 

@@ -131,7 +131,7 @@ class Custodian:
 
     def _finish(self) -> None:
         if "weights" not in self._paused:
-            self._weights.backup = []
+            self._weights.drop_backup()
         self._woken, self._overwritten = [], False
         self._device.settle()
 
@@ -145,7 +145,11 @@ class Custodian:
             self._finish()
 
     def _check_room(self, tags: list[Tag], sharers: int | None = None) -> None:
-        need = sum(map(self._device.tagged_bytes, tags)) * (sharers or self._device.sharers) + _RESUME_MARGIN
+        # On the CPU only the weights are written at once. Other pages come back as they are used.
+        mapped = [tag for tag in tags if tag == "weights" or not self._device.defaults.is_host]
+        need = (
+            sum(map(self._device.tagged_bytes, mapped)) * (sharers or self._device.sharers) + _RESUME_MARGIN
+        )
         if tags and (free := self._device.available()).size < need:
             raise MemwatchError(
                 f"{format_bytes(need - free.size)} is missing: {' and '.join(tags)} need "

@@ -28,10 +28,14 @@ class Peaks:
     embeddings: int = 1
 
 
+class NoRoomError(MemoryError):
+    """On the worker's own device. A plain `MemoryError` is the host's."""
+
+
 def require(device: Device, size: int) -> None:
-    """Raises `MemoryError`, in the words of PyTorch's allocators, unless the budget has this much room."""
+    """Raises `NoRoomError`, in the words of PyTorch's allocators, unless the budget has this much room."""
     if device.room_bytes() < size:
-        raise MemoryError(f"the budget has no room: tried to allocate {size} bytes")
+        raise NoRoomError(f"the budget has no room: tried to allocate {size} bytes")
 
 
 class Governor:
@@ -49,16 +53,16 @@ class Governor:
     ) -> None:
         self._peaks, self._pools, self._states = peaks, pools, states
         self._device, self._recorder = device, recorder
-        self._page_bytes = sum(pool[0].nbytes for pool in pools)
+        #: What a page adds to the total when it is first written. A GPU's pool is all there from the start.
+        self._page_bytes = sum(pool[0].nbytes for pool in pools) * device.defaults.is_host
 
     def admit_step(self, plan: StepPlan) -> None:
         peaks, tokens = self._peaks, plan.token_count
         rows = sum(piece.samples + piece.scored[1] - piece.scored[0] for piece in plan.pieces)
         share = max(tokens / peaks.tokens, min(1, rows / peaks.rows))
         pages = tokens // PAGE_TOKENS + len(plan.pieces)
-        self._admit(
-            int(peaks.step_bytes * share), pages * self._page_bytes + _HUGE_PAGE_BYTES * len(self._pools)
-        )
+        rounding = _HUGE_PAGE_BYTES * len(self._pools) * bool(self._page_bytes)
+        self._admit(int(peaks.step_bytes * share), pages * self._page_bytes + rounding)
 
     def admit_encoding(self, work: Encode) -> None:
         embeddings = len(work.image.slots) // work.image.pieces * work.count

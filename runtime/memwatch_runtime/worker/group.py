@@ -92,11 +92,11 @@ class Group:
                 self.share(self.staging[:values])
                 continue
             spare = self.spare.view(dtype)
-            ours = spare[:values].zero_()
+            ours = spare.narrow(0, 0, values).zero_()
             if kind == "all_reduce":
                 self.all_reduce(ours)
             else:
-                self._call(_all_gather, spare[values : (self.size + 1) * values], ours)
+                self._call(_all_gather, spare.narrow(0, values, self.size * values), ours)
 
     def least(self, value: int) -> int:
         values = torch.tensor([int(value)])

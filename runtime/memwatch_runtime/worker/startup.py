@@ -39,7 +39,7 @@ from memwatch_runtime.worker import trials
 from memwatch_runtime.worker.activity import Activity
 from memwatch_runtime.worker.custodian import Custodian
 from memwatch_runtime.worker.executor import Executor
-from memwatch_runtime.worker.governor import Governor, Peaks, require
+from memwatch_runtime.worker.governor import Governor, NoRoomError, Peaks, require
 from memwatch_runtime.worker.graphs import DecodeGraphs
 from memwatch_runtime.worker.group import Group
 from memwatch_runtime.worker.runner import Runner
@@ -80,6 +80,7 @@ class Startup:
         self._ceiling = choose_ceiling(
             settings, device.capacity(), device.available(), device.held_bytes(), device.sharers
         )
+        agree(0)  # Every rank has seen what is free before any takes its part.
         self._checkpoint = None if settings.load_format == "dummy" else folder
         self._source = open_source(self._checkpoint, config, lambda *n: report(Progress("weights", *n)))
 
@@ -105,7 +106,11 @@ class Startup:
                 raise
             baseline = max(guess.items["baseline"], self._holdings()["baseline"])
             needs = replace(guess, items=guess.items | {"baseline": baseline})
-            raise too_small(self._ceiling, needs, self._shapes) from error
+            remedies = {"capacity": "Lower --chunked-prefill-size or --max-running-requests."}
+            finding = self._recorder.out_of_memory(error, "start-up", remedies)
+            if isinstance(error, NoRoomError) or sum(needs.items.values()) > self._ceiling.size:
+                raise too_small(self._ceiling, needs, self._shapes) from error
+            raise MemwatchError(f"{finding.message} {finding.remedy}") from error
 
     def _build(self, family: VisionFamily | None, guess: Needs) -> Rank:
         device, shapes, recorder = self._device, self._shapes, self._recorder

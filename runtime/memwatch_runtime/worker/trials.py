@@ -49,7 +49,7 @@ def small_steps(runner: Runner, shapes: Shapes) -> None:
 def largest_step(runner: Runner, shapes: Shapes, *, at_end_of_context: bool) -> None:
     """A whole chunk beside a full batch, with its prompt scored and every option of sampling."""
     rows, left = shapes.max_running, min(shapes.step_tokens, MOST_TRIED_TOKENS + shapes.max_running)
-    context = min(shapes.context, shapes.settings.max_total_tokens or shapes.context)
+    context = min(shapes.context, shapes.most_kv_tokens)
     tables, pieces = [[NULL_PAGE] * pages_for(context)] * len(shapes.attention), list[Piece]()
     for others in reversed(range(rows)):
         length = min(context, left - others)

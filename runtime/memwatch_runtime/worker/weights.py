@@ -1,5 +1,6 @@
 """A rank's weights over its life: where they came from, and how they come back or are replaced."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -42,6 +43,11 @@ class Weights:
             backup.append(tensor.to("cpu", copy=True))
             self._moved()
         self.backup = backup
+
+    def drop_backup(self) -> None:
+        if self.backup:
+            self.backup = []
+            ctypes.CDLL(None).malloc_trim(0)  # Or glibc would keep all but the largest tensors' pages.
 
     def check(self, folder: Path | None) -> Source:
         """Raises `MemwatchError` unless the weights in `folder` could take the place of these."""
