@@ -43,7 +43,7 @@ $(VENV)/.installed-dev: $(VENV)/.torch $(SOURCES)
 
 # Offline, and straight from the checkout: it installs nothing. Each part takes under 8 minutes, and
 # can be run alone as `make gpu-check-PART`. See docs/gpu.md.
-GPU_PARTS := triton ranks memory flashinfer bench-triton bench-flashinfer
+GPU_PARTS := triton ranks memory leaks flashinfer bench-triton bench-flashinfer
 PACKAGES := $(CURDIR):$(CURDIR)/cli:$(CURDIR)/kernels:$(CURDIR)/models:$(CURDIR)/reports:$(CURDIR)/runtime
 GPU_PYTHON = HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 PYTHONPATH="$(PACKAGES)$${PYTHONPATH:+:$$PYTHONPATH}" \
 	timeout 470 $(or $(wildcard $(BIN)/python),$(PYTHON))
@@ -63,6 +63,9 @@ gpu-check-ranks: gpu-present
 
 gpu-check-memory: gpu-present
 	$(GPU_PYTHON) -m pytest -m gpu -s tests/gpu/test_cuda_memory.py
+
+gpu-check-leaks: gpu-present
+	$(GPU_PYTHON) -m pytest -m gpu tests/gpu/test_cuda_leaks.py
 
 gpu-check-flashinfer: gpu-present
 	$(GPU_PYTHON) -m pytest -m gpu tests/gpu/test_cuda.py -k flashinfer

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from statistics import median
 
+from memwatch.leaks.history import growth_findings
 from memwatch.ledger import HOST, UNATTRIBUTED, Ledger
 from memwatch.plans import HEADROOM
 from memwatch.recording.records import Finding, Process, Run
@@ -15,6 +16,7 @@ from memwatch.units import MIB, format_bytes, format_seconds
 KINDS = (
     "stall",
     "kv_miscount",
+    "leak",
     "host_oom",
     "crash",
     "wrong_device",
@@ -25,11 +27,14 @@ KINDS = (
     "out_of_memory",
     "over_budget",
     "pause_shortfall",
+    "regression",
     "imbalance",
     "outside_allocator",
     "unattributed",
     "kv_exhausted",
     "double_claim",
+    "growth",
+    "bounded_growth",
 )
 # Unattributed memory is a finding only when it is large both in bytes and as a share of the total.
 _NOTABLE_BYTES = 64 * MIB
@@ -44,7 +49,7 @@ _UNPLANNED_SHARE = 0.05
 
 
 def analyse(run: Run) -> list[Finding]:
-    findings = list(_imbalance(run))
+    findings = [*_imbalance(run), *growth_findings(run)]
     for process in run.processes:
         findings += [*process.info.findings, *_crash(process), *_kv(process)]
         for device in process.devices:
@@ -54,6 +59,10 @@ def analyse(run: Run) -> list[Finding]:
                 [_wrong_device] if stray else [_over_budget, _over_plan, _unattributed, _double_claim]
             ):
                 findings += rule(process, ledger)
+    return by_importance(findings)
+
+
+def by_importance(findings: list[Finding]) -> list[Finding]:
     return sorted(
         findings, key=lambda finding: ((*KINDS, finding.kind).index(finding.kind), -(finding.bytes or 0))
     )
@@ -69,7 +78,7 @@ def _finding(
     size: int | None = None,
 ) -> Finding:
     info = process.info
-    message = f"{info.name.capitalize()} (pid {info.pid}) {what.removesuffix('.')}."
+    message = f"{info.label} {what.removesuffix('.')}."
     return Finding(kind, info.pid, info.rank, message, remedy, device, owner, size)
 
 
@@ -140,7 +149,7 @@ def _wrong_device(process: Process, ledger: Ledger) -> Iterator[Finding]:
         else "Choose the device before the first CUDA call in every thread: a new thread starts on GPU 0."
     )
     if in_torch and ledger.site is None:
-        remedy += " With torch.cuda.memory._record_memory_history() on, the line is named."
+        remedy += " With --watch trace, the line is named."
     finding = _finding("wrong_device", process, what, remedy, ledger.device, size=ledger.total_bytes)
     yield replace(finding, site=ledger.site)
 

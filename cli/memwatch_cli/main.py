@@ -5,6 +5,8 @@ from typing import Annotated
 import typer
 
 from memwatch import __version__
+from memwatch_cli.check import SETTINGS, check
+from memwatch_cli.diff import diff
 from memwatch_cli.plan import plan
 from memwatch_cli.report import report
 from memwatch_cli.serve import serve
@@ -13,6 +15,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(serve)
 app.command()(report)
 app.command()(plan)
+app.command(context_settings=SETTINGS)(check)
+app.command()(diff)
 
 
 def _show_version(asked: bool) -> None:

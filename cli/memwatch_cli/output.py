@@ -14,19 +14,21 @@ from memwatch.recording.schema import SUFFIX
 Output = Annotated[Path | None, typer.Option("-o", "--output", help="Write to this file.")]
 
 
-def check_output(output: Path | None) -> None:
+def check_output(output: Path | None, *inputs: Path) -> None:
     """Before the work, so that a long job does not end with nowhere to put its result."""
     if output is not None and output.suffix == SUFFIX:
         raise MemwatchError(f"-o {output} would replace a recording; the run goes before -o")
+    if output is not None and output.resolve() in (each.resolve() for each in inputs):
+        raise MemwatchError(f"-o {output} would replace an input")
     if output is not None and not output.parent.is_dir():
         raise MemwatchError(f"cannot write {output}: there is no folder {output.parent}")
 
 
-def emit(result: str | RenderableType, output: Path | None) -> None:
+def emit(result: str | RenderableType, output: Path | None, *, stderr: bool = False) -> None:
     """A string goes out as it is, and anything else is drawn for a terminal."""
     if not isinstance(result, str):
         if output is None:
-            Console().print(result)
+            Console(stderr=stderr).print(result)
             return
         Console(file=(text := io.StringIO()), width=100, color_system=None).print(result)
         result = text.getvalue()

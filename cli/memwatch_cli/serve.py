@@ -92,7 +92,9 @@ def serve(
     disable_cuda_graph: options.NoGraphs = False,
     vision_cache_mib: options.VisionCache = None,
     max_encoder_tokens: options.EncoderTokens = _DEFAULTS.engine.max_encoder_tokens,
-    watch: Annotated[Watch, _recording("off records nothing.")] = _DEFAULTS.watch,
+    watch: Annotated[
+        Watch, _recording("off records nothing; trace adds the lines that hold memory.")
+    ] = _DEFAULTS.watch,
     run_dir: Annotated[
         Path | None, _recording("Where to record.", show_default="under memwatch-runs/")
     ] = None,

@@ -14,7 +14,8 @@ from memwatch.agent.meters import CudaMeter, HostMeter, Meter, Paused
 from memwatch.errors import UnreadableError
 from memwatch.ledger import ALLOCATOR_FREE, HOST, INTERPRETER, UNATTRIBUTED, Ledger
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe, initialised_torch
-from memwatch.probes.tensors import extent, live_storages
+from memwatch.probes.objects import live_tensors
+from memwatch.probes.tensors import extent, storage_of
 
 
 class _Amounts(NamedTuple):
@@ -61,7 +62,7 @@ class Books:
 
     def _charge_interpreter(self) -> None:
         """What the process held before recording began, apart from tensors, which stay claimable."""
-        storages = live_storages()
+        storages = [storage for storage in map(storage_of, live_tensors()) if storage is not None]
         spans = [
             Span((UNATTRIBUTED,), start, end)
             for device, start, end in map(extent, storages)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import os
-import secrets
 import socket
 import struct
 import threading
@@ -25,8 +24,8 @@ def _same_user(connection: socket.socket) -> bool:
 class Channel:
     """Answers commands on a thread of its own, so that a busy program still replies."""
 
-    def __init__(self, commands: Mapping[str, Callable[[], Any]]) -> None:
-        self.address = f"memwatch-{secrets.token_hex(12)}"
+    def __init__(self, commands: Mapping[str, Callable[..., Any]]) -> None:
+        self.address = f"memwatch-{os.urandom(12).hex()}"
         self._commands = commands
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.bind(f"\0{self.address}")
@@ -44,12 +43,13 @@ class Channel:
                 if _same_user(connection):
                     connection.settimeout(1)
                     with connection.makefile("rb") as lines:
-                        reply = self._answer(lines.readline(4096))
+                        reply = self._answer(lines.readline(1 << 20))
                     connection.sendall(json.dumps(reply).encode() + b"\n", socket.MSG_NOSIGNAL)
 
     def _answer(self, line: bytes) -> dict[str, Any]:
         try:
-            return {"result": self._commands[json.loads(line)["command"]]()}
+            asked = json.loads(line)
+            return {"result": self._commands[asked["command"]](**asked.get("arguments", {}))}
         except Exception as error:  # Neither a bad command nor a failed reading ends the channel.
             return {"error": f"{type(error).__name__}: {error}"}
 
@@ -59,14 +59,14 @@ class Channel:
         self._socket.close()
 
 
-def ask(address: str, command: str, timeout: float) -> Any:
+def ask(address: str, command: str, timeout: float, **arguments: Any) -> Any:
     """Raises `OSError` if the agent is gone, silent, another user's, or cannot do it."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout)
         connection.connect(f"\0{address}")
         if not _same_user(connection):
             raise PermissionError("the agent belongs to another user")
-        connection.sendall(json.dumps({"command": command}).encode() + b"\n")
+        connection.sendall(json.dumps({"command": command, "arguments": arguments}).encode() + b"\n")
         with connection.makefile("rb") as lines:
             line = lines.readline()
     reply = json.loads(line) if line.endswith(b"\n") else {"error": "the agent closed the connection"}

@@ -24,7 +24,7 @@ def oom_finding(
     cause = diagnose(requested, ledger, around)
     batch = ", ".join(f"{name} {value:,}" for name, value in shape.items())
     message = (
-        f"{info.name.capitalize()} (pid {info.pid}) ran out of memory in {phase}"
+        f"{info.label} ran out of memory in {phase}"
         + (f" ({batch})" if batch else "")
         + ("" if requested is None else f", asking for {format_bytes(requested)}")
         + f" while it held {format_bytes(ledger.total_bytes)} on {ledger.device}. {cause.reason}"

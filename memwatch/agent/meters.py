@@ -180,7 +180,8 @@ class CudaMeter:
             unmapped_free = paused.reserved_bytes - sum(unmapped.values())
             owners[ALLOCATOR_FREE] = stats.reserved_bytes - stats.allocated_bytes - unmapped_free
             if self._stray and self._site is None and stats.reserved_bytes != self._site_at:
-                self._site, self._site_at = self._allocator.largest_block_site(), stats.reserved_bytes
+                self._site = next((stack[0] for _, stack in self._allocator.traced_blocks()), None)
+                self._site_at = stats.reserved_bytes
         except UnreadableError as error:
             unknown[ALLOCATOR_FREE] = str(error)
         return Ledger(

@@ -5,22 +5,24 @@ from __future__ import annotations
 import atexit
 import logging
 import os
-import platform
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from memwatch.agent.allocations import Allocations
 from memwatch.agent.books import Books
 from memwatch.agent.channel import Channel
 from memwatch.agent.incidents import oom_finding
+from memwatch.agent.inspector import Inspector
 from memwatch.agent.journal import Journal
 from memwatch.agent.meters import Paused
 from memwatch.agent.phases import Measurement, Phases
+from memwatch.leaks.lows import Lows
 from memwatch.ledger import HOST, Ledger
 from memwatch.plans import Plan
 from memwatch.probes import identity
@@ -31,6 +33,8 @@ from memwatch.recording.writer import DEFAULT_MAX_BYTES, Writer
 #: Often enough that `kill -9` loses under a second.
 SAMPLE_SECONDS = 0.7
 _MAX_FINDINGS = 32
+#: Traced allocations are listed this often, unless that would take more than this share of the time.
+_LISTING_SECONDS, _LISTING_SHARE = 2, 0.02
 _log = logging.getLogger("memwatch")
 
 
@@ -67,11 +71,18 @@ class Recorder:
         self._phases = Phases(self._books)
         self._journal = Journal()
         self._counters: Counter[str] = Counter()
-        self._channel = Channel({**(commands or {}), "read": self.reading})
+        self._lows: defaultdict[str, Lows] = defaultdict(Lows)
+        self._writing = threading.RLock()
+        self._allocations, self._listing_due = Allocations(), 0.0
+        self.inspector = inspector = Inspector(self.ledgers, [self])
+        answers = {name: getattr(inspector, name) for name in ("census", "trace", "forget")}
+        answers |= {"read": self.reading, "vitals": self._vitals, "verdict": self._keep_verdict}
+        self._channel = Channel({**(commands or {}), **answers})
         pid = os.getpid()
         self._info = ProcessInfo(
-            pid, role, rank, platform.node(), time.time(), identity.pid_space(), identity.start_ticks(pid)
+            pid, role, rank, os.uname().nodename, time.time(), identity.pid_space(), identity.start_ticks(pid)
         )
+        self._info = replace(self._info, agent=self._channel.address)
         self._writer = None if run_dir is None else Writer(run_dir, self._info, max_bytes)
         self._recording = self._writer is not None
         self._sampler = threading.Thread(target=self._sample_until_closed, name="memwatch", daemon=True)
@@ -198,9 +209,12 @@ class Recorder:
     def report(self, finding: Finding) -> None:
         """Stores what only the running program can know. The latest few are kept, one for each cause."""
         with self._lock:
-            cause = (finding.kind, finding.pid, finding.trigger)
-            others = [f for f in self._info.findings if (f.kind, f.pid, f.trigger) != cause]
+            others = [other for other in self._info.findings if _cause(other) != _cause(finding)]
             self._info = replace(self._info, findings=[*others, finding][-_MAX_FINDINGS:])
+
+    def trace(self, mode: str = "sample") -> None:
+        """Records which lines hold memory: from a "sample" of allocations, from "all", or "off"."""
+        self.inspector.trace(mode)
 
     def ledgers(self) -> list[Ledger]:
         """A fresh reading: the host, then each CUDA device in use."""
@@ -220,6 +234,7 @@ class Recorder:
                 "ledgers": [ledger.to_json() for ledger in self.ledgers()],
                 "counters": dict(self._counters),
                 "events": [asdict(event) for event in self._journal.event_totals.values()],
+                "lows": {device: lows.points() for device, lows in self._lows.items()},
             }
 
     def close(self, failure: str | None = None) -> None:
@@ -232,6 +247,8 @@ class Recorder:
         if self._sampler.is_alive():
             self._sampler.join()
         self._sample()
+        self._list_allocations()
+        self.trace("off")
         self._info = replace(self._info, ended=time.time(), failure=failure)
         self._write()
         with self._lock:
@@ -246,6 +263,21 @@ class Recorder:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # Only the type: an exception's message may quote a prompt.
         self.close(kind.__name__ if kind is not None and issubclass(kind, Exception) else None)
+
+    def _vitals(self) -> dict[str, Any]:
+        """With every record written and none being made, so that the recorder's own memory is not in them."""
+        with self._writing, self._lock:
+            self._write()
+            if self._writer is not None:
+                self._writer.release_cache()
+            return self.inspector.vitals() | {
+                "served": self._counters["served"] * (self._info.role == "worker")
+            }
+
+    def _keep_verdict(self, result: str, findings: list[dict[str, Any]]) -> None:
+        self.describe(leak_check=result)
+        for finding in findings:
+            self.report(Finding(**finding))
 
     def _is_ours(self) -> bool:
         """False in a forked child, whose copies of the lock and the files are the parent's."""
@@ -288,6 +320,18 @@ class Recorder:
             if self._closed.wait(due - time.monotonic()):
                 return
             self._sample()
+            if time.monotonic() >= self._listing_due:
+                self._list_allocations()
+
+    def _list_allocations(self) -> None:
+        tracer, started = self.inspector.tracer, time.monotonic()
+        if tracer.mode != "off":
+            with self._writing, tracer.paused(), suppress(RuntimeError):  # After a CUDA fault, say.
+                tracer.follow_cuda()
+                listing = self._allocations.listing(list(self._books.meters))
+                with self._lock:
+                    self._info = replace(self._info, allocations=listing)
+            self._listing_due = started + max(_LISTING_SECONDS, (time.monotonic() - started) / _LISTING_SHARE)
 
     def _sample(self) -> None:
         if not self._recording:
@@ -300,17 +344,23 @@ class Recorder:
                 return
             now, counters = time.time(), dict(self._counters)
             for ledger in ledgers:
-                self._journal.add_sample(Sample(now, ledger, counters))
+                self._journal.add_sample(sample := Sample(now, ledger, counters))
+                self._lows[ledger.device].add(sample)
 
     def _write(self) -> None:
-        if not self._recording or self._writer is None:
-            return
-        with self._lock:
-            batch, info = self._journal.drain(), self._info
-        try:
-            if not self._writer.write(batch, info):
-                with self._lock:
-                    self._journal.restore(batch)
-        except OSError as error:
-            self._recording = False
-            _log.warning("memwatch has stopped recording: %s", error)
+        with self._writing:
+            if not self._recording or self._writer is None:
+                return
+            with self._lock:
+                batch, info = self._journal.drain(), self._info
+            try:
+                if not self._writer.write(batch, info):
+                    with self._lock:
+                        self._journal.restore(batch)
+            except OSError as error:
+                self._recording = False
+                _log.warning("memwatch has stopped recording: %s", error)
+
+
+def _cause(finding: Finding) -> tuple[object, ...]:
+    return finding.kind, finding.pid, finding.trigger, finding.held_by, finding.details.get("resource")

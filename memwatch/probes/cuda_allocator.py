@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from memwatch.errors import UnreadableError
-
-_GENERAL = re.compile(r"-packages/(torch|numpy|PIL)/|/lib/python[\d.]+/(?!site-packages|dist-packages)")
+from memwatch.probes.sites import from_the_site
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,17 @@ def initialised_torch() -> Any | None:
     torch = sys.modules.get("torch")
     initialised = getattr(getattr(torch, "cuda", None), "is_initialized", None)
     return torch if initialised is not None and initialised() else None
+
+
+def pinned_bytes(torch: Any) -> int:
+    """What PyTorch's pinned allocator has handed out, each block rounded up to a power of two."""
+    return int(torch.cuda.host_memory_stats().get("active_bytes.current", 0))
+
+
+def stack_of_block(block: dict[str, Any]) -> list[str]:
+    """For a block of a snapshot, whose frames may include C++'s."""
+    frames = block.get("frames") or ()
+    return from_the_site((x["filename"], x["line"]) for x in frames if x["filename"].endswith((".py", ">")))
 
 
 class CudaAllocatorProbe:
@@ -54,14 +63,16 @@ class CudaAllocatorProbe:
     def reset_peak(self) -> None:
         self._torch.cuda.reset_peak_memory_stats(self.index)
 
-    def largest_block_site(self) -> str | None:
-        """Known only while the program has `torch.cuda.memory._record_memory_history` on."""
-        blocks = [block for segment in self._segments() for block in segment["blocks"] if block.get("frames")]
-        for block in sorted(blocks, key=lambda block: -block["size"]):
-            for frame in block["frames"]:
-                if frame["filename"].endswith(".py") and not _GENERAL.search(frame["filename"]):
-                    return f"{frame['filename']}:{frame['line']}"
-        return None
+    def traced_blocks(self) -> list[tuple[int, list[str]]]:
+        """The size and stack of each block that was allocated while PyTorch's history was on.
+
+        Largest first.
+        """
+        blocks = [block for segment in self._segments() for block in segment["blocks"]]
+        traced = [
+            (block["size"], stack_of_block(block)) for block in blocks if block.get("state") != "inactive"
+        ]
+        return sorted((each for each in traced if each[1]), reverse=True)
 
     def private_pool_free_bytes(self) -> int:
         """Free blocks that only a graph's pool can reuse. Walks every segment: for start-up only."""

@@ -45,6 +45,13 @@ class HeapProbe:
         info = self._mallinfo2()
         return int(info.uordblks + info.hblkhd)
 
+    def mapped_bytes(self) -> int:
+        """All the writable address space that malloc has taken."""
+        heaps = sum(
+            _HEAP_INFO.unpack(self._memory.read(_HEAP_INFO.size, at))[3] for at in self._find_thread_heaps()
+        )
+        return heaps + int(self._sbrk(0) - self._main_start + self._mallinfo2().hblkhd)
+
     def resident_free_bytes(self) -> int:
         """glibc's free bytes, less the heap's pages that are not resident.
 

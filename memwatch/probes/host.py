@@ -12,7 +12,7 @@ from pathlib import Path
 from memwatch.errors import UnreadableError
 
 PAGE = mmap.PAGESIZE
-_FIGURES = re.compile(rb"\n(VmRSS|RssFile):\s+(\d+)")
+_FIGURES = re.compile(rb"\n(VmRSS|VmData|RssFile|RssAnon):\s+(\d+)")
 _PEAK_AND_RESIDENT = re.compile(rb"VmHWM:\s+(\d+) kB\nVmRSS:\s+(\d+)")
 # The top byte of a pagemap entry: bit 7 is "present", bit 5 "file-backed or shared".
 _PRESENT = bytes(byte >> 7 for byte in range(256))
@@ -73,10 +73,10 @@ class HostProbe:
         self._pagemap = ProcFile("pagemap")
         self._clear_refs = ProcFile("clear_refs", os.O_WRONLY)
         self._mincore = ctypes.CDLL(None, use_errno=True).mincore
-        self._mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
+        self._mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
 
     def figures(self) -> dict[str, int]:
-        """`VmRSS` and `RssFile` in bytes, where this kernel reports them."""
+        """`VmRSS`, `VmData`, `RssFile` and `RssAnon` in bytes, where this kernel reports them."""
         return {name.decode(): int(kib) * 1024 for name, kib in _FIGURES.findall(self._status.read(16384))}
 
     def resident_and_peak(self) -> tuple[int, int]:
@@ -91,10 +91,12 @@ class HostProbe:
     def anonymous_residency(self, start: int, end: int) -> Residency:
         """For memory known to be backed by no file."""
         first = start // PAGE
-        pages = ctypes.create_string_buffer(-(-end // PAGE) - first)
-        if self._mincore(first * PAGE, len(pages) * PAGE, pages):
+        # Not a ctypes array, which would make a new class for each length.
+        pages = bytearray(-(-end // PAGE) - first)
+        into = ctypes.byref(ctypes.c_char.from_buffer(pages)) if pages else None
+        if self._mincore(first * PAGE, len(pages) * PAGE, into):
             raise UnreadableError(f"mincore failed: {os.strerror(ctypes.get_errno())}")
-        return Residency(first, pages.raw)
+        return Residency(first, bytes(pages))
 
     def residency(self, start: int, end: int) -> Residency:
         quick = self.anonymous_residency(start, end)

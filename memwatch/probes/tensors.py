@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from typing import Any, NamedTuple
 
@@ -34,7 +33,9 @@ def extent(storage: Any) -> Extent:
     return Extent(str(storage.device), start, start + storage.nbytes())
 
 
-def live_storages() -> list[Any]:
-    """Of every tensor that the garbage collector tracks. Takes about 0.1 s: never inside a step."""
-    tensors = filter(is_tensor, gc.get_objects()) if "torch" in sys.modules else ()
-    return [storage for storage in map(storage_of, tensors) if storage is not None]
+def tensor_types() -> frozenset[type]:
+    """`Tensor` and all its subclasses."""
+    types = [getattr(sys.modules.get("torch"), "Tensor", None)]
+    for kind in filter(None, types):
+        types += type.__subclasses__(kind)
+    return frozenset(filter(None, types))

@@ -6,14 +6,15 @@ import time
 from typing import Any
 
 from memwatch.ledger import Ledger
-from memwatch.recording.records import Event, Process, ProcessInfo, Sample
+from memwatch.recording.records import Event, Low, Process, ProcessInfo, Sample
 
 
 def process_from_reading(reading: dict[str, Any]) -> Process:
     """From the result of `Recorder.reading`."""
     samples = [Sample(reading["time"], Ledger.from_json(x), reading["counters"]) for x in reading["ledgers"]]
     events = [Event(**event) for event in reading["events"]]
-    return Process(ProcessInfo.from_json(reading["info"]), "running", samples, events=events)
+    lows = {device: [Low(*point) for point in points] for device, points in reading["lows"].items()}
+    return Process(ProcessInfo.from_json(reading["info"]), "running", samples, events=events, lows=lows)
 
 
 def unreachable(info: ProcessInfo, devices: list[str], reason: str) -> Process:

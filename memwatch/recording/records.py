@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from memwatch.ledger import HOST, Ledger
 from memwatch.plans import Plan
 
 Status = Literal["running", "finished", "failed", "killed"]
+_AT_WORK = ("kv/active", "activations", "vision/activations")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,33 @@ class Finding:
     #: The figures behind it, as JSON. They differ by kind.
     details: dict[str, Any] = field(default_factory=dict)
 
+    def evidence(self) -> list[str]:
+        """Where it was allocated, who holds it and why, as lines."""
+        lines = (
+            [f"Allocated at {self.site}", *(f"  called from {x}" for x in self.stack)]
+            if self.site
+            else self.stack
+        )
+        held = [f"Held by {self.held_by}"] if self.held_by else []
+        return [*lines, *held, *(f"  because {reason}" for reason in self.details.get("reasons", ()))]
+
+    def explanation(self) -> str:
+        return "\n".join([self.message, *self.evidence(), self.remedy])
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """What one line has allocated and not freed, as far as it was traced."""
+
+    device: str
+    #: The line, and its callers.
+    stack: list[str]
+    size: int
+    count: int
+    #: Over the later half or so of the tracing, and in how many of its listings it was larger than before.
+    grown: int = 0
+    rises: int = 0
+
 
 @dataclass(frozen=True)
 class ProcessInfo:
@@ -51,12 +79,17 @@ class ProcessInfo:
     findings: list[Finding] = field(default_factory=list)
     #: By device.
     plans: dict[str, Plan] = field(default_factory=dict)
+    #: Where its agent answers while it runs.
+    agent: str | None = None
+    #: The last listing, if it was traced. Largest first.
+    allocations: list[Allocation] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> ProcessInfo:
         stored = {f.name: data[f.name] for f in fields(cls) if f.name in data}
         stored["findings"] = [Finding(**finding) for finding in data.get("findings", ())]
         stored["plans"] = {device: Plan(**plan) for device, plan in data.get("plans", {}).items()}
+        stored["allocations"] = [Allocation(**line) for line in data.get("allocations", ())]
         return cls(**stored)
 
     @property
@@ -71,6 +104,11 @@ class ProcessInfo:
         name = {"frontend": "front end", "worker": "worker"}.get(self.role, "process")
         return name if self.rank is None else f"{name} rank {self.rank}"
 
+    @property
+    def label(self) -> str:
+        """To begin a sentence with."""
+        return f"{self.name[0].upper()}{self.name[1:]} (pid {self.pid})"
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -79,6 +117,20 @@ class Sample:
     counters: dict[str, int] = field(default_factory=dict)
     #: Set on a reading that stands for the peak of this phase.
     phase: str | None = None
+
+    @property
+    def requests(self) -> int:
+        """How many have reached the process so far. 0 where they are not counted."""
+        return self.counters.get("served") or self.counters.get("requests", 0)
+
+
+class Low(NamedTuple):
+    """The sample with least unattributed memory, in a stretch of requests."""
+
+    time: float
+    requests: int
+    unattributed_bytes: int
+    cached_bytes: int
 
 
 @dataclass(frozen=True)
@@ -139,6 +191,8 @@ class Process:
     samples: list[Sample]
     phases: list[Phase] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    #: By device, for a live reading, which has no earlier samples.
+    lows: dict[str, list[Low]] = field(default_factory=dict)
 
     @property
     def devices(self) -> list[str]:
@@ -158,6 +212,22 @@ class Process:
 
     def peak(self, device: str) -> Sample:
         return max(self.timeline(device), key=height)
+
+    def at_start(self, device: str) -> Sample | None:
+        """The last sample before its first request. None if nothing tells where its start-up ended."""
+        timeline = [sample for sample in self.timeline(device) if sample.phase is None]
+        if any(sample.requests for sample in timeline):
+            return next((sample for sample in reversed(timeline) if not sample.requests), None)
+        ready = max((phase.time + phase.seconds for phase in self.phases if phase.startup), default=None)
+        work = min((phase.time for phase in self.phases if not phase.startup), default=float("inf"))
+        return next((x for x in reversed(timeline) if ready is not None and ready <= x.time <= work), None)
+
+    def at_rest(self, device: str) -> Sample | None:
+        """The last sample that shows no work in progress."""
+        for sample in reversed(self.timeline(device)):
+            if sample.phase is None and not any(map(sample.ledger.owners.get, _AT_WORK)):
+                return sample
+        return None
 
     def planned_peaks(self, device: str) -> dict[str, int]:
         """The most that each item of the device's plan has held since the plan was made."""

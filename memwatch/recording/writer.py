@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import secrets
+import os
 import sqlite3
 from dataclasses import asdict
 from pathlib import Path
@@ -21,7 +21,7 @@ class Writer:
     def __init__(self, folder: Path, info: ProcessInfo, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
         rank = "" if info.rank is None else f"-{info.rank}"
         # The random part keeps files apart when PIDs repeat: across hosts, containers and restarts.
-        self.path = folder.absolute() / f"{info.role}{rank}-{info.pid}-{secrets.token_hex(3)}{schema.SUFFIX}"
+        self.path = folder.absolute() / f"{info.role}{rank}-{info.pid}-{os.urandom(3).hex()}{schema.SUFFIX}"
         self._max_bytes = max_bytes
         self._db: sqlite3.Connection | None = None
         self._info: ProcessInfo | None = None
@@ -53,6 +53,10 @@ class Writer:
         db.executescript("PRAGMA synchronous = OFF; PRAGMA cache_size = -256;" + schema.CREATE)
         self._db = db
         return db
+
+    def release_cache(self) -> None:
+        if self._db is not None:
+            self._db.execute("PRAGMA shrink_memory")
 
     def close(self) -> None:
         if self._db is not None:

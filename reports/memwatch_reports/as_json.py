@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from memwatch.findings import analyse
+from memwatch.leaks.history import outlooks
 from memwatch.recording.records import Process, Run, Sample
 from memwatch_reports.tables import device_name
 
@@ -18,6 +19,10 @@ def summary(run: Run, now: float | None = None) -> dict[str, Any]:
         "run": run.path and str(run.path),
         "ledgers": [_ledger(process, device, now) for process in run.processes for device in process.devices],
         "findings": [asdict(finding) for finding in analyse(run)],
+        "growth": [
+            {"pid": p.info.pid, "rank": p.info.rank, "device": device, **asdict(x)}
+            for p, device, x in outlooks(run)
+        ],
         "devices": _devices(run),
         "processes": [_process(process) for process in run.processes],
         "notes": run.notes,
@@ -30,7 +35,8 @@ def render(run: Run) -> str:
 
 def _ledger(process: Process, device: str, now: float | None) -> dict[str, Any]:
     info, last = process.info, process.last(device)
-    ledger = {"pid": info.pid, "role": info.role, "rank": info.rank, "host": info.host, **_reading(last)}
+    ledger = {name: getattr(info, name) for name in ("pid", "role", "rank", "name", "host")} | _reading(last)
+    ledger["allocations"] = [asdict(line) for line in info.allocations if line.device == device]
     if plan := info.plans.get(device):
         ledger |= {"budget_source": plan.source, "plan": plan.items, "plan_estimated": plan.estimated}
         ledger |= {"plan_highest": process.planned_peaks(device)}
@@ -38,6 +44,8 @@ def _ledger(process: Process, device: str, now: float | None) -> dict[str, Any]:
         return ledger | {"age_seconds": round(max(0, now - last.time), 3)}
     peak = process.peak(device)
     phases = [asdict(phase) for phase in process.phase_totals(device)]
+    for moment, sample in (("at_start", process.at_start(device)), ("at_rest", process.at_rest(device))):
+        ledger[moment] = sample and _reading(sample)
     return ledger | {"at_peak": _reading(peak) | {"phase": peak.phase}, "phases": phases}
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from memwatch.leaks.history import outlooks
 from memwatch.ledger import HOST, UNATTRIBUTED, Ledger
 from memwatch.plans import HEADROOM, Plan
 from memwatch.recording.records import Event, Finding, Phase, Process, Run
@@ -131,6 +132,19 @@ def phase_row(phase: Phase) -> tuple[str, ...]:
     return phase.name, f"{phase.count:,}", format_seconds(phase.seconds), *sizes, shape
 
 
+ALLOCATION_COLUMNS = ("line", "traced and live", "blocks", "grown lately")
+
+
+def allocation_rows(process: Process, device: str) -> list[tuple[str, ...]]:
+    """The lines that keep growing, and then those that hold most."""
+    lines = [line for line in process.info.allocations if line.device == device]
+    lines.sort(key=lambda line: (-line.grown * (line.rises > 1 and line.grown > 0), -line.size))
+    return [
+        (x.stack[0], format_bytes(x.size), f"{x.count:,}", format_bytes(x.grown) if x.grown > 0 else "")
+        for x in lines[:10]
+    ]
+
+
 def describe_event(event: Event) -> str:
     details = [format_bytes(event.nbytes)] if event.nbytes is not None else []
     details += [event.message] if event.message else []
@@ -138,14 +152,29 @@ def describe_event(event: Event) -> str:
 
 
 def evidence(finding: Finding) -> list[str]:
-    """What a finding has beyond its message, remedy and stack."""
-    lines = [f"Allocated at {finding.site}"] if finding.site else []
+    """What a finding has beyond its message and remedy."""
+    lines = finding.evidence()
     if owners := finding.details.get("owners") or finding.details.get("remaining"):
         held = [f"{owner} {format_bytes(owners[owner])}" for owner in in_order(owners) if owners[owner]]
         lines.append(f"It held: {', '.join(held)}")
     if others := finding.details.get("other_processes"):
         named = [f"{x['name'] or 'pid'} {x['pid']} with {format_bytes(x['bytes'])}" for x in others[:3]]
         lines.append(f"Largest others on the device: {', '.join(named)}")
+    return lines
+
+
+def growth_lines(run: Run) -> list[str]:
+    """What can be said of growth that is no finding: the process that grew most, for each verdict."""
+    lines = []
+    for verdict in ("too early", "steady"):
+        if found := [
+            (x.size or 0, p.info.name, device, x.text)
+            for p, device, x in outlooks(run)
+            if x.verdict == verdict
+        ]:
+            _, name, device, text = max(found)
+            others = f" So also in {len(found) - 1} more." if len(found) > 1 else ""
+            lines.append(f"Growth: in {name}, on {device}, {text}{others}")
     return lines
 
 

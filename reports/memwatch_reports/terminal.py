@@ -12,7 +12,7 @@ from rich.text import Text
 from memwatch.findings import analyse
 from memwatch.ledger import Ledger
 from memwatch.plans import Plan
-from memwatch.recording.records import Process, Run
+from memwatch.recording.records import Finding, Process, Run
 from memwatch.units import format_bytes, format_seconds
 from memwatch_reports import tables
 from memwatch_reports.owners import colour
@@ -35,19 +35,23 @@ def render(run: Run) -> RenderableType:
     findings = analyse(run)
     parts.append(Text("Findings" if findings else "No findings.", "bold"))
     for finding in findings:
-        parts.append(
-            Padding(
-                plain(f"{finding.kind}: ", "bold red") + plain(finding.message, "not bold default"), (0, 2)
-            )
-        )
-        details = [finding.remedy, *tables.evidence(finding), *finding.stack]
-        parts += [Padding(plain(line, "dim"), (0, 4)) for line in details]
+        parts += finding_lines(finding)
+    parts += [plain(line, "dim") for line in tables.growth_lines(run)]
     if len(run.processes) > 1:
         parts += ["", device_table(run)]
     for process in run.processes:
         for device in process.devices:
             parts += _section(run, process, device)
     return Group(*parts)
+
+
+def finding_lines(finding: Finding) -> list[RenderableType]:
+    kind = plain(f"{finding.kind}: ", "bold yellow" if finding.kind == "bounded_growth" else "bold red")
+    return [
+        Padding(kind + plain(finding.message, "not bold default"), (0, 2), expand=False),
+        *(Padding(plain(line), (0, 4), expand=False) for line in tables.evidence(finding)),
+        Padding(plain(finding.remedy, "dim"), (0, 4), expand=False),
+    ]
 
 
 def ledger_table(columns: Mapping[str, Ledger]) -> RenderableType:
@@ -61,8 +65,7 @@ def plan_table(plan: Plan, peaks: Mapping[str, int] | None = None) -> Renderable
 
 
 def _owner_table(titles: Iterable[str], rows: list[tables.Row]) -> Table:
-    table = _table()
-    table.add_column("owner")
+    table = bare_table("owner")
     for title in titles:
         table.add_column(plain(title), justify="right")
         table.add_column(justify="right", style="dim")
@@ -82,8 +85,7 @@ def _owner_table(titles: Iterable[str], rows: list[tables.Row]) -> Table:
 
 def device_table(run: Run) -> Table:
     """Processes by devices. `!` marks memory on a device that is not the process's own."""
-    table, (devices, rows) = _table(), tables.device_table(run)
-    table.add_column("process")
+    table, (devices, rows) = bare_table("process"), tables.device_table(run)
     for device in devices:
         table.add_column(plain(device), justify="right", overflow="fold")
     for name, cells in rows:
@@ -93,9 +95,14 @@ def device_table(run: Run) -> Table:
     return table
 
 
-def _table() -> Table:
+def bare_table(*columns: str) -> Table:
     return Table(
-        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim", collapse_padding=True
+        *columns,
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        header_style="dim",
+        collapse_padding=True,
     )
 
 
@@ -109,11 +116,18 @@ def _section(run: Run, process: Process, device: str) -> Iterator[RenderableType
     if device in info.plans:
         yield from ("", plan_table(info.plans[device], process.planned_peaks(device)))
     if phases := process.phase_totals(device):
-        table = _table()
+        table = bare_table()
         for index, name in enumerate(tables.PHASE_COLUMNS):
             table.add_column(name, justify="right" if 0 < index < 5 else "left")
         for phase in phases:
             table.add_row(*map(plain, tables.phase_row(phase)))
+        yield from ("", table)
+    if rows := tables.allocation_rows(process, device):
+        table = bare_table()
+        for index, name in enumerate(tables.ALLOCATION_COLUMNS):
+            table.add_column(name, justify="right" if index else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*map(plain, row))
         yield from ("", table)
     if process.events and device == process.devices[0]:
         yield from (

@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import get_args
@@ -127,6 +128,18 @@ class Controls:
             finally:
                 self._set_refusal()
                 dispatcher.release()
+
+    @asynccontextmanager
+    async def between_steps(self, patience: float) -> AsyncIterator[None]:
+        """A block in which no worker has a request. Those that arrive meanwhile wait."""
+        async with self._lock:
+            self._dispatcher.hold()
+            try:
+                if not await self._until(lambda: not self._dispatcher.at_workers, patience):
+                    raise self._busy("examined", patience)
+                yield
+            finally:
+                self._dispatcher.release()
 
     async def _change(self, order: Order) -> _Outcome:
         error = _errors(await self._ask(order, "apply"))

@@ -319,6 +319,8 @@ class Order(Struct, frozen=True):
     plan: StepPlan
     #: For each layer group, the pages whose state has changed and their states, for the ledger.
     page_changes: list[tuple[list[int], bytes]]
+    #: How many requests the replica has been given since the last order.
+    served: int = 0
     control: Control | None = None
 
 

@@ -128,9 +128,12 @@ def _load_and_listen(
         dispatcher = Dispatcher(Connections(cluster), settings.topology, ready, settings.max_queued_requests)
         watchdog = Watchdog(dispatcher, cluster.inspect, recorder, settings.watchdog_timeout, console.say)
         prompts = Prompts(config, tokenizer, pictures, least.context_length, least.max_image_tokens)
+        controls = Controls(dispatcher, len(ready))
         app = create_app(
-            Service(settings, least, prompts, dispatcher, Controls(dispatcher, len(ready)), read_memory)
+            Service(settings, least, prompts, dispatcher, controls, read_memory, cluster.ask, recorder)
         )
+    if settings.watch == "trace":
+        cluster.ask("trace", mode="sample")
     announce = partial(console.announce, read_memory(), least.summary, settings.name, port.getsockname()[:2])
     open_port(port)
     asyncio.run(listen(app, port, dispatcher, watchdog, announce))

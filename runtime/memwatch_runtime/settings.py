@@ -14,7 +14,7 @@ DeviceName = Literal["auto", "cpu", "cuda"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 BackendName = Literal["auto", "flashinfer", "triton", "cpu", "torch"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
-Watch = Literal["off", "counters"]
+Watch = Literal["off", "counters", "trace"]
 
 
 class EngineSettings(Struct, frozen=True):

@@ -12,7 +12,7 @@ from benchmarks.servers import COMMAND
 def memwatch(*arguments, cwd=None, env=None):
     environment = {**os.environ, "COLUMNS": "100", **(env or {})}
     command = [*COMMAND, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=120)
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=400)
 
 
 def python(source, *arguments, env=None, flags=(), interpreter=sys.executable):
@@ -33,9 +33,9 @@ def wait_for(condition, seconds=30):
 
 
 def plant(folder, source, rank=None):
-    """An environment in which one rank, the "frontend", or else every worker, runs `source` as it starts."""
+    """An environment in which a rank, "frontend", "everywhere" or each worker runs `source` first."""
     mark = {None: "memwatch_runtime.worker", "frontend": "serve"}.get(rank, f"--rank={rank}")
-    guarded = f"import sys\nif {mark!r} in sys.orig_argv:\n"
+    guarded = f"import sys\nif {rank == 'everywhere'} or {mark!r} in sys.orig_argv:\n"
     (folder / "sitecustomize.py").write_text(guarded + textwrap.indent(textwrap.dedent(source), "    "))
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from memwatch import __version__
+from memwatch import Recorder, __version__
 from memwatch.recording.records import Run
 from memwatch.units import MIB
 from memwatch_reports.as_json import summary
@@ -19,12 +19,15 @@ from memwatch_runtime.controls import Controls
 from memwatch_runtime.dispatcher import Dispatcher
 from memwatch_runtime.errors import ApiError
 from memwatch_runtime.http.control import control_routes
+from memwatch_runtime.http.control_guard import require_control
 from memwatch_runtime.http.guards import Bodies, RequireKey
+from memwatch_runtime.http.inspection import inspection_routes
 from memwatch_runtime.http.openai import OpenAiApi
 from memwatch_runtime.http.reply import Reply, error_response, json_response, unless_hung_up
 from memwatch_runtime.http.sglang import SglangApi
 from memwatch_runtime.messages import Ready
 from memwatch_runtime.prompts import Prompts
+from memwatch_runtime.ranks.protocol import Answer
 from memwatch_runtime.settings import ServerSettings
 
 _TEXT_BODY_BYTES, _IMAGE_BODY_BYTES = 8 * MIB, 32 * MIB
@@ -39,6 +42,9 @@ class Service:
     dispatcher: Dispatcher
     controls: Controls
     read_memory: Callable[[], Run]
+    #: Gives a command to every process's agent.
+    ask: Callable[..., list[Answer]]
+    recorder: Recorder
 
 
 def create_app(service: Service) -> FastAPI:
@@ -49,9 +55,15 @@ def create_app(service: Service) -> FastAPI:
     _add_generation(app, service)
     _add_information(app, service, model)
     _add_health(app, service)
-    app.include_router(
-        control_routes(service.controls, service.prompts.config, model, settings.admin_api_key)
-    )
+
+    async def guard(request: Request) -> None:
+        require_control(request, settings.admin_api_key)
+
+    for routes in (
+        control_routes(service.controls, service.prompts.config, model),
+        inspection_routes(service.controls, service.ask),
+    ):
+        app.include_router(routes, dependencies=[Depends(guard)])
 
     @app.exception_handler(ApiError)
     async def api_error(request: Request, error: ApiError) -> Response:
@@ -77,6 +89,7 @@ def _add_generation(app: FastAPI, service: Service) -> None:
     bodies = Bodies(_TEXT_BODY_BYTES if service.prompts.pictures is None else _IMAGE_BODY_BYTES)
 
     async def reply(request: Request, prepare: Callable[[bytes], Awaitable[Reply]]) -> Response:
+        service.recorder.count("served")
         service.dispatcher.check_room()
         async with bodies.read(request) as body:
             return await unless_hung_up(prepare(body), request.receive)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from msgspec import Meta, Struct
 
@@ -15,7 +15,6 @@ from memwatch_models.families import read_config
 from memwatch_models.hub import locate
 from memwatch_runtime.controls import TAGS, Controls
 from memwatch_runtime.errors import ApiError
-from memwatch_runtime.http.control_guard import require_control
 from memwatch_runtime.http.guards import Bodies
 from memwatch_runtime.http.reply import json_response
 from memwatch_runtime.http.schema import parse
@@ -25,6 +24,10 @@ from memwatch_runtime.settings import LoadFormat
 _Seconds = Annotated[float, Query(ge=0, le=3600)]
 _PATIENCE = 30.0
 _BODY_BYTES = 64 << 10
+_TOWER_SETTINGS = (
+    *("hidden_act", "layer_norm_eps", "num_attention_heads", "num_heads", "image_size", "patch_size"),
+    *("window_size", "fullatt_block_indexes", "spatial_merge_size", "temporal_patch_size", "rope_parameters"),
+)
 Body = TypeVar("Body", bound=Struct)
 
 
@@ -42,15 +45,9 @@ class UpdateRequest(Struct):
     weight_version: str | None = None
 
 
-def control_routes(
-    controls: Controls, config: ModelConfig, model: dict[str, Any], admin_key: str | None
-) -> APIRouter:
+def control_routes(controls: Controls, config: ModelConfig, model: dict[str, Any]) -> APIRouter:
     """`model` is what the information routes say of the checkpoint, which an update changes."""
-
-    async def guard(request: Request) -> None:
-        require_control(request, admin_key)
-
-    routes, bodies = APIRouter(dependencies=[Depends(guard)]), Bodies(_BODY_BYTES)
+    routes, bodies = APIRouter(), Bodies(_BODY_BYTES)
 
     async def read(request: Request, kind: type[Body]) -> Body:
         async with bodies.read(request) as body:
@@ -128,8 +125,9 @@ def _locate_like(asked: UpdateRequest, ours: ModelConfig) -> str | None:
         theirs = read_config(folder := locate(asked.model_path, weights=asked.load_format != "dummy"))
     except (MemwatchError, OSError) as error:
         raise ApiError(400, f"nothing was changed: {error}", "model_path") from error
-    for (name, new), old in zip(_arithmetic(theirs).items(), _arithmetic(ours).values(), strict=True):
-        if new != old:
+    served = _arithmetic(ours)
+    for name, new in _arithmetic(theirs).items():
+        if new != (old := served.get(name)):
             difference = f"its config has {name} {str(new)[:200]}, and the served model's {str(old)[:200]}"
             raise ApiError(400, f"nothing was changed: {difference}", "model_path")
     return None if asked.load_format == "dummy" else str(folder.absolute())
@@ -138,7 +136,14 @@ def _locate_like(asked: UpdateRequest, ours: ModelConfig) -> str | None:
 def _arithmetic(config: ModelConfig) -> dict[str, Any]:
     """Stored types and tying are checked against the tensors themselves."""
     settings = msgspec.structs.asdict(config)
-    settings["vision"] = config.vision and (config.vision.family, config.vision.image_token_id)
+    if (vision := settings.pop("vision")) is not None:
+        whole = vision.for_transformers()
+        tower = whole.vision_config.to_dict().items()
+        settings |= {
+            "image_token_id": vision.image_token_id,
+            "scale_factor": getattr(whole, "scale_factor", None),
+        }
+        settings |= {f"vision_config.{name}": value for name, value in tower if name in _TOWER_SETTINGS}
     return {
         name: value
         for name, value in settings.items()

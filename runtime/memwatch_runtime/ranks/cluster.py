@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -19,13 +20,14 @@ from memwatch_runtime.link import Link
 from memwatch_runtime.messages import Failed, FromWorker, Least, Load, Progress, Ready, Started
 from memwatch_runtime.port import open_port, reserve_port
 from memwatch_runtime.ranks import protocol
-from memwatch_runtime.ranks.node import Node
-from memwatch_runtime.ranks.protocol import Hello, RankReport
+from memwatch_runtime.ranks.node import Node, answer
+from memwatch_runtime.ranks.protocol import Answer, Hello, RankReport
 from memwatch_runtime.ranks.remote import RemoteNode, tuned
 from memwatch_runtime.settings import ServerSettings
 
 #: How long workers get to close their recordings: after a signal, and after a failure.
 _EXIT_SECONDS, _FAILED_EXIT_SECONDS = 10, 2
+Result = TypeVar("Result")
 
 
 class Cluster:
@@ -110,12 +112,18 @@ class Cluster:
 
     def inspect(self) -> list[RankReport]:
         """By rank. Returns within two seconds."""
+        return sorted(self._on_each_node(lambda node: node.inspect(self._agents)), key=lambda x: x.rank)
+
+    def ask(self, command: str, **arguments: Any) -> list[Answer]:
+        """Gives a command to the agent of each rank, and then to the front end's."""
+        answers = self._on_each_node(lambda node: node.ask(self._agents, command, arguments))
+        ours = answer(None, os.getpid(), self._recorder.address, command, arguments)
+        return [*sorted(answers, key=lambda x: x.rank or 0), ours]
+
+    def _on_each_node(self, call: Callable[[Node | RemoteNode], list[Result]]) -> list[Result]:
         nodes = [node for node in (self._local, *self._remote.values()) if node is not None]
         with ThreadPoolExecutor(len(nodes)) as pool:
-            reports = [
-                report for each in pool.map(lambda node: node.inspect(self._agents), nodes) for report in each
-            ]
-        return sorted(reports, key=lambda report: report.rank)
+            return [result for each in pool.map(call, nodes) for result in each]
 
     def read_memory(self) -> list[Process]:
         """A rank of which nothing can be read is given as unknown."""

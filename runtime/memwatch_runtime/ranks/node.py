@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -21,10 +22,10 @@ from memwatch.recording.live import process_from_reading
 from memwatch.recording.reader import read_process
 from memwatch_runtime.messages import Started
 from memwatch_runtime.ranks.preload import with_saver
-from memwatch_runtime.ranks.protocol import RankReport
+from memwatch_runtime.ranks.protocol import Answer, RankReport
 from memwatch_runtime.settings import DeviceName
 
-_ANSWER_SECONDS = 1.0
+_ANSWER_SECONDS, COMMAND_SECONDS = 1.0, 120
 
 
 class Node:
@@ -66,6 +67,13 @@ class Node:
         with ThreadPoolExecutor(len(self._processes)) as pool:
             return list(pool.map(lambda rank: self._report(rank, agents.get(rank)), self._processes))
 
+    def ask(self, agents: Mapping[int, Started], command: str, arguments: dict[str, Any]) -> list[Answer]:
+        def one(rank: int) -> Answer:
+            return answer(rank, self._processes[rank].pid, agents[rank].agent, command, arguments)
+
+        with ThreadPoolExecutor(len(self._processes)) as pool:
+            return list(pool.map(one, self._processes))
+
     def stop(self, patience: float) -> None:
         """Ends the workers' links, which tells them to stop, and kills those that stay."""
         for link in reversed(self._links):  # Followers first, so that they know why their leader goes.
@@ -103,6 +111,13 @@ class Node:
             if psutil.Process(process.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
                 silence = "it is stopped, by a signal or a debugger, and did not answer"
         return RankReport(rank, process.pid, last, silence=silence)
+
+
+def answer(rank: int | None, pid: int, agent: str, command: str, arguments: dict[str, Any]) -> Answer:
+    try:
+        return Answer(rank, pid, ask(agent, command, COMMAND_SECONDS, **arguments))
+    except OSError as error:
+        return Answer(rank, pid, error=f"its agent did not answer ({error})")
 
 
 def _close_after(process: subprocess.Popen[bytes], link: socket.socket) -> None:

@@ -30,6 +30,15 @@ class Inspect(Struct, frozen=True, tag=True):
     agents: dict[int, Started]
 
 
+class Ask(Struct, frozen=True, tag=True):
+    """A command for each rank's agent."""
+
+    call: int
+    agents: dict[int, Started]
+    command: str
+    arguments: dict[str, Any]
+
+
 class Goodbye(Struct, frozen=True, tag=True):
     failure: str | None
 
@@ -53,9 +62,19 @@ class RankReport(Struct, frozen=True):
         return f"rank {self.rank}" + (f" (pid {self.pid})" if self.pid else "")
 
 
+class Answer(Struct, frozen=True):
+    """To an `Ask`. The front end has no rank."""
+
+    rank: int | None
+    pid: int | None
+    result: Any = None
+    error: str | None = None
+
+
 class Inspection(Struct, frozen=True):
     call: int
-    reports: list[RankReport]
+    reports: list[RankReport] = []
+    answers: list[Answer] = []
 
 
 def hello(settings: ServerSettings, model: Path) -> Hello:

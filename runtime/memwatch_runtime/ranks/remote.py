@@ -7,14 +7,15 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from memwatch import MemwatchError
 from memwatch_runtime.link import Link
 from memwatch_runtime.messages import Started
-from memwatch_runtime.ranks.node import Node
-from memwatch_runtime.ranks.protocol import Goodbye, Hello, Inspect, Inspection, RankReport
+from memwatch_runtime.ranks.node import COMMAND_SECONDS, Node
+from memwatch_runtime.ranks.protocol import Answer, Ask, Goodbye, Hello, Inspect, Inspection, RankReport
 
 _JOIN_SECONDS = 1800  # Node 0 may be downloading the model.
 _ANSWER_SECONDS = 1.6
@@ -39,16 +40,33 @@ class RemoteNode:
         self._ranks, self._calls, self._lock = ranks, itertools.count(), threading.Lock()
 
     def inspect(self, agents: Mapping[int, Started]) -> list[RankReport]:
-        deadline, silence = time.monotonic() + _ANSWER_SECONDS, "its node's launcher did not answer"
-        with self._lock:
+        reply = self._call(Inspect(next(self._calls), dict(agents)), _ANSWER_SECONDS)
+        if isinstance(reply, str):
+            return [RankReport(rank, None, silence=reply) for rank in self._ranks]
+        return reply.reports
+
+    def ask(self, agents: Mapping[int, Started], command: str, arguments: dict[str, Any]) -> list[Answer]:
+        reply = self._call(Ask(next(self._calls), dict(agents), command, arguments), COMMAND_SECONDS + 2)
+        return (
+            [Answer(rank, None, error=reply) for rank in self._ranks]
+            if isinstance(reply, str)
+            else reply.answers
+        )
+
+    def _call(self, message: Inspect | Ask, patience: float) -> Inspection | str:
+        """The reply, or why there is none."""
+        deadline = time.monotonic() + patience
+        if self._lock.acquire(timeout=patience):
             try:
-                self._link.send(Inspect(call := next(self._calls), dict(agents)))
+                self._link.send(message)
                 while self._link.has_message(max(0, deadline - time.monotonic())):
-                    if (inspection := self._link.receive()).call == call:
-                        return inspection.reports
+                    if (inspection := self._link.receive()).call == message.call:
+                        return inspection
             except OSError:
-                silence = "its node's launcher has gone"
-        return [RankReport(rank, None, silence=silence) for rank in self._ranks]
+                return "its node's launcher has gone"
+            finally:
+                self._lock.release()
+        return "its node's launcher did not answer"
 
     def dismiss(self, failure: str | None) -> None:
         with suppress(OSError), self._link.socket:
@@ -61,14 +79,18 @@ def launch(
     """Runs this machine's ranks until the front end stops. Raises `MemwatchError` if the server failed."""
     say(f"Waiting for node 0 at {address[0]}:{address[1]}")
     topology, number = hello.topology, hello.node
-    control: Link[Inspect | Goodbye] = Link(_connect(address, hello), Inspect | Goodbye)
+    control: Link[Inspect | Ask | Goodbye] = Link(_connect(address, hello), Inspect | Ask | Goodbye)
     node = Node(model, run_dir, control.socket.getsockname()[0], hello.settings.device)
     try:
         for rank in topology.on_node(number):
             node.start(rank, _connect(address, msgspec.structs.replace(hello, rank=rank), patience=0))
         say(f"Joined as node {number}, with ranks {', '.join(map(str, topology.on_node(number)))}")
-        while isinstance(message := control.receive(), Inspect):
-            control.send(Inspection(message.call, node.inspect(message.agents)))
+        while not isinstance(message := control.receive(), Goodbye):
+            if isinstance(message, Ask):
+                answers = node.ask(message.agents, message.command, message.arguments)
+                control.send(Inspection(message.call, answers=answers))
+            else:
+                control.send(Inspection(message.call, node.inspect(message.agents)))
         if message.failure is not None:
             raise MemwatchError(message.failure)
     except OSError as error:

@@ -41,6 +41,8 @@ def main() -> int:
     # OpenMP's threads spin for milliseconds by default. Beside one busy neighbour they then spin on
     # the core that the thread they wait for needs, and decoding is up to ten times slower.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    # torch.distributed would keep its last 2,000 collectives, in 3 MiB that no owner claims.
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "0")
 
     link: Link[ToWorker] = Link(socket.socket(fileno=options.socket), ToWorker)
     activity = Activity()
@@ -104,7 +106,7 @@ def _serve(options: argparse.Namespace, link: Link[ToWorker], recorder: Recorder
         rank = Startup(load, options.model, device, group, recorder, activity, link.send, agree).run()
         link.send(rank.ready)
         if group.rank > 0:
-            follow(rank, group, activity, link.send)
+            follow(rank, group, recorder, activity, link.send)
         leader = Leader(rank, group, recorder, activity, link.send)
         while True:
             if not leader.step():

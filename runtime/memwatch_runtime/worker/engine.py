@@ -53,6 +53,8 @@ class Leader:
         self.scheduler, self.executor, self._rank = rank.scheduler, rank.executor, rank
         self._group, self._recorder, self._activity, self._send = group, recorder, activity, send
         self._recovery = Recovery(self.scheduler.chunk_tokens, self.scheduler.images.pieces_a_step)
+        #: Since the followers were last told.
+        self._served = 0
         self._states = [
             np.frombuffer(allocator.states, np.uint8) for allocator in self.scheduler.pool.allocators
         ]
@@ -64,6 +66,8 @@ class Leader:
             case Submit():
                 scheduler.submit(message.request_id, message.prompt, message.sampling)
                 self._recorder.count("requests")
+                self._recorder.count("served")
+                self._served += 1
             case Abort():
                 self._recorder.count("aborted_requests", scheduler.abort(message.request_id))
                 scheduler.pool.check(len(scheduler.running))
@@ -175,12 +179,13 @@ class Leader:
             pages = np.flatnonzero(states != told)
             told[pages] = states[pages]
             changes.append((pages.tolist(), states[pages].tobytes()))
-        order = Order(plan, changes, control)
+        order = Order(plan, changes, self._served, control)
+        self._served = 0
         if order != Order(StepPlan([]), [([], b"")] * len(changes)):
             self._group.send(msgspec.msgpack.encode(order))
 
 
-def follow(rank: Rank, group: Group, activity: Activity, send: Send) -> None:
+def follow(rank: Rank, group: Group, recorder: Recorder, activity: Activity, send: Send) -> None:
     """Ends only with an exception."""
     decode = msgspec.msgpack.Decoder(Order).decode
     while True:
@@ -190,6 +195,8 @@ def follow(rank: Rank, group: Group, activity: Activity, send: Send) -> None:
         ):
             for page, state in zip(pages, values, strict=True):
                 allocator.states[page] = state
+        if order.served:
+            recorder.count("served", order.served)
         rank.executor.execute(order.plan)
         if order.control is not None:
             _carry_out(order.control, rank, group, activity, send)

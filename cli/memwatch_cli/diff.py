@@ -1,0 +1,62 @@
+"""`memwatch diff`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from memwatch.errors import MemwatchError
+from memwatch.recording.runs import open_run
+from memwatch.recording.schema import SUFFIX
+from memwatch.regressions import TOLERANCE, Report, compare
+from memwatch.units import format_bytes
+from memwatch_cli import options
+from memwatch_cli.errors import explained
+from memwatch_cli.output import Output, check_output, emit
+from memwatch_reports import comparison as views
+from memwatch_reports.as_json import FORMAT, summary
+
+_SIDE = "A run, or a baseline that `memwatch report -o FILE.json` wrote."
+
+
+def diff(
+    a: Annotated[Path, typer.Argument(help=f"Before. {_SIDE}")],
+    b: Annotated[Path, typer.Argument(help="After.")],
+    tolerance: Annotated[
+        int | None, options.size("Growth up to this is no regression.", show_default=format_bytes(TOLERANCE))
+    ] = None,
+    format: Annotated[
+        Literal["text", "json"] | None, typer.Option(show_default="by the file's ending, or text")
+    ] = None,
+    output: Output = None,
+) -> None:
+    """Compare two runs by rank and owner: status 0 if B uses no more, 1 if it does."""
+    with explained():
+        check_output(output, a, b)
+        before, after = _open(a), _open(b)
+        try:
+            comparison = compare(before, after, tolerance or TOLERANCE)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise MemwatchError(f"{a} or {b} is not a whole report ({error!r}); save it again") from error
+        as_json = format == "json" or (format is None and output is not None and output.suffix == ".json")
+        emit(views.as_json(comparison, after) if as_json else views.as_text(comparison), output)
+    raise typer.Exit(1 if comparison.findings else 0)
+
+
+def _open(path: Path) -> Report:
+    if not path.exists() or path.is_dir() or path.suffix == SUFFIX:
+        return summary(open_run(path))
+    try:
+        report = json.loads(path.read_bytes())
+    except OSError as error:
+        raise MemwatchError(f"{path} cannot be read: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise MemwatchError(f"{path} is neither a run nor a report in JSON: {error}") from error
+    if not isinstance(report, dict) or not isinstance(report.get("format"), int) or "ledgers" not in report:
+        raise MemwatchError(
+            f"{path} is not a report of memwatch's; `memwatch report -o FILE.json` writes one"
+        )
+    if report["format"] > FORMAT:
+        raise MemwatchError(f"{path} has format {report['format']}, which needs a later memwatch")
+    return report

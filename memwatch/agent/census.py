@@ -1,0 +1,178 @@
+"""Who holds a process's Python objects and tensors, and whose share has grown since the last count."""
+
+from __future__ import annotations
+
+import gc
+import heapq
+import tracemalloc
+from array import array
+from collections import Counter
+from collections.abc import Container, Iterable
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from memwatch.probes import retention, sites
+from memwatch.probes.objects import PROFILER, ObjectTree, Root, Tally
+from memwatch.units import KIB
+
+# Paths are worked out for this many objects, and this many holders are reported.
+_EXAMINED, _REPORTED = 600, 12
+_VOTES = 2000
+# What an allocator and PyTorch's C++ may add to an object and to a tensor, beyond their sizes.
+_OBJECT_SLACK, _TENSOR_SLACK = 48, 768
+
+
+@dataclass
+class Holder:
+    #: The same in every census: the path to the container.
+    key: str
+    #: On to the heaviest of the objects in it.
+    path: str
+    #: What it has gained or, among the largest, what it has.
+    size: int
+    #: The part of that which is on a GPU.
+    gpu_bytes: int = 0
+    device: str = "cpu"
+    #: How much more the allocators may have given for it.
+    slack_bytes: int = 0
+    type: str = ""
+    reasons: list[str] = field(default_factory=list)
+    #: Its entries and its declared limit, while it is below that.
+    bound: tuple[int, int] | None = None
+    #: The resources that its objects stand for: descriptors, threads, shared memory, native.
+    handles: list[str] = field(default_factory=list)
+    #: From the line that allocated the heaviest object, if that was traced.
+    stack: list[str] = field(default_factory=list)
+
+
+class Census:
+    """Between counts it keeps only numbers, so it holds no object alive."""
+
+    def __init__(self, profiler: Iterable[object]) -> None:
+        self._profiler = [*profiler, self]
+        self._frozen = gc.get_freeze_count()
+        self.forget()
+
+    def forget(self) -> None:
+        self._last: Tally | None = None
+
+    def take(self, *, largest: bool = False) -> tuple[list[Holder], list[Holder]]:
+        """The holders that have grown since the last call, and if asked the largest; each largest first."""
+        # Thawing cannot be undone exactly, so it is only for a program that keeps on freezing.
+        thaw = self._last is not None and gc.get_freeze_count() > self._frozen
+        with closing(ObjectTree(self._profiler, thaw=thaw)) as tree:
+            before, self._last, self._frozen = self._last, tree.tally(), gc.get_freeze_count()
+            grown = [] if before is None else _holders(tree, *_growth(before, self._last))
+            return grown, _holders(tree, *_cuts(tree)) if largest else []
+
+
+def _growth(before: Tally, now: Tally) -> tuple[Counter[int], Container[int]]:
+    """By index, and the indices that are new.
+
+    What came or went counts for the nearest object above it that stayed. What only moved is no growth.
+    """
+    growth: Counter[int] = Counter()
+    earlier = dict(zip(before.identities, range(len(before.identities)), strict=True))
+    stayed, anchors = array("q", [-1]) * len(before.identities), dict[int, int]()
+    for index, (identity, size, parent) in enumerate(zip(*now, strict=True)):
+        if (old := earlier.get(identity)) is not None:
+            stayed[old] = index
+            if size != before.sizes[old]:
+                growth[index] += size - before.sizes[old]
+        elif parent >= 0:
+            anchors[index] = anchor = anchors.get(parent, parent)
+            growth[anchor] += size
+    for old, (size, parent) in enumerate(zip(before.sizes, before.parents, strict=True)):
+        if stayed[old] < 0 and parent >= 0:
+            stayed[old] = stayed[parent]
+            growth[stayed[old]] -= size
+    del growth[-1]
+    return growth, anchors
+
+
+def _cuts(tree: ObjectTree) -> tuple[Counter[int], Container[int]]:
+    """Cuts the tree, from its leaves, into parts of at least 256 KiB. And the indices inside the parts."""
+    cuts: Counter[int] = Counter()
+    rest = array("q", tree.sizes)
+    for index in range(len(rest) - 1, -1, -1):
+        if rest[index] >= 256 * KIB:
+            cuts[index] = rest[index]
+        elif tree.parents[index] >= 0:
+            rest[tree.parents[index]] += rest[index]
+    return cuts, set(range(len(rest))) - cuts.keys()
+
+
+def _holders(tree: ObjectTree, sizes: Counter[int], counted: Container[int]) -> list[Holder]:
+    """Containers whose paths read the same are one holder. Those that shrank count against it."""
+    holders: dict[str, Holder] = {}
+    for index in heapq.nlargest(_EXAMINED, sizes, key=lambda index: abs(sizes[index])):
+        path = tree.path(index)
+        if sizes[index] and tree.objects[path[0]].kind != PROFILER:
+            found = _examine(tree, counted, path, sizes[index])
+            if (holder := holders.setdefault(found.key, found)) is not found:
+                holder.size += found.size
+                holder.gpu_bytes += found.gpu_bytes
+                holder.slack_bytes += found.slack_bytes
+    return heapq.nlargest(_REPORTED, (x for x in holders.values() if x.size > 0), key=lambda x: x.size)
+
+
+def _examine(tree: ObjectTree, counted: Container[int], path: list[int], size: int) -> Holder:
+    holder_at, new = len(path) - 1, [path[-1]]
+    for index in new:
+        new += (child for child in tree.children(index) if child in counted)
+    new = new if path[-1] in tree.payloads else new[1:]
+    heaviest = _typical(tree, new, size)
+    if heaviest is not None:
+        path = tree.path(heaviest)
+    objects: list[Any] = [tree.objects[index] for index in path]
+    payloads = [tree.payloads[index] for index in new if index in tree.payloads]
+    share = size / max(size, 1, sum(tree.sizes[index] for index in new))  # Some only took others' places.
+    slack = _OBJECT_SLACK * len(new) + _TENSOR_SLACK * sum(payload.parts for payload in payloads)
+    some = [tree.objects[index] for index in new[:500]]
+    # A namespace grows through one of its names, which is then part of the holder's own.
+    by_name = type(objects[holder_at]) is Root or not hasattr(type(objects[holder_at]), "__len__")
+    return Holder(
+        key=retention.describe(objects[: holder_at + 1 + by_name])
+        .removesuffix("[*]")
+        .removesuffix(".<cache>"),
+        path=retention.describe(objects),
+        size=size,
+        gpu_bytes=int(share * sum(payload.size for payload in payloads if payload.device != "cpu")),
+        device=max(payloads, key=lambda payload: payload.size).device if payloads else "cpu",
+        slack_bytes=int(share * slack),
+        type=type(objects[-1]).__name__,
+        reasons=retention.reasons(objects, holder_at),
+        bound=retention.bound_of(objects, holder_at),
+        handles=sorted({*filter(None, map(retention.handle_of, [*objects[holder_at:], *some]))}),
+        stack=_usual_stack(tree, new, objects[holder_at + 1 :]),
+    )
+
+
+def _usual_stack(tree: ObjectTree, new: list[int], beneath: list[Any]) -> list[str]:
+    """Of the traced objects like the last of `beneath`, or else like one above it.
+
+    Only some may be traced.
+    """
+    for like in reversed(beneath) if tracemalloc.is_tracing() else ():
+        sizes: Counter[tuple[str, ...]] = Counter()
+        for index in islice((x for x in reversed(new) if type(tree.objects[x]) is type(like)), _VOTES):
+            if stack := sites.stack_of(tree.objects[index]):
+                sizes[tuple(stack)] += tree.sizes[index]
+        if sizes:
+            return list(sizes.most_common(1)[0][0])
+    return []
+
+
+def _typical(tree: ObjectTree, new: list[int], growth: int) -> int | None:
+    """The largest object of the type that has most of the bytes. None if it is the container that grew."""
+    by_type: Counter[type] = Counter()
+    for index in new:
+        by_type[type(tree.objects[index])] += tree.sizes[index]
+    if not new or 2 * by_type.total() < growth:
+        return None
+    ((kind, _),) = by_type.most_common(1)
+    return max(
+        (index for index in new if type(tree.objects[index]) is kind), key=lambda index: tree.sizes[index]
+    )

@@ -1,0 +1,71 @@
+"""The result of a hunt."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from memwatch.findings import by_importance
+from memwatch.leaks.conclusions import conclude
+from memwatch.leaks.hunt import Hunt
+from memwatch.recording.records import Finding
+from memwatch.units import format_bytes
+
+#: Memory that is held where, or when, it should not be.
+FAILING = ("leak", "kv_miscount", "wrong_device", "pause_shortfall")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    result: Literal["pass", "leak", "undecided"]
+    horizon: int
+    findings: list[Finding]
+    #: By kind, the requests that were sent and the least leak, in bytes a request, that would have shown.
+    requests: dict[str, int]
+    smallest_leaks: dict[str, int]
+    processes: list[str]
+    #: Why it cannot say that all is well; and what it did not look at.
+    doubts: list[str] = field(default_factory=list)
+    not_covered: list[str] = field(default_factory=list)
+
+    @property
+    def status(self) -> int:
+        return ("pass", "leak", "undecided").index(self.result)
+
+    @property
+    def smallest_leak_bytes(self) -> int | None:
+        return max(self.smallest_leaks.values(), default=None)
+
+    @property
+    def sentence(self) -> str:
+        horizon = f"A leak is growth with no plateau within {self.horizon:,} requests."
+        if self.result == "pass":
+            least = format_bytes(self.smallest_leak_bytes)
+            return f"No leak. A steady one of {least} a request would have been seen. {horizon}"
+        count = sum(finding.kind in FAILING for finding in self.findings)
+        return f"{count} found. {horizon}" if count else f"It could not decide. {horizon}"
+
+
+def verdict_of(
+    hunt: Hunt, others: Sequence[Finding] = (), doubts: Sequence[str] = (), not_covered: Sequence[str] = ()
+) -> Verdict:
+    """`others` are findings that the program made of itself meanwhile."""
+    found, unsettled = conclude(hunt)
+    findings, doubts = by_importance([*found, *others]), [*doubts, *unsettled]
+    unknown = [
+        f"{what} in {subject.name}: {reason}"
+        for subject in hunt.subjects
+        for what, reason in subject.vitals.get("unknown", {}).items()
+    ]
+    return Verdict(
+        "leak" if any(x.kind in FAILING for x in findings) else "undecided" if doubts else "pass",
+        hunt.horizon,
+        findings,
+        dict(hunt.sent),
+        {kind: math.ceil(least) for kind, least in hunt.sensitivity.items()},
+        [subject.name for subject in hunt.subjects if subject.info is not None],
+        doubts,
+        [*not_covered, *unknown, *(f"{kind}: leaks had left no room for it" for kind in hunt.unsent)],
+    )

@@ -1,0 +1,215 @@
+"""Every live Python object, in a tree of shortest paths from the roots that keep it alive.
+
+It follows references, and not the collector's lists, so it also sees what `gc.freeze()` hides.
+"""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import sys
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, compress, starmap
+from operator import is_not
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple
+
+from memwatch.probes.payloads import Payload, Payloads
+from memwatch.probes.tensors import tensor_types
+
+MODULE, FRAME, NATIVE, CYCLE, PROFILER = "module", "frame", "native", "cycle", "profiler"
+
+
+@dataclass(eq=False)
+class Root:
+    kind: str
+    name: str
+    #: What it holds, by name where that has one.
+    named: dict[str, Any] = field(default_factory=dict)
+    unnamed: list[Any] = field(default_factory=list)
+
+
+class Tally(NamedTuple):
+    """A tree as numbers, which keep nothing alive."""
+
+    #: They mean the same in a later tree.
+    identities: array[int]
+    sizes: array[int]
+    parents: array[int]
+
+
+class ObjectTree:
+    """Objects are numbered so that each comes after its parent, and a parent's children are consecutive.
+
+    It keeps all of them alive, and is among them, so `close` it at once.
+    """
+
+    def __init__(self, profiler: Iterable[object], *, thaw: bool = False) -> None:
+        """What only the `profiler` objects hold goes under a root of its own. `thaw` finds frozen garbage."""
+        if thaw:
+            gc.unfreeze()
+        tracked = tracked_objects(partial(is_not, tuple))  # Before any of our own lists exists.
+        if thaw:
+            gc.freeze()
+        self.objects: list[Any] = []
+        self.parents, self.sizes, self.first_children = array("q"), array("q"), array("q")
+        self.payloads: dict[int, Payload] = {}
+        self._readers: dict[type, Callable[[Any], Payload] | None] = {}
+        self._finder = Payloads()
+        own = Root(PROFILER, "memwatch", unnamed=[*profiler])
+        self._seen = {id(self), id(vars(self)), id(tracked), id(sys.modules), *map(id, own.unnamed)}
+        self._grow([*self._modules(own), *_frames(own)])
+        self._seen -= set(map(id, own.unnamed))
+        self._grow([own])
+        self._grow_unreachable([x for x in tracked if id(x) not in self._seen])
+        tracked.clear()  # It is in itself.
+        del self._seen, self._finder
+
+    def close(self) -> None:
+        vars(self).clear()
+
+    def children(self, index: int) -> range:
+        first = self.first_children[index]
+        end = first
+        while end < len(self.parents) and self.parents[end] == index:
+            end += 1
+        return range(first, end)
+
+    def path(self, index: int) -> list[int]:
+        """From its root."""
+        path = [index]
+        while self.parents[path[-1]] >= 0:
+            path.append(self.parents[path[-1]])
+        return path[::-1]
+
+    def tally(self) -> Tally:
+        """Storages follow the objects, each beneath the first tensor that holds it."""
+        places = [hash((x.kind, x.name)) if type(x) is Root else id(x) for x in self.objects]
+        identities = array("q", map(hash, zip(places, map(id, map(type, self.objects)), strict=True)))
+        tally = Tally(identities, array("q", self.sizes), array("q", self.parents))
+        for index, payload in self.payloads.items():
+            for storage in payload.storages:
+                tally.sizes[index] -= storage.end - storage.start
+                for column, value in zip(
+                    tally, (hash(storage), storage.end - storage.start, index), strict=True
+                ):
+                    column.append(value)
+        return tally
+
+    def _modules(self, own: Root) -> Iterator[Root]:
+        for name, module in list(sys.modules.items()):
+            if issubclass(type(module), ModuleType):
+                names = ModuleType.__getattribute__(module, "__dict__")  # A lazy module would load itself.
+                if id(names) not in self._seen:
+                    self._seen |= {id(module), id(names)}
+                    if _is_profiler(name):
+                        own.unnamed += names.values()
+                    else:
+                        yield Root(MODULE, name, dict(names))
+
+    def _grow(self, roots: list[Root]) -> None:
+        """Breadth first. This loop runs for a million objects, so it names nothing twice."""
+        objects, parents, sizes, firsts = self.objects, self.parents, self.sizes, self.first_children
+        seen, readers, referents, size_of = self._seen, self._readers, gc.get_referents, sys.getsizeof
+        index = len(objects)
+        objects += roots
+        parents.extend([-1] * len(roots))
+        while index < len(objects):
+            kind = type(each := objects[index])
+            if kind not in readers:
+                readers[kind] = self._finder.reader(kind)
+            children, size = [*each.named.values(), *each.unnamed] if kind is Root else referents(each), 0
+            if issubclass(kind, dict):  # The collector passes over keys that are strings.
+                children += dict.keys(each)
+            try:
+                if (read := readers[kind]) is None:
+                    size = size_of(each)
+                else:
+                    payload = self.payloads[index] = read(each)
+                    children += payload.references
+                    size = payload.size + (size_of(each) if kind.__name__ != "UntypedStorage" else 0)
+            except Exception:  # The program's own `__sizeof__` or tensor subclass ran.
+                size = object.__sizeof__(each)
+            sizes.append(size)
+            firsts.append(len(objects))
+            for child in children:
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    objects.append(child)
+                    parents.append(index)
+            index += 1
+
+    def _grow_unreachable(self, rest: list[Any]) -> None:
+        """What nothing in Python refers to is held by native code. What is left then is cycles."""
+        # PyTorch keeps the Python object of each storage that was ever looked at, as this tree does.
+        rest = [x for x in rest if type(x).__name__ != "UntypedStorage"]
+        referred = set(map(id, gc.get_referents(*rest)))
+        for kind, found in ((NATIVE, [x for x in rest if id(x) not in referred]), (CYCLE, rest)):
+            # Instances first: they name a cycle better than their dictionaries and lists do.
+            for builtin in (False, True):
+                roots: dict[str, Root] = {}
+                for each in found:
+                    if id(each) not in self._seen and (type(each).__module__ == "builtins") == builtin:
+                        name = f"{type(each).__module__}.{type(each).__qualname__}".removeprefix("builtins.")
+                        roots.setdefault(
+                            name, Root(PROFILER if _is_profiler(name) else kind, name)
+                        ).unnamed.append(each)
+                self._grow(list(roots.values()))
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return {}
+    snapshot = frame.f_locals
+    names = dict(snapshot)
+    # Before Python 3.13 the frame keeps that snapshot, which would keep whatever the function later drops.
+    if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3 and frame.f_trace is None:
+        snapshot.clear()
+    return names
+
+
+def _frames(own: Root) -> Iterable[Root]:
+    """Threads that run the same function share a root."""
+    roots: dict[str, Root] = {}
+    frame: FrameType | None
+    for frame in sys._current_frames().values():
+        while frame is not None:
+            module, code = str(frame.f_globals.get("__name__")), frame.f_code
+            if not _is_profiler(module):
+                name = f"{module}.{getattr(code, 'co_qualname', code.co_name)}()"
+                root = roots.setdefault(name, Root(FRAME, name))
+                for local, value in locals_of(frame).items():
+                    root.named[f"{local} {len(root.named)}"] = value
+            elif module != __name__:
+                own.unnamed += [x for x in locals_of(frame).values() if _is_profiler(type(x).__module__)]
+            frame = frame.f_back
+    return roots.values()
+
+
+def _is_profiler(module: object) -> bool:
+    return str(module).partition(".")[0] == "memwatch"
+
+
+def live_tensors() -> list[Any]:
+    """Those that the garbage collector tracks, and so none that `gc.freeze()` has hidden."""
+    return tracked_objects(types.__contains__) if (types := tensor_types()) else []
+
+
+def tracked_objects(wanted: Callable[[type], bool]) -> list[Any]:
+    """In one call into C, since a tuple that another thread is still filling must not be shared.
+
+    So `wanted` must be built in, and must refuse tuples.
+    """
+    every: list[Any] = []
+    kept: list[Any] = []
+    steps = chain(
+        map(every.extend, starmap(gc.get_objects, [()])),
+        map(kept.extend, [compress(every, map(wanted, map(type, every)))]),
+        map(list.clear, [every]),
+    )
+    deque(steps, maxlen=0)
+    return kept

@@ -1,0 +1,193 @@
+"""Says in words how a root holds an object, why that keeps memory, and whether the holder is bounded."""
+
+from __future__ import annotations
+
+import gc
+import io
+import mmap
+import re
+import socket
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from types import (
+    AsyncGeneratorType,
+    CellType,
+    CoroutineType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    TracebackType,
+)
+from typing import Any
+
+from memwatch.probes.objects import CYCLE, FRAME, MODULE, NATIVE, Root, locals_of
+from memwatch.probes.tensors import is_tensor, storage_of
+
+_ITEM = "[*]"
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+_SUSPENDED = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
+_BUILT_IN_NAMES = (
+    *("__traceback__", "__context__", "__cause__", "args", "tb_frame", "tb_next", "f_back"),
+    *("__self__", "__func__", "__defaults__", "__kwdefaults__", "base", "obj", "func", "keywords"),
+)
+_REPEATED = re.compile(r"((?:\.<?\w+>?|\[\*\]){1,4}?)(?:\1){2,}(?!\w)")
+_LONGEST_PATH = 64
+
+
+def describe(path: Sequence[Any]) -> str:
+    """As in `app.cache.RECENT[*].pixels`. No key of a dictionary is shown, since it may be a user's data."""
+    root, steps = path[0], []
+    # A linked list is as long as its leak. Its middle says nothing new.
+    for at in (at for at in range(1, len(path)) if at < _LONGEST_PATH or at > len(path) - 8):
+        steps.append(_step(path[at - 2] if at > 1 else None, path[at - 1], path[at]))
+    named = root.name if root.kind in (MODULE, FRAME) else f"<{root.kind}: {root.name}>"
+    return named + _REPEATED.sub(r"\1…", "".join(steps))
+
+
+def reasons(path: Sequence[Any], holder: int) -> list[str]:
+    """Why this path keeps memory. `path[holder]` is what grows."""
+    found = list(_reasons(path))
+    grows = path[holder]
+    if any(map(_is_lru_cache, path[max(0, holder - 1) : holder + 1])) and bound_of(path, holder) is None:
+        found.append("an lru_cache keeps every argument and result, `self` included")
+    elif issubclass(type(grows), dict) and holder and not _is_namespace(path[holder - 1], grows):
+        found.append("a dictionary gains a key each time, as a cache with no bound does")
+    elif issubclass(type(grows), (list, deque, set, bytearray)):
+        found.append(f"a {type(grows).__name__} is added to and never emptied")
+    return list(dict.fromkeys(found))
+
+
+def bound_of(path: Sequence[Any], holder: int) -> tuple[int, int] | None:
+    """The entries and the limit of the growing container, if it declares a limit and is still below it."""
+    grows = path[holder]
+    for owner in (grows, path[holder - 1], path[max(0, holder - 2)]):
+        entries = limit = None
+        if _is_lru_cache(owner):
+            entries, limit = owner.cache_info().currsize, owner.cache_info().maxsize
+        elif issubclass(type(owner), deque):
+            entries, limit = len(owner), owner.maxlen
+        elif _comes_from(owner, "queue", "asyncio") and hasattr(type(owner), "qsize"):
+            entries, limit = owner.qsize(), getattr(owner, "maxsize", None)
+        elif _comes_from(owner, "cachetools") and hasattr(type(owner), "maxsize"):
+            entries, limit = len(owner), owner.maxsize
+        # What grows must be the container or its own table, and not something that it has cached.
+        is_its_own = owner is grows or (issubclass(type(grows), _CONTAINERS) and len(grows) == entries)
+        if entries is not None and limit and entries < limit < float("inf") and is_its_own:
+            return entries, int(limit)
+    return None
+
+
+def handle_of(value: Any) -> str | None:
+    """The resource that an object stands for, beyond its size."""
+    kind = type(value)
+    if issubclass(kind, threading.Thread):
+        return "threads"
+    if issubclass(kind, mmap.mmap):
+        return "shared memory"
+    if issubclass(kind, (socket.socket, io.FileIO)) or _comes_from(value, "multiprocessing.connection"):
+        return "descriptors"
+    # An extension's object can have native memory that its size leaves out.
+    package = str(kind.__module__).partition(".")[0]
+    is_extension = package not in sys.stdlib_module_names and not _comes_from(value, "numpy", "torch")
+    has_python_layout = (
+        kind.__dictoffset__ or hasattr(kind, "__slots__") or hasattr(kind, "__struct_fields__")
+    )
+    return "native" if is_extension and not has_python_layout else None
+
+
+def _reasons(path: Sequence[Any]) -> Iterator[str]:
+    root: Root = path[0]
+    if root.kind == FRAME:
+        yield "it lives in a variable of a function that is still running"
+    elif root.kind == NATIVE or (root.kind == CYCLE and gc.isenabled() and not gc.get_freeze_count()):
+        yield "no Python object refers to it, so native code holds a reference that it never gave up"
+    elif root.kind == CYCLE:
+        yield "it is a cycle, which only the garbage collector can free, and that is off or has frozen it"
+    for each in path[1:]:
+        kind = type(each)
+        if kind is TracebackType:
+            yield "a stored exception's traceback keeps its frames, and all their variables"
+        elif kind is CellType:
+            yield "a closure keeps the variables that it uses"
+        elif kind in _SUSPENDED:
+            yield "a generator or task that has not finished keeps its variables"
+        elif is_tensor(each) and each.grad_fn is not None:
+            yield "a tensor with a grad_fn keeps its whole autograd graph; detach() it"
+        elif is_tensor(each) and (storage := storage_of(each)) is not None and storage.nbytes() > each.nbytes:
+            yield "a view pins the whole storage that it was cut from; clone() it"
+        elif kind is memoryview or (
+            _comes_from(each, "numpy") and each is not path[-1] and each.base is not None
+        ):
+            yield "a view pins the whole buffer that it was cut from; copy it"
+
+
+def _step(before: Any, parent: Any, child: Any) -> str:
+    kind = type(parent)
+    if kind is Root:
+        name = _name_in(parent.named, child)
+        return "" if name is None else f".{name.partition(' ')[0]}"
+    if kind is CellType:
+        return ""
+    if type(child) is CellType and type(before) is FunctionType and parent is before.__closure__:
+        return f".{before.__code__.co_freevars[[id(x) for x in parent or ()].index(id(child))]}"
+    if kind is FunctionType and child is parent.__closure__:
+        return ".<closure>"
+    if kind is dict and (_is_namespace(before, parent) or _is_lru_cache(before)):
+        return f".{_name_in(parent, child) or '*'}" if _is_namespace(before, parent) else _ITEM
+    if _is_namespace(parent, child):
+        return ""
+    if _is_lru_cache(parent):
+        return ".<cache>" + _ITEM * (type(child) is not dict or len(child) != parent.cache_info().currsize)
+    frame = getattr(parent, _SUSPENDED[kind]) if kind in _SUSPENDED else parent
+    if type(frame) is FrameType and child is not frame.f_back:
+        value = child.cell_contents if type(child) is CellType else child
+        return f".<{frame.f_code.co_name}>.{_name_in(locals_of(frame), value) or '*'}"
+    if kind not in _CONTAINERS and (name := _attribute(parent, child)):
+        return f".{name}"
+    return _ITEM if issubclass(kind, _CONTAINERS) else f".<{type(child).__name__}>"
+
+
+def _attribute(parent: Any, child: Any) -> str | None:
+    """Reads only slots and dictionaries, so that none of the program's own code runs."""
+    if name := _name_in(_namespace(parent) or {}, child):
+        return name
+    for base in type(parent).__mro__:
+        for name, slot in list(vars(base).items()):
+            is_built_in = name in _BUILT_IN_NAMES and type(slot).__name__ == "getset_descriptor"
+            with suppress(Exception):
+                if (is_built_in or type(slot) is MemberDescriptorType) and slot.__get__(parent) is child:
+                    return name
+    return None
+
+
+def _namespace(value: Any) -> dict[str, Any] | None:
+    if issubclass(type(value), type):
+        return next(x for x in gc.get_referents(type.__dict__["__dict__"].__get__(value)))  # type: ignore[no-any-return]
+    try:
+        names = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return None
+    return names if type(names) is dict else None
+
+
+def _is_namespace(owner: Any, value: Any) -> bool:
+    return type(value) is dict and type(owner) is not Root and _namespace(owner) is value
+
+
+def _name_in(names: dict[str, Any], value: Any) -> str | None:
+    """A name with a long number in it was made up at run time, and each of its kind has another."""
+    found = next((str(name) for name, each in list(names.items()) if each is value), None)
+    return found and re.sub(r"(?<! )(?<!\d)\d{3,}", "*", found)[:80]
+
+
+def _is_lru_cache(value: Any) -> bool:
+    return type(value).__name__ == "_lru_cache_wrapper"
+
+
+def _comes_from(value: Any, *packages: str) -> bool:
+    modules = (f"{base.__module__}." for base in type(value).__mro__)
+    return any(module.startswith(tuple(f"{name}." for name in packages)) for module in modules)

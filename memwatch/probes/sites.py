@@ -1,0 +1,53 @@
+"""The line that allocated an object, from what tracemalloc has seen."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import sys
+import tracemalloc
+from collections.abc import Iterable
+
+_GENERAL = re.compile(
+    r"-packages/(torch|numpy|PIL)/|/lib/python[\d.]+/(?!site-packages|dist-packages)|^<frozen "
+    r"|^<__array_function__"
+)
+_PROFILER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_AGENT = tuple(_PROFILER + part for part in ("agent", "probes", "recording"))
+SHARED_MEMORY = "/dev/shm/"
+
+
+def from_the_site(frames: Iterable[tuple[str, int]]) -> list[str]:
+    """Given innermost first: from the first frame that is in no general library, outwards."""
+    listed = [(file, line) for file, line in frames if not file.startswith(_PROFILER)]
+    first = next((at for at, (file, _) in enumerate(listed) if not _GENERAL.search(file)), 0)
+    return [f"{file}:{line}" for file, line in listed[first:] if line and file != "<frozen runpy>"]
+
+
+def stack_of(value: object) -> list[str]:
+    """Empty unless it was made while tracing."""
+    if not tracemalloc.is_tracing():
+        return []
+    if found := tracemalloc.get_object_traceback(value):
+        return from_the_site((frame.filename, frame.lineno) for frame in reversed(found))
+    if sys.version_info[:2] != (3, 11):
+        return []
+    # Python 3.11 looks at the wrong address for an object with a dictionary, which has two more words
+    # before it.
+    look_up = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_uint, ctypes.c_size_t)
+    frames = look_up(("_PyTraceMalloc_GetTraceback", ctypes.pythonapi))(0, id(value) - 32)
+    return from_the_site(frames or ())
+
+
+def traced_blocks() -> list[tuple[list[str], int, int]]:
+    """For each stack, the bytes and blocks of Python's and NumPy's that are still allocated.
+
+    Largest first.
+    """
+    blocks = []
+    for statistic in tracemalloc.take_snapshot().statistics("traceback") if tracemalloc.is_tracing() else ():
+        frames = [(frame.filename, frame.lineno) for frame in reversed(statistic.traceback)]
+        if not any(file.startswith(_AGENT) for file, _ in frames):
+            blocks.append((from_the_site(frames), statistic.size, statistic.count))
+    return blocks

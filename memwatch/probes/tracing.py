@@ -1,0 +1,153 @@
+"""Switches on what finds an allocation's line: tracemalloc, PyTorch's CUDA history, and an audit hook."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import random
+import sys
+import threading
+import traceback
+import tracemalloc
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import compress, starmap
+from typing import Any
+
+from memwatch.probes.cuda_allocator import initialised_torch
+from memwatch.probes.sites import SHARED_MEMORY, from_the_site
+
+_FRAMES, _MAX_TOUCHED = 16, 4096
+#: A sample takes this much of the time, in bursts of this length.
+_SAMPLED_SHARE, _BURST_SECONDS = 0.1, 0.01
+_MEM_AND_OBJECT_DOMAINS = (1, 2)
+
+
+class _Allocator(ctypes.Structure):
+    """CPython's `PyMemAllocatorEx`."""
+
+    _fields_ = [(name, ctypes.c_void_p) for name in ("context", "malloc", "calloc", "realloc", "free")]
+
+
+def _allocators() -> list[_Allocator]:
+    found = [_Allocator() for _ in _MEM_AND_OBJECT_DOMAINS]
+    for domain, allocator in zip(_MEM_AND_OBJECT_DOMAINS, found, strict=True):
+        ctypes.pythonapi.PyMem_GetAllocator(domain, ctypes.byref(allocator))
+    return found
+
+
+class _Valve:
+    """Pauses tracemalloc without losing its traces, which its own `stop` would.
+
+    While it is shut, small objects come straight from Python's allocator, and still leave through
+    tracemalloc, which so goes on forgetting what is freed. Blocks of over 512 bytes are always traced.
+    """
+
+    def __init__(self) -> None:
+        plain = _allocators()
+        tracemalloc.start(_FRAMES)
+        self._open = _allocators()
+        self._shut = [
+            _Allocator(hook.context, bare.malloc, bare.calloc, hook.realloc, hook.free)
+            for hook, bare in zip(self._open, plain, strict=True)
+        ]
+        # Objects are resized only while they are being made, and so often that tracing it costs 30%.
+        self._shut[1].realloc = plain[1].realloc
+        # Python's own allocators ignore their context. Debug hooks and other profilers do not.
+        if any(bare.context for bare in plain) or "t" in sys.abiflags:
+            self._shut = self._open
+
+    def set(self, is_open: bool) -> None:
+        calls = zip(
+            _MEM_AND_OBJECT_DOMAINS, map(ctypes.byref, self._open if is_open else self._shut), strict=True
+        )
+        # One call into C, so that no other thread can stop tracemalloc between the question and the change.
+        tracing = starmap(tracemalloc.is_tracing, [(), ()])
+        deque(starmap(ctypes.pythonapi.PyMem_SetAllocator, compress(list(calls), tracing)), maxlen=0)
+
+
+class Tracer:
+    def __init__(self) -> None:
+        #: "off", "sample" or "all".
+        self.mode = "off"
+        #: The stack at which each file in /dev/shm was first opened or mapped.
+        self.touched: dict[str, list[str]] = {}
+        self._lock = threading.RLock()
+        self._valve: _Valve | None = None
+        self._hooked = self._on_cuda = False
+        self._sampler: threading.Thread | None = None
+
+    def switch(self, mode: str) -> None:
+        """The program's own tracing, if it has any, is used as it is and left on."""
+        if mode not in ("off", "sample", "all"):
+            raise ValueError(f"tracing is 'off', 'sample' or 'all', not {mode!r}")
+        with self._lock:
+            self.mode = mode
+            if mode == "off":
+                self._stop()
+                return
+            if not tracemalloc.is_tracing():
+                self._valve = _Valve()
+            self._admit(mode == "all")
+            self.follow_cuda()
+            if mode == "sample" and self._sampler is None:
+                self._sampler = threading.Thread(target=self._sample, name="memwatch-trace", daemon=True)
+                self._sampler.start()
+
+    def follow_files(self) -> None:
+        """Fills `touched` while tracing. For a last resort: the hook stays for good, and slows `id()`."""
+        if not self._hooked:
+            sys.addaudithook(self._audit)
+            self._hooked = True
+
+    def follow_cuda(self) -> None:
+        """Once the program has initialised CUDA, which switching its history on would otherwise do."""
+        if self.mode != "off" and not self._on_cuda and (torch := initialised_torch()) is not None:
+            self._on_cuda = not torch._C._cuda_isHistoryEnabled()
+            if self._on_cuda:
+                torch.cuda.memory._record_memory_history("state", stacks="python")
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Around the profiler's own work, which tracing would slow a hundredfold."""
+        with self._lock:
+            self._admit(False)
+            try:
+                yield
+            finally:
+                self._admit(self.mode == "all")
+
+    def _admit(self, everything: bool) -> None:
+        if self._valve is not None:
+            self._valve.set(everything)
+
+    def _stop(self) -> None:
+        if self._valve is not None:
+            tracemalloc.stop()
+        if self._on_cuda:
+            sys.modules["torch"].cuda.memory._record_memory_history(None)
+        self._valve, self._on_cuda, self.touched = None, False, {}
+
+    def _sample(self) -> None:
+        """At random moments, so that it cannot fall into step with a loop."""
+        pause, pick = threading.Event().wait, random.Random().expovariate
+        while True:
+            pause(pick(_SAMPLED_SHARE / _BURST_SECONDS))
+            with self._lock:
+                if self.mode != "sample":
+                    self._sampler = None
+                    return
+                self._admit(True)
+                pause(_BURST_SECONDS)
+                self._admit(False)
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event in ("open", "mmap.__new__") and self.mode != "off" and len(self.touched) < _MAX_TOUCHED:
+            with suppress(OSError, TypeError):
+                file = arguments[0]
+                path = os.readlink(f"/proc/self/fd/{file}") if isinstance(file, int) else os.fsdecode(file)
+                if path.startswith(SHARED_MEMORY):
+                    frames = traceback.walk_stack(sys._getframe())
+                    stack = from_the_site((frame.f_code.co_filename, line) for frame, line in frames)
+                    self.touched.setdefault(path.removeprefix(SHARED_MEMORY), stack[:12])

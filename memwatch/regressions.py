@@ -1,0 +1,166 @@
+"""Does one run use more than another, and where? Compares two reports in their JSON shape."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from memwatch.errors import MemwatchError
+from memwatch.findings import by_importance
+from memwatch.ledger import ALLOCATOR_FREE, UNATTRIBUTED
+from memwatch.recording.records import Finding
+from memwatch.units import MIB, format_bytes
+
+TOLERANCE = 16 * MIB
+MOMENTS = {"at_start": "at start", "at_peak": "at peak", "at_rest": "at rest"}
+TOTAL, _KV = "total", "kv"
+#: Growth must also pass this share of what it grew from.
+_SHARE, _LOADED_SHARE = 0.01, 0.25
+_MOVES_WITH_LOAD = ("activations", "vision/activations", "vision/cache", "multimodal/", "backup", _KV)
+Report = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Change:
+    """One owner of one process, at one moment. A size is None where it is unknown."""
+
+    process: str
+    rank: int | None
+    device: str
+    moment: str
+    owner: str
+    before_bytes: int | None
+    after_bytes: int | None
+
+    @property
+    def growth(self) -> int:
+        return (
+            0
+            if self.before_bytes is None or self.after_bytes is None
+            else self.after_bytes - self.before_bytes
+        )
+
+
+@dataclass(frozen=True)
+class Comparison:
+    changes: list[Change]
+    findings: list[Finding]
+    #: Versions, flags and hardware that differ, each with its two values.
+    differences: dict[str, tuple[Any, Any]]
+    warnings: list[str]
+    tolerance_bytes: int
+
+
+def compare(before: Report, after: Report, tolerance: int = TOLERANCE) -> Comparison:
+    old, new, facts = _by_process(before), _by_process(after), (_facts(before), _facts(after))
+    differences = {
+        name: (facts[0].get(name), facts[1].get(name))
+        for name in sorted(facts[0].keys() | facts[1].keys())
+        if facts[0].get(name) != facts[1].get(name)
+    }
+    unlike = _unlike_workloads(before, after)
+    warnings = [f"The workloads differ ({'; '.join(unlike)}), so only start-up is judged."] if unlike else []
+    for name, ours, theirs in (("A", old, new), ("B", new, old)):
+        warnings += [f"Only {name} has {key[0]} on {key[1]}." for key in ours if key not in theirs]
+    changes, findings, judged = [], dict[tuple[object, ...], Finding](), False
+    for key in (key for key in new if key in old):
+        for moment in MOMENTS:
+            found = list(_changes(key[0], moment, old[key], new[key]))
+            changes += found
+            if found and (moment == "at_start" or not unlike):
+                judged = True
+                for change in _regressed(found, tolerance, same_pool="max_total_tokens" not in differences):
+                    findings.setdefault((key, change.owner), _finding(change, new[key], differences))
+    if not judged:
+        raise MemwatchError(" ".join(["the two have no process and moment that can be compared.", *warnings]))
+    unknown = {f"{x.owner} of {x.process}" for x in changes if None in (x.before_bytes, x.after_bytes)}
+    warnings += [f"Unknown in one of them, and not judged: {', '.join(sorted(unknown))}."] if unknown else []
+    return Comparison(changes, by_importance(list(findings.values())), differences, warnings, tolerance)
+
+
+def _by_process(report: Report) -> dict[tuple[str, str, int], Report]:
+    """Processes of one name are paired by the order in which they started."""
+    ledgers: dict[tuple[str, str, int], Report] = {}
+    seen: Counter[tuple[str, str]] = Counter()
+    for ledger in report["ledgers"]:
+        role = {"frontend": "front end", "worker": "worker"}.get(ledger["role"], "process")
+        name = ledger.get("name") or (role if ledger["rank"] is None else f"{role} rank {ledger['rank']}")
+        seen[name, ledger["device"]] += 1
+        ledgers[name, ledger["device"], seen[name, ledger["device"]]] = ledger
+    return ledgers
+
+
+def _facts(report: Report) -> dict[str, Any]:
+    facts = {name: value for x in reversed(report.get("processes", ())) for name, value in x["facts"].items()}
+    return {name: value for name, value in facts.items() if name != "leak_check"}
+
+
+def _unlike_workloads(before: Report, after: Report) -> list[str]:
+    old, new = _workload(before), _workload(after)
+    return [
+        f"{name} {old[name]:,} and {new[name]:,}"
+        for name in sorted(old.keys() | new.keys())
+        if max(old[name], new[name]) > 2 * min(old[name], new[name])
+    ]
+
+
+def _workload(report: Report) -> Counter[str]:
+    """How many requests there were, and how many steps of each kind."""
+    work = Counter(requests=sum(x["counters"].get("requests", 0) for x in report.get("processes", ())))
+    for ledger in report["ledgers"]:
+        for phase in (phase for phase in ledger.get("phases", ()) if not phase["startup"]):
+            work[f"{phase['name']} steps"] = max(work[f"{phase['name']} steps"], phase["count"])
+    return work
+
+
+def _changes(process: str, moment: str, old: Report, new: Report) -> Iterator[Change]:
+    # A live reading and a snapshot are one moment, which stands for rest.
+    readings = [x.get(moment, x if moment == "at_rest" else None) for x in (old, new)]
+    if readings[0] is not None and readings[1] is not None:
+        before, after = _sizes(readings[0]), _sizes(readings[1])
+        for owner in {**before, **after}:
+            yield Change(
+                process, new["rank"], new["device"], moment, owner, before.get(owner, 0), after.get(owner, 0)
+            )
+
+
+def _sizes(reading: Report) -> dict[str, int | None]:
+    owners: Counter[str] = Counter()
+    for owner, size in reading["owners"].items():
+        owners[_KV if owner.startswith("kv/") else owner] += size
+    unknown = dict.fromkeys(name for name in reading["unknown"] if not name.endswith("_bytes"))
+    return {**owners, **unknown, UNATTRIBUTED: reading["unattributed_bytes"], TOTAL: reading["total_bytes"]}
+
+
+def _regressed(changes: list[Change], tolerance: int, *, same_pool: bool) -> list[Change]:
+    """An owner counts only if the process grew with it: memory that has only changed owner is no regression.
+
+    KV takes what the budget leaves, so a larger pool is none either. Nor is what an allocator keeps.
+    """
+    (total,) = (change for change in changes if change.owner == TOTAL)
+    owners = [x for x in changes if x.owner not in (TOTAL, ALLOCATOR_FREE) and (same_pool or x.owner != _KV)]
+    loaded = [x for x in owners if x.moment != "at_start" and x.owner.startswith(_MOVES_WITH_LOAD)]
+    steady = [change for change in owners if change not in loaded]
+    found = [x for x in loaded if x.growth > max(2 * tolerance, _LOADED_SHARE * (x.before_bytes or 0))]
+    if (net := sum(change.growth for change in steady)) <= tolerance:
+        return found
+    named = [x for x in steady if x.growth > max(tolerance, _SHARE * (x.before_bytes or 0))]
+    if not named and net > _SHARE * (before := sum(change.before_bytes or 0 for change in steady)):
+        named = [Change(total.process, total.rank, total.device, total.moment, TOTAL, before, before + net)]
+    return named + found
+
+
+def _finding(change: Change, ledger: Report, differences: Mapping[str, object]) -> Finding:
+    where = "spread over several owners" if change.owner == TOTAL else f"in {change.owner}"
+    message = (
+        f"{change.process[0].upper()}{change.process[1:]} holds {format_bytes(change.growth)} more on "
+        f"{change.device} {MOMENTS[change.moment]}, {where}: {format_bytes(change.before_bytes)} became "
+        f"{format_bytes(change.after_bytes)}."
+    )
+    cause = f"These differ too: {', '.join(differences)}." if differences else "No version or flag differs."
+    remedy = f"{cause} If the growth is meant, save a new baseline."
+    return Finding(
+        "regression", ledger["pid"], change.rank, message, remedy, change.device, change.owner, change.growth
+    )

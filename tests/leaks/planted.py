@@ -1,0 +1,242 @@
+"""Faults to plant, and healthy patterns that look like them. It imports nothing of memwatch's.
+
+Each function is what one request does. A comment that ends in `here` marks the line to be named.
+"""
+
+import collections
+import ctypes
+import functools
+import gc
+import inspect
+import itertools
+import json
+import mmap
+import os
+import queue
+import resource
+import threading
+
+KIB = 1024
+SEGMENTS = f"/dev/shm/planted-{os.environ.get('PLANTED_TAG')}"
+ids = itertools.count()
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
+if limit := int(os.environ.get("PLANTED_DESCRIPTORS", 0)):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+
+FINISHED, HEADS, LOSSES, FAILURES, CALLBACKS, SCHEMAS = [], [], [], [], [], []
+OPEN, PIXELS = {}, {}
+RECENT, LAST_FEW, LATE = collections.deque(maxlen=100_000), collections.OrderedDict(), []
+inbox, never = queue.Queue(), threading.Event()
+
+
+def site(fault):
+    lines, first = inspect.getsourcelines(fault)
+    return next(
+        (f"{__file__}:{first + at}" for at, line in enumerate(lines) if line.endswith("# here\n")), None
+    )
+
+
+def ones(*shape, **options):
+    import torch
+
+    return torch.ones(*shape, device=os.environ.get("PLANTED_DEVICE", "cpu"), **options)
+
+
+class Request:
+    def __init__(self, pixels=None):
+        self.pixels = pixels
+
+
+def tensor_on_a_finished_request():
+    pixels = ones(1).new_ones(2 * KIB)  # here
+    FINISHED.append(Request(pixels))
+
+
+def entry_before_validation():
+    OPEN[f"secret-{next(ids)}"] = os.urandom(2 * KIB)  # here
+
+
+def view_of_a_batch():
+    HEADS.append(ones(1).new_ones(16, KIB)[0, :4])  # here
+
+
+def autograd_graph():
+    weight = ones(1, requires_grad=True)
+    LOSSES.append((weight * ones(8 * KIB)).sum())  # here
+
+
+def stored_traceback():
+    def validate():
+        body = bytes(8 * KIB)  # here
+        raise ValueError(len(body))
+
+    try:
+        validate()
+    except ValueError as error:
+        FAILURES.append(error)
+
+
+def closure():
+    buffer = bytearray(8 * KIB)  # here
+    CALLBACKS.append(lambda: len(buffer))
+
+
+class Resizer:
+    @functools.lru_cache(maxsize=None)  # noqa: B019, UP033
+    def grid(self, size):
+        return size
+
+
+def lru_cache_on_a_method():
+    resizer = Resizer()
+    resizer.image = bytes(8 * KIB)  # here
+    resizer.grid(224)
+
+
+def small_objects_from_a_library():
+    SCHEMAS.append(json.loads(json.dumps([f"{at:040}" for at in range(64)])))  # here
+
+
+def array_keyed_by_size():
+    import numpy
+
+    PIXELS[next(ids), 3] = numpy.ones(KIB)  # here
+
+
+def frozen_cycle():
+    request = Request(bytes(8 * KIB))  # here
+    request.itself = request
+    gc.freeze()
+
+
+@functools.cache
+def _start_the_consumer():
+    def consume():
+        seen = []
+        while True:
+            seen.append(inbox.get())
+            inbox.task_done()
+
+    threading.Thread(target=consume, daemon=True).start()
+
+
+def running_frame():
+    _start_the_consumer()
+    inbox.put(bytes(8 * KIB))  # here
+    inbox.join()
+
+
+def missing_free():
+    ctypes.memset(libc.malloc(4 * KIB), 1, 4 * KIB)
+
+
+def segment_never_unlinked():
+    with open(f"{SEGMENTS}-{os.getpid()}-{next(ids)}", "w+b") as file:  # here
+        file.write(bytes(8 * KIB))
+        file.flush()
+        mmap.mmap(file.fileno(), 0).close()
+
+
+def bare_descriptor():
+    os.open(__file__, os.O_RDONLY)
+
+
+def thread_never_joined():
+    threading.Thread(target=never.wait, daemon=True).start()  # here
+
+
+#: For each fault: its bytes a request, where that is known, and its holder's path and a word of the reason.
+FAULTS = {
+    tensor_on_a_finished_request: (8 * KIB, "planted.FINISHED[*].pixels", "never emptied"),
+    entry_before_validation: (2 * KIB, "planted.OPEN[*]", "gains a key"),
+    view_of_a_batch: (64 * KIB, "planted.HEADS[*]", "a view pins"),
+    autograd_graph: (32 * KIB, "planted.LOSSES[*]", "autograd graph"),
+    stored_traceback: (
+        8 * KIB,
+        "planted.FAILURES[*].__traceback__.tb_next.tb_frame.<validate>.body",
+        "traceback",
+    ),
+    closure: (8 * KIB, "planted.CALLBACKS[*].<closure>.buffer", "closure"),
+    lru_cache_on_a_method: (8 * KIB, "planted.Resizer.grid.<cache>[*][*].image", "lru_cache"),
+    small_objects_from_a_library: (6 * KIB + 256, "planted.SCHEMAS[*][*]", "never emptied"),
+    array_keyed_by_size: (8 * KIB, "planted.PIXELS[*]", "gains a key"),
+    running_frame: (8 * KIB, "planted._start_the_consumer.<locals>.consume().seen[*]", "still running"),
+    missing_free: (4 * KIB, None, None),
+    segment_never_unlinked: (8 * KIB, None, None),
+    bare_descriptor: (None, None, None),
+    thread_never_joined: (None, None, None),
+    frozen_cycle: (8 * KIB, "<cycle: planted.Request>.pixels", "a cycle"),
+}
+
+
+def nothing():
+    pass
+
+
+def declared_deque():
+    RECENT.append(bytes(4 * KIB))
+
+
+@functools.lru_cache(maxsize=100_000)
+def _embedding(key):
+    return bytes(4 * KIB)
+
+
+def declared_lru_cache():
+    _embedding(next(ids))
+
+
+def cache_that_fills():
+    LAST_FEW[next(ids)] = bytes(4 * KIB)
+    if len(LAST_FEW) > int(os.environ.get("PLANTED_BOUND", 150)):
+        LAST_FEW.popitem(last=False)
+
+
+def late_allocation(calls=itertools.count()):  # noqa: B008
+    if next(calls) == 40:
+        LATE.append(bytes(2 * KIB * KIB))
+
+
+def workload_peak():
+    [bytes(KIB) for _ in range(next(ids) % 7 * 1000)]
+
+
+def collectable_cycle():
+    request = Request(bytes(8 * KIB))
+    request.itself = request
+
+
+HEALTHY = [
+    declared_deque,
+    declared_lru_cache,
+    cache_that_fills,
+    late_allocation,
+    workload_peak,
+    collectable_cycle,
+]
+
+
+# For a GPU.
+
+
+def pinned_backup():
+    LATE.append(ones(130 * KIB).cpu().pin_memory())
+
+
+def graph_for_each_size():
+    import torch
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        ones(256 * KIB).sum()
+    LATE.append(graph)
+
+
+def bare_cuda_malloc():
+    ones(1)
+    size, address = ctypes.c_size_t(2 * KIB * KIB), ctypes.c_uint64()
+    assert ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(address), size) == 0
+
+
+def tensors_of_many_sizes():
+    ones(next(ids) % 97 * 64 * KIB + 1).sum()

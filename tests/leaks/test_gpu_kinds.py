@@ -1,0 +1,73 @@
+"""The kinds of growth that only a GPU has, as the levels that its agent would give.
+
+`tests/gpu` has them live.
+"""
+
+import itertools
+import random
+
+import pytest
+
+from memwatch.agent.inspector import GPU, GPU_OUTSIDE, HEAP, HEAP_FREE, KV, PINNED
+from memwatch.leaks.hunt import Hunt, Kind
+from memwatch.leaks.subjects import Subject
+from memwatch.leaks.verdict import verdict_of
+from memwatch.units import GIB, KIB, MIB
+from tests.support.records import process
+
+
+def verdict_on(level, after, seed=0):
+    """`after(n)` is the level once there have been that many requests. The heap wanders."""
+    sent, noise = [0], random.Random(seed)
+
+    def ask(command, **_):
+        levels = {HEAP: noise.randrange(6 * KIB)}
+        levels[level] = levels.get(level, 0) + after(sent[0])
+        vitals = {"levels": levels, "room": {"cpu": 64 * GIB, "cuda:3": 40 * GIB}}
+        return vitals if command == "vitals" else {"grown": [], "shared_memory": {}}
+
+    def send(count):
+        sent[0] += count
+
+    subject = Subject(process([], rank=3, device="cuda:3").info, ask)
+    hunt = Hunt([subject], lambda: None, 2000, 60)
+    hunt.run([Kind(name, send) for name in ("completion", "chat", "repeated prompt", *"abcdefghijkl")])
+    return verdict_of(hunt)
+
+
+@pytest.mark.parametrize(
+    ("level", "device", "named"),
+    [
+        (GPU, "cuda:3", "GPU tensors"),
+        (GPU_OUTSIDE, "cuda:3", "streams, graphs, communicators"),
+        (PINNED, "cpu", "pinned memory"),
+        (KV, "cpu", "KV pages"),
+    ],
+)
+def test_steady_growth_is_a_leak(level, device, named):
+    (finding,) = verdict_on(level, lambda sent: sent * 4 * KIB).findings
+    assert (finding.kind, finding.rank, finding.device, finding.trigger) == ("leak", 3, device, "any request")
+    assert finding.bytes_per_request == pytest.approx(4 * KIB, rel=0.05)
+    assert named in finding.explanation()
+
+
+def test_growth_that_the_driver_shows_only_in_rare_steps_is_found_down_to_the_stated_size():
+    least = verdict_on(GPU_OUTSIDE, lambda sent: 0).smallest_leak_bytes
+    (finding,) = verdict_on(GPU_OUTSIDE, lambda sent: sent * least // (2 * MIB) * 2 * MIB).findings
+    assert (finding.kind, finding.bytes_per_request) == ("leak", pytest.approx(least, rel=0.2))
+    assert least == 2 * KIB
+
+
+@pytest.mark.parametrize(("level", "seed"), list(itertools.product([GPU, GPU_OUTSIDE, PINNED], range(3))))
+@pytest.mark.parametrize(
+    "after",
+    [lambda sent: 0, lambda sent: 2 * MIB * (sent > 300), lambda sent: min(sent, 700) * MIB],
+    ids=["flat", "a late step", "a pool that fills"],
+)
+def test_a_step_or_a_plateau_is_none(level, seed, after):
+    assert verdict_on(level, after, seed).result == "pass"
+
+
+def test_freed_memory_that_malloc_keeps_is_told_from_a_leak():
+    verdict = verdict_on(HEAP_FREE, lambda sent: sent * MIB)
+    assert (verdict.result, [x.owner for x in verdict.findings]) == ("pass", ["allocator/free"])

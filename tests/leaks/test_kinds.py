@@ -1,0 +1,56 @@
+"""Each kind of leak that a host can have, hunted in one process beside patterns that only look like one."""
+
+import pytest
+
+from tests.leaks import planted
+from tests.support.planting import assert_named, hunt
+
+
+@pytest.fixture(scope="module")
+def verdict():
+    """Those that need torch have a process of their own, since a census of its objects takes longer."""
+    tensors = [planted.tensor_on_a_finished_request, planted.view_of_a_batch, planted.autograd_graph]
+    first, second = (
+        hunt(faults, horizon=100) for faults in ([x for x in planted.FAULTS if x not in tensors], tensors)
+    )
+    return first | {name: first[name] + second[name] for name in ("findings", "doubts")}
+
+
+@pytest.mark.parametrize("fault", planted.FAULTS, ids=lambda fault: fault.__name__)
+def test_a_fault_is_one_finding_with_its_rate_line_and_holder(verdict, fault):
+    (finding,) = (x for x in verdict["findings"] if x["trigger"] == fault.__name__)
+    assert_named(finding, fault)
+
+
+def test_nothing_else_is_found_and_no_key_is_shown(verdict):
+    assert (verdict["result"], len(verdict["findings"]), verdict["doubts"]) == (
+        "leak",
+        len(planted.FAULTS),
+        [],
+    )
+    assert "secret" not in str(verdict)
+
+
+def test_bounded_caches_late_steps_peaks_and_garbage_pass():
+    verdict = hunt(planted.HEALTHY, horizon=400)
+    assert verdict["result"] == "pass"
+    assert max(verdict["smallest_leaks"].values()) <= 2048
+    said = {finding["trigger"]: finding["message"] for finding in verdict["findings"]}
+    assert said.keys() == {"declared_deque", "declared_lru_cache", "cache_that_fills"}
+    assert "of 100,000 entries" in said["declared_deque"]
+    assert "of 100,000 entries" in said["declared_lru_cache"]
+
+
+def test_a_cache_that_outlasts_the_horizon_is_a_leak_until_that_is_raised():
+    results = [hunt([planted.cache_that_fills], horizon, PLANTED_BOUND="900") for horizon in (200, 2000)]
+    assert [(x["result"], x["findings"][0]["kind"]) for x in results] == [
+        ("leak", "leak"),
+        ("pass", "bounded_growth"),
+    ]
+
+
+def test_a_leak_too_large_to_follow_to_the_horizon_is_named_before_it_exhausts_the_process():
+    verdict = hunt([planted.bare_descriptor, planted.closure], horizon=2000, PLANTED_DESCRIPTORS="600")
+    (finding,) = (x for x in verdict["findings"] if x["trigger"] == "bare_descriptor")
+    assert "no room to follow it further" in finding["message"]
+    assert 0 < finding["details"]["requests_to_exhaustion"] < 600
