@@ -6,7 +6,7 @@ import pytest
 
 from tests.leaks import planted
 from tests.support.planting import assert_named, hunt
-from tests.support.programs import memwatch
+from tests.support.programs import memwatch, python
 
 pytestmark = pytest.mark.gpu
 
@@ -32,3 +32,22 @@ def test_the_allocator_s_cache_and_a_healthy_server_pass(checkpoint, tmp_path):
     assert hunt([planted.tensors_of_many_sizes], 200, PLANTED_DEVICE="cuda:0")["result"] == "pass"
     done = memwatch("check", checkpoint(), "--attention-backend=triton", "--format=json", cwd=tmp_path)
     assert json.loads(done.stdout)["verdict"] == "pass", done.stdout
+
+
+def test_fragmentation_is_named():
+    source = """
+        import torch, memwatch
+        recorder = memwatch.Recorder(None, budgets={"cuda:0": 3 << 30})
+        recorder.watch_cuda(0)
+        torch.cuda.set_per_process_memory_fraction((3 << 30) / torch.cuda.mem_get_info()[1])
+        large = [torch.empty(256 << 20, dtype=torch.uint8, device="cuda") for _ in range(11)]
+        del large
+        pairs = [torch.empty(size << 20, dtype=torch.uint8, device="cuda") for size in (236, 20) * 11]
+        pins = pairs[1::2]
+        del pairs
+        try:
+            torch.empty(512 << 20, dtype=torch.uint8, device="cuda")
+        except torch.OutOfMemoryError as error:
+            print(recorder.out_of_memory(error, "step").kind)
+    """
+    assert python(source).stdout.strip() == "fragmentation"

@@ -16,14 +16,17 @@ from tests.support.heavy import VOCABULARY, heavy_vision_model
 from tests.support.programs import memwatch, plant, wait_for
 from tests.support.vision import as_base64, noise
 
-# After SIGUSR1 the encoder needs far more than it did at start-up.
-GREEDY_ENCODER = """
+# After SIGUSR1 scoring a prompt needs more than it did at start-up, and the encoder far more.
+GREEDY = """
     import signal
     def switch_on(*_):
         import torch
         from memwatch_runtime.worker.vision import Vision
         encode = Vision.encode
         Vision.encode = lambda *arguments: (torch.ones(200 << 20, dtype=torch.uint8), encode(*arguments))[1]
+        from memwatch_runtime.worker import engine
+        score = engine.score
+        engine.score = lambda *arguments: (torch.ones(120 << 20, dtype=torch.uint8), score(*arguments))[1]
         open("planted", "w").close()
     signal.signal(signal.SIGUSR1, switch_on)
 """
@@ -41,7 +44,7 @@ def server(vision_checkpoint, tmp_path_factory):
     refused = memwatch("serve", *options, "--port=0", "--memory-budget=300MiB", cwd=folder)
     assert (refused.returncode, "Traceback" in refused.stderr) == (2, False)
     advised = re.search(r"(?s)too small.*baseline.*--memory-budget (\w+)", refused.stderr)[1]
-    with serving(*options, f"--memory-budget={advised}", env=plant(folder, GREEDY_ENCODER)) as server:
+    with serving(*options, f"--memory-budget={advised}", env=plant(folder, GREEDY)) as server:
         assert workers(server)[0]["budget_bytes"] == parse_bytes(advised)
         yield server
 
@@ -61,13 +64,15 @@ def test_the_budget_holds_under_images_and_scored_prompts_and_is_not_wasted(serv
     }
 
 
-def test_an_encoder_above_its_plan_is_named(server):
+def test_logits_and_an_encoder_above_the_plan_are_named(server):
     os.kill(workers(server)[0]["pid"], signal.SIGUSR1)
     wait_for((server.folder / "planted").exists)
-    generate(server, text="<image>", image_data=as_base64(noise(20, 20)))
 
-    def named():
+    def excess():
         findings = analyse(open_run(server.folder / "memwatch-runs"))
-        return [x for x in findings if (x.kind, x.owner) == ("over_budget", "activations")]
+        return sum(x.bytes for x in findings if (x.kind, x.owner) == ("over_budget", "activations"))
 
-    assert wait_for(named)[0].bytes > 100 * MIB
+    generate(server, input_ids=[7, 8, 9], logprob_start_len=0)
+    assert wait_for(excess) < 100 * MIB
+    generate(server, text="<image>", image_data=as_base64(noise(20, 20)))
+    wait_for(lambda: excess() > 100 * MIB)

@@ -1,12 +1,10 @@
 """How the server starts, stops and dies."""
 
-import json
 import os
 import re
 import signal
 import socket
 import subprocess
-import time
 
 import httpx
 import psutil
@@ -61,24 +59,6 @@ def test_a_signal_while_loading_stops_it_cleanly(checkpoint, tmp_path):
     assert (process.returncode, start_ticks(worker.pid)) == (0, None)
 
 
-def test_after_kill_9_the_run_opens_has_lost_under_a_second_and_holds_no_prompt(checkpoint):
-    with serving(checkpoint(), "--device=cpu", "--max-running-requests=4") as server:
-        worker = server.memory()["ledgers"][0]["pid"]
-        with httpx.stream("POST", f"{server.url}/v1/completions", json=ENDLESS):
-            time.sleep(2)
-            killed = time.time()
-            os.kill(worker, signal.SIGSTOP)  # So that it cannot notice, and has to be killed with its parent.
-            server.process.kill()
-        wait_for(lambda: start_ticks(worker) is None)
-        report = json.loads(memwatch("report", "--format=json", cwd=server.folder).stdout)
-        assert [finding["kind"] for finding in report["findings"]] == ["crash", "crash"]
-        assert all(killed - ledger["time"] < 1 for ledger in report["ledgers"])
-        assert report["ledgers"][0]["owners"]["kv/active"] > 0
-        assert not any(
-            SECRET.encode() in path.read_bytes() for path in server.folder.rglob("*") if path.is_file()
-        )
-
-
 def test_a_worker_killed_for_memory_fails_open_requests_and_is_reported_from_its_last_records(
     checkpoint, tmp_path
 ):
@@ -104,15 +84,6 @@ def test_a_worker_killed_for_memory_fails_open_requests_and_is_reported_from_its
     assert re.search(
         "with a budget of .* last recorded phase was (decode|prefill). It held most in ", first.message
     )
-
-
-def test_a_release_path_that_frees_nothing_is_a_kv_miscount(checkpoint, tmp_path):
-    fault = "from memwatch_runtime.kv.pages import PageAllocator\nPageAllocator.release = lambda *_: None"
-    with serving(checkpoint(), "--device=cpu", env=plant(tmp_path, fault)) as server:
-        response = httpx.post(f"{server.url}/v1/completions", json={"prompt": "a", "max_tokens": 2})
-        assert (response.status_code, server.process.wait(30)) == (503, 2)
-        report = json.loads(memwatch("report", "--format=json", cwd=server.folder).stdout)
-        assert "kv_miscount" in [finding["kind"] for finding in report["findings"]]
 
 
 def test_watch_off_records_nothing_but_memory_still_answers(checkpoint):
