@@ -39,8 +39,8 @@ def compare(ours: Server, others: Mapping[str, str], workloads: Sequence[str], r
             print(f"{workload}, round {number + 1}: {latest}", file=sys.stderr)
         ratios = [[a / b for a, b in zip(rates["memwatch"], rates[name], strict=True)] for name in others]
         cells = [
-            *(_spread(values, 0) for values in rates.values()),
-            *(_spread(values, 2) for values in ratios),
+            *(spread(values, 0) for values in rates.values()),
+            *(spread(values, 2) for values in ratios),
         ]
         rows.append([workload, *cells, f"{spent['recorder_cpu_ns'] / spent['phase_ns']:.2%}"])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
@@ -51,7 +51,7 @@ def _counters(server: Server) -> Counter[str]:
     return sum((Counter(process["counters"]) for process in server.memory()["processes"]), Counter())
 
 
-def _spread(values: Sequence[float], decimals: int) -> str:
+def spread(values: Sequence[float], decimals: int) -> str:
     return (
         f"{statistics.median(values):.{decimals}f} ({min(values):.{decimals}f} to {max(values):.{decimals}f})"
     )

@@ -8,6 +8,7 @@ from statistics import median
 
 from memwatch.leaks.history import growth_findings
 from memwatch.ledger import HOST, UNATTRIBUTED, Ledger
+from memwatch.oom import USUAL_OUTSIDE_BYTES
 from memwatch.plans import HEADROOM
 from memwatch.recording.records import Finding, Process, Run
 from memwatch.units import MIB, format_bytes, format_seconds
@@ -107,7 +108,8 @@ def killed_for_memory(process: Process) -> Finding:
         f"was killed when the host or its cgroup ran out of memory. It last held {format_bytes(size)} "
         f"there{within}.{_last_state(process, HOST)}"
     )
-    remedy = "Raise the limit, or lower --memory-budget: all the workers and the front end must fit together."
+    lower = "lower --memory-budget" if budget else "see in the timeline which process grew"
+    remedy = f"Raise the limit, or {lower}: all the processes must fit together."
     return _finding("host_oom", process, what, remedy, HOST, size=size)
 
 
@@ -215,6 +217,8 @@ def _unattributed(process: Process, ledger: Ledger) -> Iterator[Finding]:
     floor = max(_NOTABLE_BYTES, _NOTABLE_SHARE * (ledger.total_bytes or 0))
     inside, outside = ledger.unattributed_inside_bytes, ledger.unattributed_outside_bytes
     size = ledger.unattributed_bytes if inside is None else inside
+    if process.info.watched != "library":  # It declares no owners, not even its context.
+        size, floor = None, max(floor, USUAL_OUTSIDE_BYTES)
     if size is not None and size > floor:
         what = f"holds {format_bytes(size)} on {ledger.device} that no owner claims"
         remedy = "See in the timeline when it appeared. If it is meant to be there, declare its owner."

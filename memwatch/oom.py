@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from memwatch.ledger import ALLOCATOR_FREE, HOST, Ledger
 from memwatch.probes.machine import Neighbour
 from memwatch.units import MIB, format_bytes, parse_bytes
 
+#: A CUDA context with its kernels and a communicator may take this much.
+USUAL_OUTSIDE_BYTES = 1536 * MIB
 # PyTorch's allocators refuse before any work is queued, so the program can go on.
 _REFUSED = re.compile(r"(CUDA|HIP|XPU) out of memory|DefaultCPUAllocator|bad_alloc")
 _FROM_A_LIBRARY = re.compile(r"out of memory|_ALLOC_FAILED|Cannot allocate memory")
@@ -83,6 +85,9 @@ def _limits(ledger: Ledger, around: Surroundings) -> list[tuple[int | None, str]
 def _within_the_process(need: int, ledger: Ledger, limit: str) -> Cause:
     outside = ledger.unattributed_outside_bytes or 0
     unowned = (ledger.unattributed_bytes or 0) - outside
+    if ledger.device != HOST and ledger.owners.keys() == {ALLOCATOR_FREE}:  # The program declares no owners.
+        ledger = replace(ledger, owners={**ledger.owners, "tensors": unowned})
+        outside, unowned = outside * (outside > USUAL_OUTSIDE_BYTES), 0
     cached = 0 if ledger.device == HOST else ledger.owners.get(ALLOCATOR_FREE, 0)
     excess = max(outside, unowned, cached)
     if excess < max(need, 32 * MIB) and excess < 0.05 * (ledger.total_bytes or 0):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from memwatch.errors import MemwatchError
@@ -72,7 +72,8 @@ def compare(before: Report, after: Report, tolerance: int = TOLERANCE) -> Compar
             if found and (moment == "at_start" or not unlike):
                 judged = True
                 for change in _regressed(found, tolerance, same_pool="max_total_tokens" not in differences):
-                    findings.setdefault((key, change.owner), _finding(change, new[key], differences))
+                    finding = _with_line(_finding(change, new[key], differences), old[key], new[key])
+                    findings.setdefault((key, change.owner), finding)
     if not judged:
         raise MemwatchError(" ".join(["the two have no process and moment that can be compared.", *warnings]))
     unknown = {f"{x.owner} of {x.process}" for x in changes if None in (x.before_bytes, x.after_bytes)}
@@ -152,10 +153,19 @@ def _regressed(changes: list[Change], tolerance: int, *, same_pool: bool) -> lis
     return named + found
 
 
+def _with_line(finding: Finding, old: Report, new: Report) -> Finding:
+    """Where both were traced, and one line has most of the growth."""
+    before = {line["stack"][0]: line["size"] for line in old.get("allocations", ())}
+    grown = [(x["size"] - before.get(x["stack"][0], 0), x["stack"]) for x in new.get("allocations", ())]
+    size, stack = max(grown, default=(0, [""]))
+    is_named = before and stack[0].rpartition(":")[2].isdecimal() and 2 * size > (finding.bytes or 0)
+    return replace(finding, site=stack[0], stack=stack[1:]) if is_named else finding
+
+
 def _finding(change: Change, ledger: Report, differences: Mapping[str, object]) -> Finding:
     where = "spread over several owners" if change.owner == TOTAL else f"in {change.owner}"
     message = (
-        f"{change.process[0].upper()}{change.process[1:]} holds {format_bytes(change.growth)} more on "
+        f"In B, {change.process} holds {format_bytes(change.growth)} more on "
         f"{change.device} {MOMENTS[change.moment]}, {where}: {format_bytes(change.before_bytes)} became "
         f"{format_bytes(change.after_bytes)}."
     )

@@ -2,6 +2,7 @@ import ctypes
 import functools
 import importlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -79,3 +80,12 @@ def vision_checkpoint(tmp_path_factory):
     return functools.cache(
         lambda family="idefics3": write_vision_checkpoint(tmp_path_factory.mktemp(family), family)
     )
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if path is None and not os.environ.get("CI"):
+        pytest.skip("Chromium is not installed")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=path)

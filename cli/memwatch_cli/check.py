@@ -2,22 +2,30 @@
 
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from memwatch.errors import MemwatchError
 from memwatch.leaks import HORIZON
-from memwatch.recording.folders import new_run_folder
+from memwatch.recording.folders import recordings_in
 from memwatch.recording.runs import open_run
+from memwatch_cli import options
 from memwatch_cli.errors import explained
 from memwatch_cli.output import Output, check_output, emit
+from memwatch_runtime.settings import Watch
 
 Format = Literal["text", "json", "junit"]
 _BY_SUFFIX: dict[str, Format] = {".json": "json", ".xml": "junit"}
-#: Whatever is not one of `check`'s own options goes to `serve`.
+#: Whatever is not one of `check`'s own options goes to `serve`, or with --url is the command.
 SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+#: Requests a second: for a server that may be in production, and for one that we start.
+_RATE, _STARTED_RATE = 20, 200
+
+
+def _other(text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Another server", **more)
 
 
 def check(
@@ -28,48 +36,73 @@ def check(
     ] = HORIZON,
     time_limit: Annotated[float, typer.Option(help="Seconds, after which it is undecided.", min=1)] = 1800,
     only: Annotated[list[str] | None, typer.Option(help="Send just these kinds.", metavar="KIND,...")] = None,
+    requests: Annotated[Path | None, typer.Option(help="Send these instead: a file of JSON lines.")] = None,
+    api_key: options.ApiKey = None,
+    watch: Annotated[Watch, typer.Option(help="As for serve.")] = "counters",
     format: Annotated[Format | None, typer.Option(show_default="by the file's ending, or text")] = None,
     output: Output = None,
-    run_dir: Annotated[
-        Path | None, typer.Option(help="Where to record.", show_default="under memwatch-runs/")
+    run_dir: options.RunDir = None,
+    url: Annotated[
+        str | None, _other("Check this server. A command after -- starts it.", callback=options.url)
     ] = None,
+    pid: Annotated[int | None, _other("Its process, to measure from outside.", min=1)] = None,
+    model: Annotated[str | None, _other("The model to ask for.", show_default="the first listed")] = None,
+    rate: Annotated[
+        float | None,
+        _other(
+            "Requests a second, at most.", min=0.01, show_default=f"{_RATE}; {_STARTED_RATE} with a command"
+        ),
+    ] = None,
+    disruptive: Annotated[
+        bool, _other("Also flush, and pause, which can discard weights.", "--disruptive")
+    ] = False,
 ) -> None:
-    """Start the server, hunt for leaks, and give a verdict: 0 pass, 1 leak, 2 undecided.
+    """Hunt for leaks, and give a verdict: 0 pass, 1 leak, 2 undecided.
 
-    Takes MODEL and all the options of `memwatch serve`.
+    Takes MODEL and all the options of `memwatch serve`, or else --url.
     """
-    served = _serve_options(context)
-    from memwatch.leaks import gate
+    if watch == "off":
+        raise typer.BadParameter(
+            "check finds the processes through their recording", param_hint="--watch off"
+        )
+    if url is None and (pid or model or rate or disruptive):
+        raise typer.BadParameter("--pid, --model, --rate and --disruptive go with --url")
+    if url is not None and context.args and (pid is not None or context.args[0].startswith("-")):
+        raise typer.BadParameter(f"{context.args[0]}: --url takes either --pid or a command, after --")
+    admin_key = None if url else _serve_options(context)["admin_api_key"]
+    from memwatch.leaks import foreign, gate
+    from memwatch.leaks.own_requests import read_lines
     from memwatch_reports import verdict as views
 
+    def say(text: str) -> None:
+        typer.echo(text, err=True)
+
     kinds = [kind.strip() for listed in only or () for kind in listed.split(",")]
-    keys = (key and key.strip() for key in (served["api_key"], served["admin_api_key"]))
+    keys = (key and key.strip() for key in (api_key, admin_key))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a cancelled CI job stops the server.
     with explained():
-        check_output(output)
+        check_output(output, *filter(None, [requests]))
+        hunting = gate.Options(horizon, time_limit, kinds, read_lines(requests) if requests else [], *keys)
+        folder = options.run_folder(run_dir)
         try:
-            folder = new_run_folder(run_dir)
-        except OSError as error:
-            raise MemwatchError(
-                f"cannot record in {error.filename}: {error.strerror}; set --run-dir"
-            ) from error
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "memwatch_cli",
-            "serve",
-            "--port=0",
-            f"--run-dir={folder}",
-            *context.args,
-        ]
-        options = gate.Options(horizon, time_limit, kinds, *keys)
-        verdict = gate.check(command, folder, options, lambda text: typer.echo(text, err=True))
+            if url is not None:
+                rate = rate or (_STARTED_RATE if context.args else _RATE)
+                target = foreign.Target(url, rate, context.args, pid, model, disruptive, watch)
+                verdict = foreign.check(target, folder, hunting, say)
+            else:
+                serve = ["serve", "--port=0", f"--run-dir={folder}", f"--watch={watch}", *context.args]
+                verdict = gate.check(
+                    [sys.executable, "-P", "-m", "memwatch_cli", *serve], folder, hunting, say
+                )
+        finally:
+            with suppress(OSError):  # If nothing was recorded.
+                folder.rmdir()
+        run = open_run(folder) if recordings_in(folder) else None
         format = format or _BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
         render = {"text": views.as_text, "json": views.as_json, "junit": views.as_junit}[format]
-        emit(render(verdict, open_run(folder)), output)
+        emit(render(verdict, run), output)
         if output is not None:
-            emit(views.as_text(verdict, open_run(folder)), None, stderr=True)
+            emit(views.as_text(verdict, run), None, stderr=True)
     raise typer.Exit(verdict.status)
 
 
@@ -79,10 +112,6 @@ def _serve_options(context: typer.Context) -> dict[str, Any]:
     served: dict[str, Any] = (
         group.commands["serve"].make_context("check", list(context.args), context.parent).params
     )
-    if served["watch"] == "off":
-        raise typer.BadParameter(
-            "check finds the processes through their recording", param_hint="--watch off"
-        )
     if served["node_rank"]:
         raise typer.BadParameter("run check on node 0, and serve on the others", param_hint="--node-rank")
     return served

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -13,11 +13,11 @@ from memwatch.regressions import TOLERANCE, Report, compare
 from memwatch.units import format_bytes
 from memwatch_cli import options
 from memwatch_cli.errors import explained
-from memwatch_cli.output import Output, check_output, emit
+from memwatch_cli.output import Output, TextOrJson, check_output, emit, wants_json
 from memwatch_reports import comparison as views
 from memwatch_reports.as_json import FORMAT, summary
 
-_SIDE = "A run, or a baseline that `memwatch report -o FILE.json` wrote."
+_SIDE = "A run, a PyTorch snapshot, or a baseline that `memwatch report -o FILE.json` wrote."
 
 
 def diff(
@@ -26,9 +26,7 @@ def diff(
     tolerance: Annotated[
         int | None, options.size("Growth up to this is no regression.", show_default=format_bytes(TOLERANCE))
     ] = None,
-    format: Annotated[
-        Literal["text", "json"] | None, typer.Option(show_default="by the file's ending, or text")
-    ] = None,
+    format: TextOrJson = None,
     output: Output = None,
 ) -> None:
     """Compare two runs by rank and owner: status 0 if B uses no more, 1 if it does."""
@@ -39,8 +37,10 @@ def diff(
             comparison = compare(before, after, tolerance or TOLERANCE)
         except (KeyError, TypeError, AttributeError) as error:
             raise MemwatchError(f"{a} or {b} is not a whole report ({error!r}); save it again") from error
-        as_json = format == "json" or (format is None and output is not None and output.suffix == ".json")
-        emit(views.as_json(comparison, after) if as_json else views.as_text(comparison), output)
+        emit(
+            views.as_json(comparison, after) if wants_json(format, output) else views.as_text(comparison),
+            output,
+        )
     raise typer.Exit(1 if comparison.findings else 0)
 
 
@@ -48,11 +48,18 @@ def _open(path: Path) -> Report:
     if not path.exists() or path.is_dir() or path.suffix == SUFFIX:
         return summary(open_run(path))
     try:
-        report = json.loads(path.read_bytes())
+        from memwatch.explain.snapshots import explain_snapshot, is_snapshot
+
+        with path.open("rb") as file:
+            if is_snapshot(file.peek(2)):
+                return summary(explain_snapshot(file, str(path)).run)
+            report = json.loads(file.read())
     except OSError as error:
         raise MemwatchError(f"{path} cannot be read: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
-        raise MemwatchError(f"{path} is neither a run nor a report in JSON: {error}") from error
+        raise MemwatchError(
+            f"{path} is neither a run nor a snapshot nor a report in JSON: {error}"
+        ) from error
     if not isinstance(report, dict) or not isinstance(report.get("format"), int) or "ledgers" not in report:
         raise MemwatchError(
             f"{path} is not a report of memwatch's; `memwatch report -o FILE.json` writes one"

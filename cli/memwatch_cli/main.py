@@ -5,18 +5,23 @@ from typing import Annotated
 import typer
 
 from memwatch import __version__
-from memwatch_cli.check import SETTINGS, check
+from memwatch_cli import check, run
 from memwatch_cli.diff import diff
+from memwatch_cli.explain import explain
 from memwatch_cli.plan import plan
 from memwatch_cli.report import report
 from memwatch_cli.serve import serve
+from memwatch_cli.top import top
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command()(report)
 app.command()(plan)
-app.command(context_settings=SETTINGS)(check)
+app.command(context_settings=check.SETTINGS)(check.check)
 app.command()(diff)
+app.command(context_settings=run.SETTINGS)(run.run)
+app.command()(top)
+app.command()(explain)
 
 
 def _show_version(asked: bool) -> None:

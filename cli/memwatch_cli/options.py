@@ -1,9 +1,13 @@
-"""The options that `serve` and `plan` share."""
+"""The options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 import typer
 
+from memwatch.errors import MemwatchError
+from memwatch.recording.folders import new_run_folder
 from memwatch.units import parse_bytes
 from memwatch_runtime.settings import DeviceName, DtypeName
 
@@ -45,6 +49,29 @@ def one_budget(budget: int | None, fraction: float | None) -> None:
         raise typer.BadParameter("--memory-budget and --mem-fraction-static both set the ceiling; give one")
 
 
+def url(text: str | None) -> str | None:
+    """Without a scheme it is HTTP."""
+    if text is None:
+        return None
+    try:
+        parts = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username:
+            return parts.geturl()
+    except ValueError:
+        pass
+    raise typer.BadParameter("give a URL such as http://127.0.0.1:30000, with no user or password in it")
+
+
+def run_folder(wanted: Path | None) -> Path:
+    try:
+        return new_run_folder(wanted)
+    except OSError as error:
+        raise MemwatchError(f"cannot record in {error.filename}: {error.strerror}; set --run-dir") from error
+
+
+KEY_VARIABLE = "MEMWATCH_API_KEY"
+ApiKey = Annotated[str | None, typer.Option(help="The server's key.", envvar=KEY_VARIABLE)]
+RunDir = Annotated[Path | None, typer.Option(help="Where to record.", show_default="under memwatch-runs/")]
 MemoryBudget = Annotated[
     int | None,
     size(

@@ -3,7 +3,7 @@
 import io
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from rich.console import Console, RenderableType
@@ -12,6 +12,13 @@ from memwatch.errors import MemwatchError
 from memwatch.recording.schema import SUFFIX
 
 Output = Annotated[Path | None, typer.Option("-o", "--output", help="Write to this file.")]
+TextOrJson = Annotated[
+    Literal["text", "json"] | None, typer.Option(show_default="by the file's ending, or text")
+]
+
+
+def wants_json(format: str | None, output: Path | None) -> bool:
+    return format == "json" or (format is None and output is not None and output.suffix.lower() == ".json")
 
 
 def check_output(output: Path | None, *inputs: Path) -> None:
@@ -24,15 +31,15 @@ def check_output(output: Path | None, *inputs: Path) -> None:
         raise MemwatchError(f"cannot write {output}: there is no folder {output.parent}")
 
 
-def emit(result: str | RenderableType, output: Path | None, *, stderr: bool = False) -> None:
-    """A string goes out as it is, and anything else is drawn for a terminal."""
-    if not isinstance(result, str):
+def emit(result: bytes | RenderableType, output: Path | None, *, stderr: bool = False) -> None:
+    """Bytes and strings go out as they are, and anything else is drawn for a terminal."""
+    if not isinstance(result, str | bytes):
         if output is None:
             Console(stderr=stderr).print(result)
             return
         Console(file=(text := io.StringIO()), width=100, color_system=None).print(result)
         result = text.getvalue()
-    content = result.encode(errors="replace")
+    content = result if isinstance(result, bytes) else result.encode(errors="replace")
     if output is None:
         sys.stdout.buffer.write(content)
         return

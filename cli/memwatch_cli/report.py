@@ -8,13 +8,13 @@ import typer
 from rich.console import Console, RenderableType
 
 from memwatch.recording.records import Run
-from memwatch.recording.runs import open_run, open_runs
+from memwatch.recording.runs import ROWS, open_runs
 from memwatch_cli.errors import explained
 from memwatch_cli.output import Output, check_output, emit
-from memwatch_reports import as_json, page, perfetto, terminal
+from memwatch_reports import as_json, page, perfetto, terminal, torch_viewer
 
-Format = Literal["text", "json", "html", "perfetto"]
-_BY_SUFFIX: dict[str, Format] = {".json": "json", ".html": "html", ".htm": "html"}
+Format = Literal["text", "json", "html", "perfetto", "snapshot"]
+_BY_SUFFIX: dict[str, Format] = {".json": "json", ".html": "html", ".htm": "html", ".pickle": "snapshot"}
 
 
 def report(
@@ -30,15 +30,16 @@ def report(
     """Show a run's timelines, ledgers and findings."""
     with explained():
         check_output(output)
-        opened = open_runs(runs) if runs else open_run()
         format = format or _BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
+        opened = open_runs(runs or [None], None if format == "perfetto" else ROWS)
         if format != "text" or output is not None:
             for note in opened.notes:
                 Console(stderr=True).print(terminal.plain(note), soft_wrap=True)
-        renderers: dict[Format, Callable[[Run], RenderableType]] = {
+        renderers: dict[Format, Callable[[Run], RenderableType | bytes]] = {
             "text": terminal.render,
             "json": as_json.render,
             "html": page.render,
             "perfetto": perfetto.render,
+            "snapshot": torch_viewer.render,
         }
         emit(renderers[format](opened), output)

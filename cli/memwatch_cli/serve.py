@@ -19,7 +19,7 @@ from memwatch_runtime.settings import (
 )
 
 _DEFAULTS = ServerSettings()
-_KEY_VARIABLE, _ADMIN_KEY_VARIABLE = "MEMWATCH_API_KEY", "MEMWATCH_ADMIN_API_KEY"
+_KEY_VARIABLE, _ADMIN_KEY_VARIABLE = options.KEY_VARIABLE, "MEMWATCH_ADMIN_API_KEY"
 
 
 def _http(text: str, *names: str, **more: Any) -> Any:

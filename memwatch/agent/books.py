@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from memwatch.agent.claims import Claimed, Claims, Span, disjoint
 from memwatch.agent.meters import CudaMeter, HostMeter, Meter, Paused
@@ -48,7 +48,8 @@ class _Step:
 class Books:
     """Not thread-safe: the recorder holds its lock around every call but `charging`."""
 
-    def __init__(self, budgets: Mapping[str, int]) -> None:
+    def __init__(self, budgets: Mapping[str, int], *, will_claim: bool = True) -> None:
+        """Without `will_claim` it touches no object, which in a forked child would copy its page."""
         self.claims = Claims()
         self._host = HostMeter()
         self.meters: dict[str, Meter] = {HOST: self._host}
@@ -58,11 +59,11 @@ class Books:
         self._costs: defaultdict[str, dict[str, _Amounts]] = defaultdict(dict)
         self._steps: list[_Step] = []
         self._peaks: dict[str, int] = {}
-        self._charge_interpreter()
+        self._charge_interpreter(live_tensors() if will_claim else [])
 
-    def _charge_interpreter(self) -> None:
+    def _charge_interpreter(self, tensors: list[Any]) -> None:
         """What the process held before recording began, apart from tensors, which stay claimable."""
-        storages = [storage for storage in map(storage_of, live_tensors()) if storage is not None]
+        storages = [storage for storage in map(storage_of, tensors) if storage is not None]
         spans = [
             Span((UNATTRIBUTED,), start, end)
             for device, start, end in map(extent, storages)

@@ -33,8 +33,21 @@ class Channel:
         self._thread = threading.Thread(target=self._serve, name="memwatch-channel", daemon=True)
         self._thread.start()
 
+    def is_open(self) -> bool:
+        """False once the program has closed its descriptor, as a daemon does. The number may be reused."""
+        try:
+            return bool(self._socket.getsockname() == f"\0{self.address}".encode())
+        except OSError:
+            return False
+
+    def abandon(self) -> None:
+        """In a forked child, or once it is not open: the parent goes on listening."""
+        if self.is_open():
+            self._socket.close()
+        self._socket.detach()
+
     def _serve(self) -> None:
-        while True:
+        while self.is_open():
             try:
                 connection, _ = self._socket.accept()
             except OSError:

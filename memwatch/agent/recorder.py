@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import logging
 import os
+import re
 import threading
 import time
 from collections import Counter, defaultdict
@@ -60,28 +61,26 @@ class Recorder:
         rank: int | None = None,
         budgets: Mapping[str, int] | None = None,
         max_bytes: int = DEFAULT_MAX_BYTES,
-        commands: Mapping[str, Callable[[], Any]] | None = None,
+        commands: Mapping[str, Callable[..., Any]] | None = None,
     ) -> None:
         if role not in ("frontend", "worker", "other"):
             raise ValueError(f"role must be 'frontend', 'worker' or 'other', not {role!r}")
         self.run_dir = run_dir
         self._lock = threading.RLock()
         self._closed = threading.Event()
-        self._books = Books(budgets or {})
+        self._info = self._identify(role, rank)
+        self._books = Books(budgets or {}, will_claim=self._info.watched == "library")
         self._phases = Phases(self._books)
         self._journal = Journal()
         self._counters: Counter[str] = Counter()
+        self._gauges: Callable[[], Mapping[str, int]] = dict
         self._lows: defaultdict[str, Lows] = defaultdict(Lows)
         self._writing = threading.RLock()
         self._allocations, self._listing_due = Allocations(), 0.0
         self.inspector = inspector = Inspector(self.ledgers, [self])
         answers = {name: getattr(inspector, name) for name in ("census", "trace", "forget")}
-        answers |= {"read": self.reading, "vitals": self._vitals, "verdict": self._keep_verdict}
+        answers |= {"read": self.reading, "vitals": self._vitals}
         self._channel = Channel({**(commands or {}), **answers})
-        pid = os.getpid()
-        self._info = ProcessInfo(
-            pid, role, rank, os.uname().nodename, time.time(), identity.pid_space(), identity.start_ticks(pid)
-        )
         self._info = replace(self._info, agent=self._channel.address)
         self._writer = None if run_dir is None else Writer(run_dir, self._info, max_bytes)
         self._recording = self._writer is not None
@@ -163,11 +162,13 @@ class Recorder:
         with self._lock:
             ledgers = {ledger.device: ledger for ledger in self._phases.read()}
             on_host = type(error) is MemoryError or "CPUAllocator" in str(error)
-            ledger = ledgers[HOST if on_host else self._info.device or list(ledgers)[-1]]
+            named = re.search(r"\bGPU (\d+)", str(error))
+            on_gpu = named and ledgers.get(f"cuda:{named[1]}")
+            ledger = ledgers[HOST] if on_host else on_gpu or ledgers[self._info.device or list(ledgers)[-1]]
             around = self._books.meters[ledger.device].surroundings()
             finding = oom_finding(self._info, error, phase, shape, ledger, around, remedies or {})
             if self._recording:
-                self._journal.add_sample(Sample(time.time(), ledger, dict(self._counters), phase[:80]))
+                self._journal.add_sample(Sample(time.time(), ledger, self._counts(), phase[:80]))
             self.event("out_of_memory", phase, nbytes=finding.bytes)
             self.report(finding)
         return finding
@@ -201,6 +202,10 @@ class Recorder:
             with self._lock:
                 self._counters[self._journal.bounded_name(name)] += int(amount)
 
+    def gauges(self, read: Callable[[], Mapping[str, int]]) -> None:
+        """Stores what `read` returns, such as pages in use, among the counters of every sample."""
+        self._gauges = read
+
     def describe(self, **facts: str | float | None) -> None:
         """Stores versions, settings or hardware with the recording."""
         with self._lock:
@@ -232,7 +237,7 @@ class Recorder:
                 "info": asdict(self._info),
                 "time": time.time(),
                 "ledgers": [ledger.to_json() for ledger in self.ledgers()],
-                "counters": dict(self._counters),
+                "counters": self._counts(),
                 "events": [asdict(event) for event in self._journal.event_totals.values()],
                 "lows": {device: lows.points() for device, lows in self._lows.items()},
             }
@@ -264,6 +269,12 @@ class Recorder:
         # Only the type: an exception's message may quote a prompt.
         self.close(kind.__name__ if kind is not None and issubclass(kind, Exception) else None)
 
+    def _identify(self, role: str, rank: int | None) -> ProcessInfo:
+        return identity.describe(os.getpid(), role, rank)
+
+    def _counts(self) -> dict[str, int]:
+        return {**self._counters, **self._gauges()}
+
     def _vitals(self) -> dict[str, Any]:
         """With every record written and none being made, so that the recorder's own memory is not in them."""
         with self._writing, self._lock:
@@ -273,11 +284,6 @@ class Recorder:
             return self.inspector.vitals() | {
                 "served": self._counters["served"] * (self._info.role == "worker")
             }
-
-    def _keep_verdict(self, result: str, findings: list[dict[str, Any]]) -> None:
-        self.describe(leak_check=result)
-        for finding in findings:
-            self.report(Finding(**finding))
 
     def _is_ours(self) -> bool:
         """False in a forked child, whose copies of the lock and the files are the parent's."""
@@ -300,9 +306,7 @@ class Recorder:
             cpu_ns -= time.thread_time_ns()
             with self._lock:
                 for ledger in self._phases.end(phase):
-                    self._journal.add_sample(
-                        Sample(time.time(), ledger, dict(self._counters), phase.name[:80])
-                    )
+                    self._journal.add_sample(Sample(time.time(), ledger, self._counts(), phase.name[:80]))
                 self._journal.add_measurement(phase)
                 if not phase.startup:
                     self._counters["phase_ns"] += int(phase.seconds * 1e9)
@@ -342,7 +346,7 @@ class Recorder:
             except Exception as error:  # After a CUDA fault, say. What was recorded must still be written.
                 self.event("reading_failed", type(error).__name__)
                 return
-            now, counters = time.time(), dict(self._counters)
+            now, counters = time.time(), self._counts()
             for ledger in ledgers:
                 self._journal.add_sample(sample := Sample(now, ledger, counters))
                 self._lows[ledger.device].add(sample)

@@ -20,7 +20,7 @@ from memwatch.agent.inspector import (
     THREADS,
 )
 from memwatch.leaks.hunt import MIXED, Growth, Hunt
-from memwatch.leaks.subjects import SEGMENTS, Subject
+from memwatch.leaks.subjects import COUNTED, PROCESSES, SEGMENTS, Subject
 from memwatch.ledger import ALLOCATOR_FREE, HOST, UNATTRIBUTED
 from memwatch.probes.sites import SHARED_MEMORY
 from memwatch.recording.records import Finding
@@ -55,6 +55,11 @@ _LEVELS = {
         "a thread lives until its function returns, whoever holds it",
         "Join each thread, or use a pool.",
     ),
+    UNATTRIBUTED: (
+        "memory that no owner claims",
+        "only its ledger was read",
+        "Call its /census twice, with requests in between.",
+    ),
     SEGMENTS: (
         "files in /dev/shm",
         "a file outlives every object",
@@ -81,12 +86,15 @@ class _Cause:
 def conclude(hunt: Hunt) -> tuple[list[Finding], list[str]]:
     """The findings, and what keeps the verdict in doubt."""
     findings, doubts = list(_freed_but_kept(hunt)), []
-    leaks = [growth for growth in hunt.growths.values() if growth.state == "leak"]
+    leaks = [x for x in hunt.growths.values() if x.state == "leak" and not _is_seen_from_outside(x)]
     causes = {id(leak): _cause(leak) for leak in leaks}
     for growth in hunt.growths.values():
+        rate = _amount(growth, max(growth.rates.values(), default=0))
         if growth.state == "open":
-            rate = _amount(growth, max(growth.rates.values(), default=0))
             doubts.append(f"{growth.key} in {growth.subject.name} was still growing, by {rate} a request.")
+        elif growth.state == "leak" and _is_seen_from_outside(growth):
+            findings.append(_undecided(growth, rate))
+            doubts.append(f"{growth.key} in {growth.subject.name} kept growing, by {rate} a request.")
         elif growth.state != "leak":
             findings += _bounded(growth)
         elif causes[id(growth)].subject.info is None:
@@ -94,6 +102,28 @@ def conclude(hunt: Hunt) -> tuple[list[Finding], list[str]]:
         elif not _is_part_of_another(growth, leaks, causes):
             findings.append(_leak(hunt, growth, causes[id(growth)]))
     return findings, doubts
+
+
+def _is_seen_from_outside(growth: Growth) -> bool:
+    info = growth.subject.info
+    return growth.key == PROCESSES or (info is not None and info.watched == "outside")
+
+
+def _undecided(growth: Growth, rate: str) -> Finding:
+    trigger, kind = _trigger(growth.rates)
+    message = (
+        f"In {growth.subject.name}, {growth.key} grew by {rate} a request for {growth.requests:,} requests. "
+        f"Trigger: {trigger}. From outside, a large cache or pool that is still "
+        "filling looks the same as a leak."
+    )
+    remedy = (
+        "Make its caches small, or raise --horizon. If it is Python, give its "
+        "command after -- to look inside."
+    )
+    finding = _finding("growth", growth.subject, message, remedy, {"per_request": growth.rates[kind]})
+    if growth.key in COUNTED:
+        return replace(finding, trigger=trigger)
+    return replace(finding, trigger=trigger, bytes=growth.size, bytes_per_request=round(growth.rates[kind]))
 
 
 def _cause(leak: Growth) -> _Cause:
@@ -156,7 +186,7 @@ def _precedence(leak: Growth) -> tuple[bool, float]:
 
 def _leak(hunt: Hunt, leak: Growth, cause: _Cause) -> Finding:
     trigger, kind = _trigger(leak.rates)
-    rate, counted = leak.rates[kind], leak.key in (DESCRIPTORS, THREADS)
+    rate, counted = leak.rates[kind], leak.key in COUNTED
     holder = None if leak.key == THREADS else cause.holder
     on_gpu = leak.key in (GPU, GPU_OUTSIDE) or bool(holder and 2 * holder.gpu_bytes > holder.size)
     own_gpu = cause.subject.info.device if cause.subject.info else None
@@ -173,7 +203,7 @@ def _leak(hunt: Hunt, leak: Growth, cause: _Cause) -> Finding:
     else:
         message += f"It found no plateau within {hunt.horizon:,} requests."
     details: dict[str, Any] = {"resource": cause.what, "per_request": rate, "per_request_by_kind": leak.rates}
-    room = cause.subject.vitals.get("room", {}).get(leak.key if counted or leak.key == SEGMENTS else device)
+    room = leak.subject.vitals.get("room", {}).get(leak.key if counted or leak.key == SEGMENTS else device)
     if room is not None:
         requests, speed = int(max(0, room) / rate), hunt.sent[kind] / hunt.seconds[kind]
         details |= {"requests_to_exhaustion": requests, "seconds_to_exhaustion": requests / speed}
@@ -220,6 +250,8 @@ def _bounded(growth: Growth) -> Iterator[Finding]:
         message = (
             f"{said}grows by {rate} a request, but has a limit: it had {entries:,} of {limit:,} entries."
         )
+    elif growth.state == "declared":
+        message = f"{said}is the engine's prefix cache, which its KV pool bounds."
     else:
         message = (
             f"{said}grew by {format_bytes(growth.size)}, and stopped within {growth.requests:,} requests."
@@ -247,4 +279,4 @@ def _finding(kind: str, subject: Subject, message: str, remedy: str, details: di
 
 
 def _amount(growth: Growth, rate: float) -> str:
-    return f"{rate:.2g}" if growth.key in (DESCRIPTORS, THREADS) else format_bytes(round(rate))
+    return f"{rate:.2g}" if growth.key in COUNTED else format_bytes(round(rate))

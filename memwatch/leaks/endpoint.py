@@ -7,39 +7,62 @@ from __future__ import annotations
 
 import http.client
 import json
+import math
+import threading
 import time
 from contextlib import closing
-from dataclasses import dataclass, field
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from memwatch.errors import MemwatchError
 
 Stage = Literal["upload", "waiting", "head", "stream"]
-_SECONDS = 900
 
 
 class RefusedError(MemwatchError):
     """The server answered, but not as that kind of request expects."""
 
+    def __init__(self, path: str, status: int, said: str = "") -> None:
+        super().__init__(f"{path.partition('?')[0]} answered {status}: {said}".removesuffix(": "))
+        self.status = status
 
-@dataclass(frozen=True)
+
+#: All that a call can raise.
+FAILURES = (OSError, http.client.HTTPException, RefusedError)
+
+
 class Endpoint:
-    url: str
-    key: str | None = field(default=None, repr=False)
+    def __init__(
+        self, url: str, key: str | None = None, rate: float = math.inf, seconds: float = 900
+    ) -> None:
+        """No more than `rate` requests start in a second.
+
+        The URL may end in `/v1`, as OpenAI's clients have it.
+        """
+        if key is not None and not (key.isascii() and key.isprintable()):
+            raise MemwatchError("the key has a character that a header cannot carry")
+        self._parts, self._key, self._seconds = urlsplit(url), key, seconds
+        self._gap, self._next, self._lock = 1 / rate, 0.0, threading.Lock()
 
     def call(self, path: str, body: Any = None, *, method: str = "POST", refusal: bool = False) -> bytes:
-        """Raises `RefusedError` unless it is answered with success or, given `refusal`, with a 4xx."""
+        """Raises `RefusedError` unless it is answered with success or, given `refusal`, with an error."""
         with closing(self._sent(method, path, body)) as connection:
             response = connection.getresponse()
             content = response.read()
-        if response.status // 100 != (4 if refusal else 2):
-            said = content[:300].decode(errors="replace").strip()
-            raise RefusedError(f"{path.partition('?')[0]} answered {response.status}: {said}")
+        if not (
+            400 <= response.status <= 500 and response.status != 401 if refusal else response.status < 300
+        ):
+            said = " ".join(content[:4096].decode(errors="replace").split()) if response.status >= 300 else ""
+            raise RefusedError(
+                path, response.status, (said.replace(self._key, "…") if self._key else said)[:200]
+            )
         return content
 
     def get(self, path: str) -> Any:
-        return json.loads(self.call(path, method="GET"))
+        try:
+            return json.loads(self.call(path, method="GET"))
+        except (ValueError, RecursionError) as error:
+            raise RefusedError(path, 200, "not JSON") from error
 
     def hang_up(self, path: str, body: Any, stage: Stage) -> None:
         with closing(self._sent("POST", path, body, whole=stage != "upload")) as connection:
@@ -48,21 +71,24 @@ class Endpoint:
                 return
             with closing(connection.getresponse()) as response:
                 if response.status != 200:
-                    raise RefusedError(f"{path} answered {response.status}")
+                    raise RefusedError(path, response.status)
                 while stage == "stream" and (line := response.readline()) and not line.startswith(b"data:"):
                     pass
 
     def _sent(self, method: str, path: str, body: Any, *, whole: bool = True) -> http.client.HTTPConnection:
-        parts = urlsplit(self.url)
-        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        with self._lock:
+            time.sleep(max(0, self._next - time.monotonic()))
+            self._next = time.monotonic() + self._gap
+        kind = http.client.HTTPSConnection if self._parts.scheme == "https" else http.client.HTTPConnection
         content = b"" if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
         headers = {"Content-Type": "application/json", "Content-Length": str(len(content))}
-        if self.key is not None:
-            headers["Authorization"] = f"Bearer {self.key}"
-        connection = kind(parts.netloc, timeout=_SECONDS)
+        if self._key is not None:
+            headers["Authorization"] = f"Bearer {self._key}"
+        connection = kind(self._parts.netloc, timeout=self._seconds)
         try:
+            base = self._parts.path.rstrip("/").removesuffix("/v1")
             connection.request(
-                method, parts.path + path, content if whole else content[: len(content) // 2], headers
+                method, base + path, content if whole else content[: len(content) // 2], headers
             )
         except BaseException:
             connection.close()

@@ -20,22 +20,30 @@ from memwatch.units import KIB, MIB, format_bytes, format_seconds
 _STRETCHES = 8
 # A resident set is far coarser than what `memwatch check` reads.
 _FLOOR, _NOTABLE_BYTES = Floor(KIB, 256 * KIB), 8 * MIB
+_NOTABLE_TRACED_BYTES = 16 * KIB
 _FINDINGS = {
     "leak": ("leak", "`memwatch check` names its line and its holder."),
+    "growing": (
+        "growth",
+        "A cache that is still filling looks the same. `memwatch check --url` tells them apart.",
+    ),
     "bounded": ("bounded_growth", "It is no leak. Leave room for it."),
 }
 
 
 @dataclass(frozen=True)
 class Outlook:
-    verdict: Literal["steady", "bounded", "leak", "too early"]
+    verdict: Literal["steady", "bounded", "leak", "growing", "too early"]
     text: str
     size: int | None = None
     bytes_per_request: int | None = None
 
 
 def outlooks(run: Run) -> Iterator[tuple[Process, str, Outlook]]:
-    """For each process and device that counts its requests. One that `check` has judged is left to that."""
+    """For each process and device of which something can be said.
+
+    One that `check` has judged is left to that.
+    """
     lows = [
         (p, device, _lows(p, device))
         for p in run.processes
@@ -47,8 +55,13 @@ def outlooks(run: Run) -> Iterator[tuple[Process, str, Outlook]]:
         len(x) > 2 and x[-1].cached_bytes > 1.02 * max(y.cached_bytes for y in x[:-2]) + MIB for *_, x in lows
     )
     for process, device, points in lows:
-        if points:
-            yield process, device, _outlook(points, filling)
+        outlook = _outlook(points, filling) if points else _over_time(process, device)
+        if outlook is not None and outlook.verdict == "leak" and process.info.watched == "outside":
+            outlook = replace(outlook, verdict="growing")
+        if (outlook is None or outlook.verdict in ("steady", "too early")) and not filling:
+            outlook = _by_line(process, device) or outlook
+        if outlook is not None:
+            yield process, device, outlook
 
 
 def growth_findings(run: Run) -> Iterator[Finding]:
@@ -66,6 +79,37 @@ def _growing_line(process: Process, device: str) -> Allocation | None:
     """The traced line that has gained most, of those that have gained again and again."""
     lines = [x for x in process.info.allocations if x.device == device and x.rises >= 3 and x.grown > 0]
     return max(lines, key=lambda line: line.grown, default=None)
+
+
+def _by_line(process: Process, device: str) -> Outlook | None:
+    """Tracing sees growth that is still too small for a resident set to show."""
+    if (line := _growing_line(process, device)) is None or line.grown < _NOTABLE_TRACED_BYTES:
+        return None
+    text = f"one line has gained {format_bytes(line.grown)} of traced memory lately, in {line.rises} rises."
+    return Outlook("growing", text, line.grown)
+
+
+def _over_time(process: Process, device: str) -> Outlook | None:
+    """For another program, with no count of requests. Its first half is left out, since it may be loading."""
+    samples = [x for x in process.timeline(device) if x.ledger.unattributed_bytes is not None]
+    if process.info.watched == "library" or len(samples) < 3 * _STRETCHES:
+        return None
+    start, seconds = (samples[0].time + samples[-1].time) / 2, (samples[-1].time - samples[0].time) / 2
+    lows: dict[int, int] = {}
+    for sample in (sample for sample in samples if sample.time >= start):
+        at, size = min(4, int((sample.time - start) / seconds * 5)), sample.ledger.unattributed_bytes or 0
+        lows[at] = min(size, lows.get(at, size))
+    steps = [later - earlier for earlier, later in pairwise(lows.values())]
+    if (
+        len(steps) < 4
+        or min(steps) < max(_FLOOR.per_window, sum(steps) // 20)
+        or sum(steps) < _NOTABLE_BYTES // 2
+    ):
+        return None
+    hourly, during = format_bytes(round(sum(steps) / (0.8 * seconds) * 3600)), format_seconds(seconds)
+    return Outlook(
+        "growing", f"unattributed memory has grown steadily for {during}: {hourly} an hour.", sum(steps)
+    )
 
 
 def _lows(process: Process, device: str) -> list[Low]:

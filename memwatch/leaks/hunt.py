@@ -6,17 +6,19 @@ around each window, and only once that growth is a leak is a window traced.
 
 from __future__ import annotations
 
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from memwatch.agent.census import Holder
-from memwatch.agent.inspector import DESCRIPTORS, GPU, GPU_OUTSIDE, HEAP, HEAP_FREE, THREADS
-from memwatch.leaks.subjects import SEGMENTS, Change, Subject
-from memwatch.leaks.trend import BYTES, COUNT, Trend, Window
+from memwatch.agent.inspector import GPU, GPU_OUTSIDE, HEAP, HEAP_FREE
+from memwatch.leaks.subjects import COARSE_LEVELS, COUNTED, SEGMENTS, Change, Subject
+from memwatch.leaks.trend import BYTES, COARSE, COUNT, Trend, Window
 from memwatch.units import MIB
 
 # A window has the most requests, unless they would take longer than the time; and never fewer than the least.
@@ -29,6 +31,8 @@ _MIXED_WINDOW = 256
 #: A GPU's driver shows growth only in steps, so there such windows are always sent, and are longer.
 _DRIVER_STEP, _DRIVER_WINDOW = 2 * MIB, 1024
 MIXED = "any request"
+#: SGLang's, vLLM's and ours. Each is bounded by its KV pool, which may take a million requests to fill.
+PREFIX_CACHES = re.compile(r"\.(tree_cache|block_pool|scheduler\.pool|dispatcher\._router)\b")
 Result = TypeVar("Result")
 
 
@@ -78,9 +82,14 @@ class Hunt:
         horizon: int,
         seconds: float,
         say: Callable[[str], None] = lambda text: None,
+        newcomers: Callable[[], Sequence[Subject]] = list,
     ) -> None:
-        """`rest` returns once nothing is in progress in any subject."""
-        self.subjects, self.horizon, self._rest, self._say = subjects, horizon, rest, say
+        """`rest` returns once nothing is in progress in any subject.
+
+        `newcomers` is asked after each warm-up.
+        """
+        self.subjects, self.horizon, self._rest, self._say = list(subjects), horizon, rest, say
+        self._newcomers = newcomers
         self._deadline = time.monotonic() + seconds
         self.growths: dict[tuple[Subject, str], Growth] = {}
         #: By kind: requests sent, seconds spent sending them, and the smallest leak that would have shown.
@@ -93,6 +102,7 @@ class Hunt:
         self.unsent: list[str] = []
         #: The share of a subject's allowance that a request took, in the last window.
         self._cost = 0.0
+        self._counted: set[Subject] = set()
         self._screened: dict[tuple[Subject, str], list[Window]] = {}
 
     def run(self, kinds: Sequence[Kind]) -> None:
@@ -105,6 +115,9 @@ class Hunt:
                     return
                 self._say(f"[{number + 1}/{len(kinds)}] {kind.name}")
                 size = self._warm_up(kind, len(kinds) - number)
+                if found := self._newcomers():
+                    self.subjects += found
+                    self._read(found)
                 if suspects := self._screen(kind, size):
                     self._follow(kind, suspects, size)
                     self._read(self.subjects)
@@ -115,11 +128,9 @@ class Hunt:
             if on_gpus:
                 self.sensitivity[MIXED] = max(_DRIVER_STEP / _DRIVER_WINDOW, self.sensitivity.get(MIXED, 0))
         finally:
-            for subject in {subject for subject, _ in self.growths if subject.is_open}:
-                try:
-                    subject.ask("forget")
-                except OSError:
-                    continue
+            for subject in self._counted:
+                with suppress(OSError):
+                    subject.call("forget")
 
     def _warm_up(self, kind: Kind, kinds_left: int) -> int:
         """Returns the size of the kind's windows."""
@@ -192,7 +203,7 @@ class Hunt:
         holders = {x.key: x for x in change.holders if x.size >= BYTES.allows(change.requests)}
         # A holder explains growth only from its second window, or ones that keep changing names would hide
         # it.
-        explained = [x for key, x in holders.items() if x.bound or (subject, key) in self.growths]
+        explained = [x for key, x in holders.items() if _is_bounded(x) or (subject, key) in self.growths]
         sizes = {key: 0 for other, key in trends if other is subject} | change.levels(explained)
         for key, size in (sizes | {key: holder.size for key, holder in holders.items()}).items():
             trend = trends.setdefault((subject, key), _trend(key, least))
@@ -208,7 +219,7 @@ class Hunt:
                 growth.size, growth.requests = growth.size + size, growth.requests + change.requests
                 if growth.state != "leak":
                     growth.holder = holders.get(key)
-                    growth.state = "declared" if growth.holder and growth.holder.bound else "open"
+                    growth.state = "declared" if growth.holder and _is_bounded(growth.holder) else "open"
                 if growth.state == "open" and trend.is_leak(self.horizon):
                     growth.state = "leak"
                 elif growth.state == "open" and trend.is_steady and growth.share >= _RUNNING_OUT:
@@ -227,12 +238,12 @@ class Hunt:
         traced = [x for x in self.subjects if x.is_open and (everyone or any(y.subject is x for y in leaks))]
         self._say("  tracing, to find the line")
         try:
-            self._each(traced, lambda subject: subject.ask("trace", mode="all", files=everyone))
+            self._each(traced, lambda subject: subject.call("trace", mode="all", files=everyone))
             self._send(kind, 2 * requests)
             self._rest()
             censuses = self._census(traced)
         finally:
-            self._each(traced, lambda subject: subject.ask("trace", mode="off"))
+            self._each(traced, lambda subject: subject.call("trace", mode="off"))
         for leak in leaks:
             leak.traced = {"requests": 2 * requests, "by_subject": censuses}
 
@@ -246,7 +257,7 @@ class Hunt:
         return suspects
 
     def _note_sensitivity(self, kind: Kind, trend: Trend) -> None:
-        if trend.floor is BYTES:
+        if trend.floor is not COUNT:
             self.sensitivity[kind.name] = max(trend.smallest_seen, self.sensitivity.get(kind.name, 0))
 
     def _window(self, kind: Kind, size: int, subjects: Sequence[Subject]) -> dict[Subject, Change]:
@@ -269,17 +280,23 @@ class Hunt:
         self._each(subjects, Subject.read)
 
     def _census(self, subjects: Sequence[Subject]) -> dict[Subject, Any]:
-        return self._each([x for x in subjects if x.is_open], lambda subject: subject.ask("census"))
+        self._counted.update(asked := [subject for subject in subjects if subject.is_open])
+        taken = self._each(asked, lambda subject: subject.call("census"))
+        return {subject: census for subject, census in taken.items() if census is not None}
 
     def _each(self, subjects: Sequence[Subject], ask: Callable[[Subject], Result]) -> dict[Subject, Result]:
         if len(subjects) < 2:  # It may be this very process, where a new thread would show.
             return {subject: ask(subject) for subject in subjects}
-        with ThreadPoolExecutor(len(subjects)) as pool:
+        with ThreadPoolExecutor(min(16, len(subjects))) as pool:
             return dict(zip(subjects, pool.map(ask, subjects), strict=True))
 
 
+def _is_bounded(holder: Holder) -> bool:
+    return holder.bound is not None or bool(PREFIX_CACHES.search(holder.key))
+
+
 def _trend(key: str, least_plateau: int) -> Trend:
-    return Trend(COUNT if key in (DESCRIPTORS, THREADS) else BYTES, least_plateau)
+    return Trend(COUNT if key in COUNTED else COARSE if key in COARSE_LEVELS else BYTES, least_plateau)
 
 
 def _mixture(kinds: Sequence[Kind]) -> Kind:

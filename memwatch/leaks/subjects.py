@@ -12,18 +12,33 @@ from pathlib import Path
 from typing import Any
 
 from memwatch.agent.census import Holder
-from memwatch.agent.inspector import GPU, GPU_OUTSIDE, HEAP, HEAP_FREE, MAPPINGS, PINNED, SHARED
+from memwatch.agent.inspector import (
+    DESCRIPTORS,
+    GPU,
+    GPU_OUTSIDE,
+    HEAP,
+    HEAP_FREE,
+    MAPPINGS,
+    PINNED,
+    SHARED,
+    THREADS,
+)
 from memwatch.agent.recorder import Recorder
-from memwatch.ledger import HOST
+from memwatch.ledger import HOST, UNATTRIBUTED
+from memwatch.probes.identity import start_ticks
 from memwatch.probes.sites import SHARED_MEMORY
 from memwatch.recording.records import ProcessInfo
 from memwatch.units import GIB
 
 #: They belong to no process.
-SEGMENTS = "files in /dev/shm"
+SEGMENTS, PROCESSES = "files in /dev/shm", "processes"
+COUNTED = (DESCRIPTORS, THREADS, PROCESSES)
+#: The levels that are read from outside, or from a ledger.
+RESIDENT, ON_GPUS = "resident memory", "GPU memory"
+COARSE_LEVELS = (RESIDENT, ON_GPUS, UNATTRIBUTED)
 HOST_PARTS = (HEAP, MAPPINGS, SHARED, PINNED)
 #: However large the machine is, since others may be using it.
-_HOST_ROOM = 6 * GIB
+_HOST_ROOM, _PROCESS_ROOM = 6 * GIB, 1000
 
 
 @dataclass(eq=False)
@@ -34,17 +49,31 @@ class Subject:
     ask: Callable[..., Any]
     #: Whether it can take a census.
     is_open: bool = True
+    #: Whether its end is no failure of the hunt, and whether it has come.
+    may_end: bool = False
+    has_ended: bool = False
     vitals: dict[str, Any] = field(default_factory=dict)
     first_vitals: dict[str, Any] = field(default_factory=dict)
 
+    def call(self, command: str, **arguments: Any) -> Any:
+        """None once it has ended."""
+        try:
+            return None if self.has_ended else self.ask(command, **arguments)
+        except OSError:
+            if not self.may_end or self.info is None or start_ticks(self.info.pid) == self.info.start_ticks:
+                raise
+            self.has_ended = True
+            return None
+
     def read(self) -> None:
-        self.vitals = self.ask("vitals")
+        """One that has ended keeps its last levels."""
+        self.vitals = self.call("vitals") or self.vitals or {"levels": {}}
         self.first_vitals = self.first_vitals or self.vitals
 
     def share(self, level: str, size: int) -> float:
         """Of what a hunt may let it take, which is half the room that it began with."""
         rooms = self.first_vitals.get("room", {})
-        if level in HOST_PARTS:
+        if level in (*HOST_PARTS, *COARSE_LEVELS):
             room = min(rooms.get(HOST, _HOST_ROOM), _HOST_ROOM)
         elif level in (GPU, GPU_OUTSIDE):
             room = min((size for device, size in rooms.items() if device.startswith("cuda")), default=None)
@@ -68,7 +97,7 @@ def this_process(recorder: Recorder) -> Subject:
     return Subject(info, lambda command, **arguments: getattr(recorder.inspector, command)(**arguments))
 
 
-def machine() -> Subject:
+def machine(processes: Callable[[], int] = int) -> Subject:
     """A segment that was closed and never unlinked is in no process's figures."""
 
     def vitals(command: str) -> dict[str, Any]:
@@ -77,7 +106,8 @@ def machine() -> Subject:
             with suppress(FileNotFoundError):
                 found = path.lstat()
                 size += max(found.st_size, found.st_blocks * 512) * (found.st_uid == os.geteuid())
-        return {"levels": {SEGMENTS: size}, "room": {SEGMENTS: shutil.disk_usage(SHARED_MEMORY).free}}
+        room = {SEGMENTS: shutil.disk_usage(SHARED_MEMORY).free, PROCESSES: _PROCESS_ROOM}
+        return {"levels": {SEGMENTS: size, PROCESSES: processes()}, "room": room}
 
     return Subject(None, vitals, is_open=False)
 

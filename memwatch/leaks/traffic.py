@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import base64
+import http.client
 import io
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 from PIL import Image
 
-from memwatch.leaks.endpoint import Endpoint, Stage
+from memwatch.errors import MemwatchError
+from memwatch.leaks.endpoint import Endpoint, RefusedError, Stage
 from memwatch.leaks.hunt import Kind
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -30,35 +32,63 @@ def as_kind(name: str, request: Request, clients: int = _CLIENTS) -> Kind:
     return Kind(name, send)
 
 
+def accepted(
+    requests: dict[str, Request], only: Collection[str], before: Request = lambda: None
+) -> tuple[dict[str, Request], list[str]]:
+    """Tries each kind once. Returns those that the server takes, and why it does not take the others."""
+    families = {name: name.partition(":")[0] for name in requests}
+    if unknown := set(only) - families.keys() - set(families.values()):
+        raise MemwatchError(f"--only {min(unknown)}: the kinds here are {', '.join(requests)}")
+    taken, refused = {}, []
+    for name, request in requests.items():
+        if not only or name in only or families[name] in only:
+            try:
+                before()
+                request()
+                taken[name] = request
+            except (RefusedError, ConnectionResetError, http.client.IncompleteRead) as error:
+                refused.append(f"{name}: {error}")
+    return taken, refused
+
+
 class Traffic:
-    def __init__(self, endpoint: Endpoint, model: str, longest_output: int = 200) -> None:
-        self._endpoint, self._model, self._longest = endpoint, model, longest_output
+    def __init__(
+        self, endpoint: Endpoint, model: str, long_output: dict[str, Any], route: str = COMPLETIONS
+    ) -> None:
+        """`long_output` has the options of a request that is hung up on. Most kinds go to `route`."""
+        self._endpoint, self._model, self._long, self._route = endpoint, model, long_output, route
         self._random = random.Random()
 
     def generation(self) -> dict[str, Request]:
         """What any OpenAI-compatible server may take. The plainest come first, since they name a trigger."""
-        call, text, chat = self._endpoint.call, self._completion, self._chat
-        repeated = text()
-        sampling = {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.5, "stop": ["\n\n"], "n": 2}
+        call, route = self._endpoint.call, self._route
+        repeated, refuse = self.body(), partial(call, route, refusal=True)
+        sampling = {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.5, "stop": ["\n\n"]}
+        logprobs = {"logprobs": 5} if route == COMPLETIONS else {"logprobs": True, "top_logprobs": 5}
         return {
-            "completion": lambda: call(COMPLETIONS, text()),
-            "repeated prompt": lambda: call(COMPLETIONS, repeated),
-            "chat": lambda: call(CHAT, chat()),
-            "stream: completion": lambda: call(COMPLETIONS, text(stream=True)),
-            "stream: chat": lambda: call(CHAT, chat(stream=True, stream_options={"include_usage": True})),
-            "sampling options": lambda: call(
-                COMPLETIONS, text(**sampling, seed=self._random.getrandbits(31))
-            ),
-            "logprobs": lambda: call(COMPLETIONS, text(logprobs=5)),
+            "completion": lambda: call(COMPLETIONS, self._completion()),
+            "chat": lambda: call(CHAT, self._chat()),
+            "repeated prompt": lambda: call(route, repeated),
+            "stream: completion": lambda: call(COMPLETIONS, self._completion(stream=True)),
+            "stream: chat": lambda: call(CHAT, self._chat(stream=True)),
+            "sampling options": lambda: call(route, self.body(**sampling, seed=self._random.getrandbits(31))),
+            "several choices": lambda: call(route, self.body(n=2, temperature=1)),
+            "logprobs": lambda: call(route, self.body(**logprobs)),
             "hang-up: uploading": partial(self._hang_up, "upload"),
             "hang-up: waiting": partial(self._hang_up, "waiting"),
             "hang-up: streaming": partial(self._hang_up, "stream"),
-            "rejected: malformed": lambda: call(
-                COMPLETIONS, f'{{"prompt": "{self._prompt()}'.encode(), refusal=True
+            "rejected: malformed": lambda: refuse(f'{{"prompt": "{self._prompt()}'.encode()),
+            "rejected: no prompt": lambda: refuse(
+                {"model": self._model, "max_tokens": 2, "user": self._prompt()}
             ),
-            "rejected: bad option": lambda: call(COMPLETIONS, text(temperature=-1), refusal=True),
-            "rejected: too long": lambda: call(COMPLETIONS, text(max_tokens=2**30), refusal=True),
+            "rejected: bad option": lambda: refuse(self.body(temperature=-1)),
+            "rejected: unknown model": lambda: refuse(self.body(model="memwatch: no such model")),
+            # A server that takes it stops at the first word, and is not sent another.
+            "rejected: too long": lambda: refuse(self.body(max_tokens=2**30, stop=[" ", "\n", "e", "a"])),
         }
+
+    def body(self, **options: Any) -> dict[str, Any]:
+        return self._completion(**options) if self._route == COMPLETIONS else self._chat(**options)
 
     def images(self) -> dict[str, Request]:
         return {
@@ -74,7 +104,7 @@ class Traffic:
         return {
             "prompt logprobs": lambda: call("/generate", {"text": self._prompt(), **scored}),
             "rejected: unknown route": lambda: call(f"/v1/{self._random.getrandbits(64):x}", refusal=True),
-            "monitoring": lambda: [call(path, method="GET") for path in ("/health", "/v1/models", "/memory")],
+            "monitoring": lambda: [call(path, method="GET") for path in ("/health", "/memory", "/metrics")],
         }
 
     def _prompt(self, words: int = 17) -> str:
@@ -85,15 +115,15 @@ class Traffic:
         return {"model": self._model, "prompt": self._prompt(), "max_tokens": 2, "temperature": 0} | options
 
     def _chat(self, content: Any = None, **options: Any) -> dict[str, Any]:
-        messages = [{"role": "user", "content": content or self._prompt(7)}]
+        messages = [{"role": "user", "content": content or self._prompt(10)}]
         return {"model": self._model, "messages": messages, "max_tokens": 2, "temperature": 0} | options
 
     def _hang_up(self, stage: Stage) -> None:
-        body = self._completion(max_tokens=self._longest, ignore_eos=True, stream=stage != "upload")
         if stage == "waiting" and self._random.random() < 0.5:  # A stream's head comes before any token.
-            self._endpoint.hang_up(COMPLETIONS, body, "head")
-        else:
-            self._endpoint.hang_up(COMPLETIONS, body | {"stream": stage == "stream"}, stage)
+            stage = "head"
+        self._endpoint.hang_up(
+            self._route, self.body(**self._long, stream=stage in ("head", "stream")), stage
+        )
 
     def _picture(self) -> bytes:
         size = self._random.randint(32, 320), self._random.randint(32, 320)

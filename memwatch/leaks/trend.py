@@ -19,6 +19,8 @@ class Floor(NamedTuple):
 
 
 BYTES, COUNT = Floor(512, 8 * KIB), Floor(1 / 16, 2)
+#: For a resident set or a driver's total, which move in pages and with an allocator's caches.
+COARSE = Floor(KIB, 128 * KIB)
 
 
 class Window(NamedTuple):

@@ -54,11 +54,14 @@ def verdict_of(
     """`others` are findings that the program made of itself meanwhile."""
     found, unsettled = conclude(hunt)
     findings, doubts = by_importance([*found, *others]), [*doubts, *unsettled]
+    if not doubts and not hunt.sensitivity:
+        doubts.append("No process's memory could be read.")
     unknown = [
         f"{what} in {subject.name}: {reason}"
         for subject in hunt.subjects
         for what, reason in subject.vitals.get("unknown", {}).items()
     ]
+    unknown += [f"{subject.name}, once it had ended" for subject in hunt.subjects if subject.has_ended]
     return Verdict(
         "leak" if any(x.kind in FAILING for x in findings) else "undecided" if doubts else "pass",
         hunt.horizon,

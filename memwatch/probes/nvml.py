@@ -8,23 +8,36 @@ from __future__ import annotations
 
 import os
 import random
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from importlib import import_module
 from typing import Any
 
 from memwatch.errors import UnreadableError
 from memwatch.units import MIB
 
 
+def all_gpus() -> list[NvmlProbe]:
+    """By the driver's index. Empty where there is no driver."""
+    try:
+        return [NvmlProbe(index) for index in range(NvmlProbe(0)._call("nvmlDeviceGetCount"))]
+    except UnreadableError:
+        return []
+
+
 class NvmlProbe:
-    def __init__(self, uuid: str) -> None:
+    def __init__(self, device: str | int) -> None:
+        """`device` is a UUID, or the driver's index."""
         try:
-            import pynvml  # Optional here: the agent needs only the standard library.
+            # A guest brings its own copy, and otherwise it is optional: the agent needs no package.
+            self._nvml: Any = sys.modules.get("_memwatch.pynvml") or import_module("pynvml")
         except ImportError as error:
             raise UnreadableError("nvidia-ml-py is not installed in this environment") from error
-        self._nvml = pynvml
         self._call("nvmlInit")
-        self._handle = self._call("nvmlDeviceGetHandleByUUID", uuid)
+        self._handle = self._call(
+            f"nvmlDeviceGetHandleBy{'UUID' if isinstance(device, str) else 'Index'}", device
+        )
 
     def _call(self, name: str, *args: Any, **options: Any) -> Any:
         try:

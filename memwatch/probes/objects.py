@@ -191,7 +191,7 @@ def _frames(own: Root) -> Iterable[Root]:
 
 
 def _is_profiler(module: object) -> bool:
-    return str(module).partition(".")[0] == "memwatch"
+    return str(module).partition(".")[0] in ("memwatch", "_memwatch")  # The latter as a guest.
 
 
 def live_tensors() -> list[Any]:

@@ -10,8 +10,8 @@ import tracemalloc
 from collections.abc import Iterable
 
 _GENERAL = re.compile(
-    r"-packages/(torch|numpy|PIL)/|/lib/python[\d.]+/(?!site-packages|dist-packages)|^<frozen "
-    r"|^<__array_function__"
+    r"-packages[/\\](torch|numpy|PIL)[/\\]|(/lib/python[\d.]+/|\\Lib\\)(?!site-packages|dist-packages)"
+    r"|^<frozen |^<__array_function__"
 )
 _PROFILER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _AGENT = tuple(_PROFILER + part for part in ("agent", "probes", "recording"))

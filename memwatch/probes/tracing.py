@@ -95,6 +95,11 @@ class Tracer:
                 self._sampler = threading.Thread(target=self._sample, name="memwatch-trace", daemon=True)
                 self._sampler.start()
 
+    def abandon(self) -> None:
+        """In a forked child, where the sampling thread is gone and CUDA must not be touched."""
+        self._on_cuda = False
+        self.switch("off")
+
     def follow_files(self) -> None:
         """Fills `touched` while tracing. For a last resort: the hook stays for good, and slows `id()`."""
         if not self._hooked:

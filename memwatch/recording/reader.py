@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from memwatch.errors import MemwatchError
 from memwatch.ledger import Ledger
@@ -20,24 +21,57 @@ from memwatch.recording.records import Event, Phase, Process, ProcessInfo, Sampl
 # A process that cannot be looked up, on another host say, counts as dead after this much silence.
 _SILENT_SECONDS = 10
 _SAMPLES = "SELECT time, ledger, counters, phase FROM samples"
+_LEAST_EVENTS = 200
+_WHOLE = {"samples": _SAMPLES, "phases": "SELECT * FROM phases", "events": "SELECT * FROM events"}
+# Beside a lone MAX or MIN, SQLite takes a group's other columns from that row.
+_STRETCH = "CAST((time - :first) / :stretch AS INTEGER)"
+_THINNED = {
+    # Of each stretch the highest, and the lowest for telling growth; and the run's start and end.
+    "samples": f"""
+        WITH narrow AS (SELECT rowid AS id, time, device, total_bytes, in_use_bytes, phase FROM samples)
+        {_SAMPLES} WHERE rowid IN (
+            SELECT id FROM (
+                SELECT id, MAX(IFNULL(total_bytes, 0) + in_use_bytes / 1e15)
+                FROM narrow GROUP BY device, {_STRETCH}
+            )
+            UNION SELECT id FROM (SELECT id, MIN(in_use_bytes) FROM narrow GROUP BY device, {_STRETCH})
+            UNION SELECT id FROM (SELECT id FROM narrow WHERE phase IS NOT NULL ORDER BY id DESC LIMIT :few)
+            UNION SELECT id FROM (SELECT id FROM narrow ORDER BY id LIMIT :few)
+            UNION SELECT id FROM (SELECT id FROM narrow ORDER BY id DESC LIMIT :few / 2)
+            UNION SELECT MAX(id) FROM narrow GROUP BY device
+        )""",
+    # One row for each kind of step, and the last, which tells what a process died in.
+    "phases": """
+        SELECT time, name, device, seconds, count, peak, rise, startup, shape FROM (
+            SELECT name, device, SUM(seconds) AS seconds, SUM(count) AS count, MAX(rise_bytes) AS rise
+            FROM phases WHERE rowid < :last GROUP BY name, device
+        ) JOIN (
+            SELECT time, name, device, MAX(peak_bytes) AS peak, startup, shape
+            FROM phases WHERE rowid < :last GROUP BY name, device
+        ) USING (name, device) UNION ALL SELECT * FROM phases WHERE rowid = :last""",
+    "events": f"""
+        SELECT MIN(time), kind, SUM(count), SUM(nbytes), message FROM events GROUP BY kind, {_STRETCH}""",
+}
 
 
-def read_process(path: Path, *, latest_only: bool = False) -> Process:
-    """With `latest_only`, just the last phase, and sample of each device. Raises `MemwatchError`."""
+def read_process(path: Path, *, latest_only: bool = False, rows: int | None = None) -> Process:
+    """Raises `MemwatchError`.
+
+    With `latest_only`, just the last phase, and sample of each device. With `rows`, about that many of each.
+    """
     try:
         with _snapshot(path) as db:
             _check_format(db, path)
             info = _info(db, path)
             if latest_only:
                 latest = "WHERE rowid IN (SELECT MAX(rowid) FROM samples GROUP BY device)"
-                rows = db.execute(f"{_SAMPLES} {latest}").fetchall()
+                sample_rows = db.execute(f"{_SAMPLES} {latest}").fetchall()
                 phase_rows = db.execute("SELECT * FROM phases ORDER BY rowid DESC LIMIT 1").fetchall()
             else:
-                rows = db.execute(_SAMPLES).fetchall()
-                phase_rows = db.execute("SELECT * FROM phases").fetchall()
-            event_rows = db.execute("SELECT * FROM events").fetchall()
+                sample_rows, phase_rows = (_at_most(db, table, rows) for table in ("samples", "phases"))
+            event_rows = _at_most(db, "events", _LEAST_EVENTS if latest_only else rows)
         # Parsed only now that the lock is released, because the writer waits for it.
-        samples = sorted((_sample(*row) for row in rows), key=lambda sample: sample.time)
+        samples = sorted((_sample(*row) for row in sample_rows), key=lambda sample: sample.time)
         phases = sorted((_phase(*row) for row in phase_rows), key=lambda phase: phase.time)
         events = sorted((Event(*row) for row in event_rows), key=lambda event: event.time)
         return Process(info, _status(info, samples), samples, phases, events)
@@ -45,6 +79,24 @@ def read_process(path: Path, *, latest_only: bool = False) -> Process:
         raise MemwatchError(f"{path} cannot be read: {error.strerror}") from error
     except (sqlite3.Error, ValueError, TypeError, KeyError, AttributeError) as error:
         raise MemwatchError(f"{path} is damaged: {error}") from error
+
+
+def _at_most(db: sqlite3.Connection, table: str, rows: int | None) -> list[Any]:
+    # Rows are added in order of time and thinning writes them afresh, so the last's number is their count.
+    (last,) = db.execute(f"SELECT MAX(rowid) FROM {table}").fetchone()
+    if rows is None or (last or 0) <= rows:
+        return db.execute(_WHOLE[table]).fetchall()
+    first, end = (
+        db.execute(f"SELECT time FROM {table} ORDER BY rowid {x} LIMIT 1").fetchone()[0]
+        for x in ("ASC", "DESC")
+    )
+    bounds = {
+        "first": first,
+        "stretch": max(abs(end - first), 1e-6) / (rows // 3),
+        "few": rows // 8,
+        "last": last,
+    }
+    return db.execute(_THINNED[table], bounds).fetchall()
 
 
 @contextmanager
@@ -111,7 +163,7 @@ def _phase(
 
 def _status(info: ProcessInfo, samples: list[Sample]) -> Status:
     if info.ended is not None:
-        return "finished" if info.failure is None else "failed"
+        return "ended" if info.vanished else "finished" if info.failure is None else "failed"
     if info.pid_space is not None and info.pid_space == identity.pid_space():
         alive = identity.start_ticks(info.pid) == info.start_ticks
     else:

@@ -9,7 +9,10 @@ from typing import Any, Literal, NamedTuple
 from memwatch.ledger import HOST, Ledger
 from memwatch.plans import Plan
 
-Status = Literal["running", "finished", "failed", "killed"]
+#: "ended" is for a process that was seen to have gone, with nothing to tell how.
+Status = Literal["running", "finished", "ended", "failed", "killed"]
+#: By the program's own recorder, by an agent that was put into it, or from outside.
+Watched = Literal["library", "agent", "outside"]
 _AT_WORK = ("kv/active", "activations", "vision/activations")
 
 
@@ -35,7 +38,7 @@ class Finding:
     def evidence(self) -> list[str]:
         """Where it was allocated, who holds it and why, as lines."""
         lines = (
-            [f"Allocated at {self.site}", *(f"  called from {x}" for x in self.stack)]
+            [f"Allocated at {self.site}", *(f"  called from {x}" for x in self.stack[:3])]
             if self.site
             else self.stack
         )
@@ -83,6 +86,11 @@ class ProcessInfo:
     agent: str | None = None
     #: The last listing, if it was traced. Largest first.
     allocations: list[Allocation] = field(default_factory=list)
+    watched: Watched = "library"
+    #: For another program's process: its script, module or title. Never its arguments, which may hold a key.
+    title: str | None = None
+    #: Whether `ended` was set by a watcher that could not tell how it ended.
+    vanished: bool = False
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> ProcessInfo:
@@ -101,13 +109,13 @@ class ProcessInfo:
 
     @property
     def name(self) -> str:
-        name = {"frontend": "front end", "worker": "worker"}.get(self.role, "process")
+        name = self.title or {"frontend": "front end", "worker": "worker"}.get(self.role, "process")
         return name if self.rank is None else f"{name} rank {self.rank}"
 
     @property
     def label(self) -> str:
         """To begin a sentence with."""
-        return f"{self.name[0].upper()}{self.name[1:]} (pid {self.pid})"
+        return f"{self.name if self.title else self.name.capitalize()} (pid {self.pid})"
 
 
 @dataclass(frozen=True)

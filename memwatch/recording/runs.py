@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,30 +14,34 @@ from memwatch.recording.folders import DEFAULT_ROOT, recordings_in, runs_under
 from memwatch.recording.reader import read_process
 from memwatch.recording.records import Process, Run
 
+ROWS, _LEAST_ROWS = 24_000, 200
 _RECENT_SECONDS = 7 * 24 * 3600
 _RECENT_RUNS = 10
 
 
-def open_run(path: Path | None = None) -> Run:
-    """Opens a run's folder, one process's file, or the newest run in a folder of runs."""
+def open_run(path: Path | None = None, rows: int | None = ROWS) -> Run:
+    """Opens a run's folder, one process's file, or the newest run in a folder of runs.
+
+    A run with more than about `rows` samples or steps is thinned as it is read. None reads them all.
+    """
     given, path = path, path or DEFAULT_ROOT
     if path.is_file():
-        return Run(path, [read_process(path)])
+        return Run(path, [read_process(path, rows=rows)])
     if not path.is_dir():
         hint = "" if given else "; start `memwatch serve` here, or give a run's folder"
         raise MemwatchError(f"there is no recording at {path}{hint}")
     inside = sorted(runs_under(path), key=_started, reverse=True)
     if recordings_in(path):
         later = [f"A later run is inside this one's folder: memwatch report {inside[0]}"] if inside else []
-        return _read_run(path, later + _crash_notes(inside))
+        return _read_run(path, later + _crash_notes(inside), rows)
     if not inside:
         raise MemwatchError(f"{path} holds no recording")
-    return _read_run(inside[0], _crash_notes(inside[1:]))
+    return _read_run(inside[0], _crash_notes(inside[1:]), rows)
 
 
-def open_runs(paths: list[Path]) -> Run:
+def open_runs(paths: Sequence[Path | None], rows: int | None = ROWS) -> Run:
     """Merges the parts of one run that several machines recorded."""
-    runs = [open_run(path) for path in paths]
+    runs = [open_run(path, rows and rows // len(paths)) for path in paths]
     processes = {(p.info.host, p.info.pid, p.info.started): p for run in runs for p in run.processes}
     return Run(
         runs[0].path, sorted(processes.values(), key=_order), [note for run in runs for note in run.notes]
@@ -45,13 +52,15 @@ def _order(process: Process) -> tuple[bool, int, float]:
     return process.info.rank is None, process.info.rank or 0, process.info.started
 
 
-def _read_run(folder: Path, notes: list[str]) -> Run:
-    processes, problems = [], []
-    for file in recordings_in(folder):
-        try:
-            processes.append(read_process(file))
-        except MemwatchError as error:
-            problems.append(str(error))
+def _read_run(folder: Path, notes: list[str], rows: int | None) -> Run:
+    processes, problems, files = [], [], recordings_in(folder)
+    each = rows and max(_LEAST_ROWS, rows // len(files))
+    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:  # SQLite does most of it, without the GIL.
+        for reading in [pool.submit(read_process, file, rows=each) for file in files]:
+            try:
+                processes.append(reading.result())
+            except MemwatchError as error:
+                problems.append(str(error))
     if not processes:
         raise MemwatchError("\n".join(problems + notes))
     processes.sort(key=_order)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sqlite3
+from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -61,6 +62,15 @@ class Writer:
     def close(self) -> None:
         if self._db is not None:
             self._db.close()
+
+
+def amend(path: Path, info: ProcessInfo) -> None:
+    """For a watcher that knows more of a process that has gone.
+
+    A file that cannot be changed stays as it is.
+    """
+    with suppress(sqlite3.Error), closing(sqlite3.connect(path, timeout=2)) as db, db:
+        db.execute("REPLACE INTO process VALUES (1, ?)", (_json(asdict(info)),))
 
 
 def _insert(db: sqlite3.Connection, batch: Batch) -> None:

@@ -69,7 +69,7 @@ def _reading(sample: Sample) -> dict[str, Any]:
 
 
 def _process(process: Process) -> dict[str, Any]:
-    shown = ("pid", "role", "rank", "host", "started", "ended", "failure", "facts")
+    shown = ("pid", "role", "rank", "host", "started", "ended", "failure", "facts", "name", "watched")
     return {name: getattr(process.info, name) for name in shown} | {
         "status": process.status,
         "counters": process.samples[-1].counters if process.samples else {},

@@ -12,6 +12,7 @@ from memwatch.units import format_bytes, format_seconds
 from memwatch_reports.owners import in_order
 
 _FIGURES = ("total_bytes", "peak_bytes", "unattributed_bytes")
+_ALL_IN_FULL, _FEATURED = 18, 8
 
 
 class Row(NamedTuple):
@@ -178,8 +179,30 @@ def growth_lines(run: Run) -> list[str]:
     return lines
 
 
+def featured(run: Run, findings: Sequence[Finding]) -> tuple[list[tuple[Process, str]], str]:
+    """The ledgers to show in full, and what to say if those are not all."""
+    ledgers = [(process, device) for process in run.processes for device in process.devices]
+    if len(ledgers) <= _ALL_IN_FULL:
+        return ledgers, ""
+    places = {(x.pid, x.rank, x.device): at for at, x in reversed(list(enumerate(findings)))}
+
+    def importance(each: tuple[Process, str]) -> tuple[int, int]:
+        (process, device), info = each, each[0].info
+        place = places.get(
+            (info.pid, info.rank, device), places.get((info.pid, info.rank, None), len(findings))
+        )
+        return place, -(process.last(device).ledger.peak_bytes or 0)
+
+    said = (
+        f"Of {len(ledgers)} ledgers, {_FEATURED} are shown in full: those with "
+        "findings, and then the largest. "
+        "For another, give `memwatch report` its process's file."
+    )
+    return sorted(ledgers, key=importance)[:_FEATURED], said
+
+
 def last_label(process: Process) -> str:
-    return {"running": "now", "killed": "last seen"}.get(process.status, "at end")
+    return {"running": "now", "killed": "last seen", "ended": "last seen"}.get(process.status, "at end")
 
 
 def facts(run: Run) -> dict[str, object]:

@@ -20,7 +20,13 @@ from memwatch_reports.timeline import highest_in_each
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _CHART_ROWS, _CHART_COLUMNS = 4, 62
-_STATUS_STYLES = {"running": "green", "finished": "dim", "failed": "bold red", "killed": "bold red"}
+_STATUS_STYLES = {
+    "running": "green",
+    "finished": "dim",
+    "ended": "dim",
+    "failed": "bold red",
+    "killed": "bold red",
+}
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -39,9 +45,10 @@ def render(run: Run) -> RenderableType:
     parts += [plain(line, "dim") for line in tables.growth_lines(run)]
     if len(run.processes) > 1:
         parts += ["", device_table(run)]
-    for process in run.processes:
-        for device in process.devices:
-            parts += _section(run, process, device)
+    shown, left_out = tables.featured(run, findings)
+    parts += ["", plain(left_out, "dim")] if left_out else []
+    for process, device in shown:
+        parts += _section(run, process, device)
     return Group(*parts)
 
 

@@ -32,6 +32,7 @@ from memwatch_runtime.messages import (
     Token,
     Tokens,
 )
+from memwatch_runtime.metrics import Clock, Metrics
 from memwatch_runtime.prompts import Input
 from memwatch_runtime.ranks.connections import Connections
 from memwatch_runtime.ranks.router import Router
@@ -50,6 +51,8 @@ class OpenRequest:
     pictures: list[Picture]
     #: When it was last known to be making progress.
     moved_at: float
+    prompt_tokens: int
+    clock: Clock = field(default_factory=Clock)
     next_index: int = 0
     prompt_scores: list[Scored] = field(default_factory=list)
 
@@ -58,7 +61,7 @@ class Dispatcher:
     def __init__(
         self, connections: Connections, topology: Topology, ready: list[Ready], max_queued: int
     ) -> None:
-        self.connections = connections
+        self.connections, self.metrics = connections, Metrics()
         self.leaders = range(0, topology.ranks, topology.tp_size)
         self.open: dict[int, OpenRequest] = {}
         #: Why no more requests are taken, once that is so.
@@ -123,16 +126,16 @@ class Dispatcher:
                 await asyncio.sleep(0.01)
                 self._check_serving()
 
-    def abort(self, request_id: int) -> None:
+    def abort(self, request_id: int, outcome: str = "abort") -> None:
         if request_id in self.open:
             if request_id in self._backlogs[leader := self.open[request_id].leader].sent:
                 self.connections.send(leader, Abort(request_id))
-            self._forget(request_id)
+            self._forget(request_id, outcome)
 
     def fail(self, request_id: int, error: ApiError) -> None:
         if request_id in self.open:
             self.open[request_id].job.inbox.put_nowait(error)
-            self.abort(request_id)
+            self.abort(request_id, "error")
 
     def fail_all(self, error: ApiError) -> None:
         for request_id in reversed(list(self.open)):  # Or each would make room for the next to be sent.
@@ -188,7 +191,9 @@ class Dispatcher:
             raise ApiError(503, self.refusal, code="paused")
 
     def _send(self, request_id: int, job: Job, leader: int, given: Input, sampling: Sampling) -> None:
-        self.open[request_id] = OpenRequest(job, leader, given.pictures, time.monotonic())
+        self.open[request_id] = OpenRequest(
+            job, leader, given.pictures, time.monotonic(), len(given.prompt.tokens)
+        )
         self._loads[leader] += 1
         self._holders.update(given.pictures)
         self._backlogs[leader].add(Submit(request_id, given.prompt, sampling))
@@ -206,11 +211,12 @@ class Dispatcher:
             self.on_lost_token(token.request_id)
             return
         request.next_index, request.moved_at = token.index + 1, time.monotonic()
+        self.metrics.token(request.clock, request.moved_at, request.prompt_tokens, token.cached_tokens)
         if token.index == 0:
             token = msgspec.structs.replace(token, prompt_scores=request.prompt_scores)
         request.job.inbox.put_nowait(token)
         if token.finish:
-            self._forget(token.request_id)
+            self._forget(token.request_id, token.finish)
 
     async def _send_pixels(self, leader: int, key: bytes) -> None:
         picture, data = next((picture for picture in self._holders if picture.key == key), None), None
@@ -221,8 +227,9 @@ class Dispatcher:
                 self.fail(request_id, error)
         self.connections.send(leader, Pixels(key, data))
 
-    def _forget(self, request_id: int) -> None:
+    def _forget(self, request_id: int, outcome: str) -> None:
         request = self.open.pop(request_id)
+        self.metrics.ended(request.clock, outcome)
         self._loads[request.leader] -= 1
         if request.pictures:
             self._holders -= Counter(request.pictures)

@@ -10,7 +10,7 @@ from memwatch_runtime.messages import Token
 class Job:
     """Whoever gets one must `close` it."""
 
-    def __init__(self, ids: Sequence[int], abort: Callable[[int], None]) -> None:
+    def __init__(self, ids: Sequence[int], abort: Callable[[int, str], None]) -> None:
         self._ids, self._abort = ids, abort
         self._unfinished = {request_id: index for index, request_id in enumerate(ids)}
         #: Bounded by the tokens that were asked for, so a slow reader never holds a worker up.
@@ -32,10 +32,10 @@ class Job:
                     )
                 yield index, token
 
-    def finish(self, index: int) -> None:
+    def finish(self, index: int, outcome: str = "stop") -> None:
         self._unfinished.pop(self._ids[index], None)
-        self._abort(self._ids[index])
+        self._abort(self._ids[index], outcome)
 
     def close(self) -> None:
         for index in range(len(self._ids)):
-            self.finish(index)
+            self.finish(index, "abort")

@@ -62,8 +62,10 @@ def view_of_a_batch():
 
 
 def autograd_graph():
-    weight = ones(1, requires_grad=True)
-    LOSSES.append((weight * ones(8 * KIB)).sum())  # here
+    import torch
+
+    with torch.inference_mode(False):
+        LOSSES.append((ones(1, requires_grad=True) * ones(8 * KIB)).sum())  # here
 
 
 def stored_traceback():
@@ -191,6 +193,10 @@ def cache_that_fills():
     LAST_FEW[next(ids)] = bytes(4 * KIB)
     if len(LAST_FEW) > int(os.environ.get("PLANTED_BOUND", 150)):
         LAST_FEW.popitem(last=False)
+
+
+def large_cache():
+    LAST_FEW[next(ids)] = os.urandom(64 * KIB)  # here
 
 
 def late_allocation(calls=itertools.count()):  # noqa: B008

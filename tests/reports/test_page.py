@@ -1,7 +1,5 @@
 """The HTML report, in Chromium."""
 
-import os
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,15 +11,6 @@ from memwatch_reports import page as report
 from tests.support.records import START, busy_worker, gpu_ledger, process
 
 playwright = pytest.importorskip("playwright.sync_api")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if path is None and not os.environ.get("CI"):
-        pytest.skip("Chromium is not installed")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path)
 
 
 @pytest.fixture

@@ -1,8 +1,9 @@
 """The report as one HTML file that works offline."""
 
 from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
 
@@ -12,6 +13,7 @@ from memwatch.recording.records import Event, Process, Run, Sample
 from memwatch.units import format_bytes, format_seconds
 from memwatch_reports import tables
 from memwatch_reports.owners import colour, in_order
+from memwatch_reports.page.overview import overview
 from memwatch_reports.timeline import highest_in_each
 
 _MAX_POINTS = 1500
@@ -36,16 +38,28 @@ class _Card:
         return "resident set" if self.device == HOST else "driver's total"
 
 
-def render(run: Run) -> str:
-    cards = [_Card(p, device, p.peak(device), p.last(device)) for p in run.processes for device in p.devices]
+@cache
+def _template() -> jinja2.Template:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     templates.filters.update(bytes=format_bytes, seconds=format_seconds, colour=colour)
-    return templates.get_template("report.html").render(
+    return templates.get_template("report.html")
+
+
+def render(run: Run, mode: Literal["file", "live", "update"] = "file") -> str:
+    """A "live" page keeps fetching an "update", which is the same without its scripts."""
+    findings = analyse(run)
+    shown, left_out = tables.featured(run, findings)
+    cards = [_Card(p, device, p.peak(device), p.last(device)) for p, device in shown]
+    plotly = files("plotly") / "package_data/plotly.min.js"
+    return _template().render(
         run=run,
+        mode=mode,
         cards=cards,
-        findings=analyse(run),
+        left_out=left_out,
+        overview=overview(run, findings) if left_out else [],
+        findings=findings,
         tables=tables,
         facts=tables.facts(run),
         charts={
@@ -53,7 +67,7 @@ def render(run: Run) -> str:
             "started": run.started,
             "cards": [_chart(run, card) for card in cards],
         },
-        plotly=(files("plotly") / "package_data/plotly.min.js").read_text(encoding="utf-8"),
+        plotly="" if mode == "update" else plotly.read_text(encoding="utf-8"),
     )
 
 

@@ -2,14 +2,11 @@
 // they are shown only through textContent.
 "use strict";
 
-const run = JSON.parse(document.getElementById("charts").textContent);
-const charts = [...document.querySelectorAll(".chart")];
 const tip = document.getElementById("tip");
 const MIB = 2 ** 20, GIB = 2 ** 30;
-const [tick, tickName] = run.seconds > 7200 ? [3600, " h"] : run.seconds > 300 ? [60, " min"] : [1, " s"];
-const wholeRun = [0, Math.max(run.seconds, 0.1) / tick];
 const ALARMS = new Set(["stall", "preemption", "kv_miscount", "reading_failed"]);
-let zoom = wholeRun;
+let run, charts, tick, tickName;
+let zoom = null; // In seconds, or null for the whole run.
 
 function formatBytes(size) {
   if (size === null) return "unknown";
@@ -55,7 +52,7 @@ function draw(chart, card) {
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: muted },
     showlegend: false, hovermode: "x", hoverdistance: -1,
     xaxis: {
-      ...axis, range: [...zoom], ticksuffix: tickName, showgrid: false,
+      ...axis, range: (zoom ?? [0, Math.max(run.seconds, 0.1)]).map((seconds) => seconds / tick), ticksuffix: tickName, showgrid: false,
       showspikes: true, spikemode: "across", spikedash: "solid", spikecolor: ink,
       spikethickness: -2, // Drawn one pixel wide, and without the halo that a positive width gets.
     },
@@ -107,12 +104,23 @@ function zoomAll(range) {
   drawAll();
 }
 
-drawAll().then(() => charts.forEach((chart, i) => {
-  chart.on("plotly_hover", ({ points, event }) => showTip(run.cards[i], points[0].pointIndex, event));
-  chart.on("plotly_unhover", () => (tip.hidden = true));
-  chart.on("plotly_doubleclick", () => zoomAll(wholeRun));
-  chart.on("plotly_relayout", (change) => "xaxis.range[0]" in change && zoomAll([...chart.layout.xaxis.range]));
-}));
+async function show(page) {
+  run = JSON.parse(page.getElementById("charts").textContent);
+  charts = [...document.querySelectorAll(".chart")];
+  [tick, tickName] = run.seconds > 7200 ? [3600, " h"] : run.seconds > 300 ? [60, " min"] : [1, " s"];
+  const fresh = charts.filter((chart) => !chart.on);
+  await drawAll();
+  for (const chart of fresh) {
+    const card = () => run.cards[charts.indexOf(chart)];
+    const zoomed = () => chart.layout.xaxis.range.map((at) => at * tick);
+    chart.on("plotly_hover", ({ points, event }) => showTip(card(), points[0].pointIndex, event));
+    chart.on("plotly_unhover", () => (tip.hidden = true));
+    chart.on("plotly_doubleclick", () => zoomAll(null));
+    chart.on("plotly_relayout", (change) => "xaxis.range[0]" in change && zoomAll(zoomed()));
+  }
+}
+
+show(document);
 
 const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
 systemIsDark.addEventListener("change", drawAll);

@@ -14,7 +14,6 @@ from starlette.exceptions import HTTPException
 from memwatch import Recorder, __version__
 from memwatch.recording.records import Run
 from memwatch.units import MIB
-from memwatch_reports.as_json import summary
 from memwatch_runtime.controls import Controls
 from memwatch_runtime.dispatcher import Dispatcher
 from memwatch_runtime.errors import ApiError
@@ -22,6 +21,7 @@ from memwatch_runtime.http.control import control_routes
 from memwatch_runtime.http.control_guard import require_control
 from memwatch_runtime.http.guards import Bodies, RequireKey
 from memwatch_runtime.http.inspection import inspection_routes
+from memwatch_runtime.http.monitoring import monitoring_routes
 from memwatch_runtime.http.openai import OpenAiApi
 from memwatch_runtime.http.reply import Reply, error_response, json_response, unless_hung_up
 from memwatch_runtime.http.sglang import SglangApi
@@ -55,6 +55,7 @@ def create_app(service: Service) -> FastAPI:
     _add_generation(app, service)
     _add_information(app, service, model)
     _add_health(app, service)
+    app.include_router(monitoring_routes(service.read_memory, service.dispatcher))
 
     async def guard(request: Request) -> None:
         require_control(request, settings.admin_api_key)
@@ -65,20 +66,24 @@ def create_app(service: Service) -> FastAPI:
     ):
         app.include_router(routes, dependencies=[Depends(guard)])
 
+    def refuse(error: ApiError) -> Response:
+        service.dispatcher.metrics.refused.labels(error.status).inc()
+        return error_response(error)
+
     @app.exception_handler(ApiError)
     async def api_error(request: Request, error: ApiError) -> Response:
-        return error_response(error)
+        return refuse(error)
 
     @app.exception_handler(HTTPException)
     async def http_error(request: Request, error: HTTPException) -> Response:
-        return error_response(
+        return refuse(
             ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
         )
 
     @app.exception_handler(RequestValidationError)
     async def query_error(request: Request, error: RequestValidationError) -> Response:
         first = error.errors()[0]
-        return error_response(ApiError(400, f"{first['loc'][-1]}: {first['msg']}", first["loc"][-1]))
+        return refuse(ApiError(400, f"{first['loc'][-1]}: {first['msg']}", first["loc"][-1]))
 
     return app
 
@@ -109,7 +114,6 @@ def _add_generation(app: FastAPI, service: Service) -> None:
 
 def _add_information(app: FastAPI, service: Service, model: dict[str, Any]) -> None:
     settings, ready, started = service.settings, service.ready, int(time.time())
-    reading: asyncio.Task[Run] | None = None
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -134,14 +138,6 @@ def _add_information(app: FastAPI, service: Service, model: dict[str, Any]) -> N
         return json_response(
             model | chosen | {k: v for part in parts for k, v in msgspec.structs.asdict(part).items()}
         )
-
-    @app.get("/memory")
-    async def memory() -> Response:
-        # Callers share a reading in progress, or a silent worker would make them queue for a second each.
-        nonlocal reading
-        if reading is None or reading.done():
-            reading = asyncio.create_task(asyncio.to_thread(service.read_memory))
-        return json_response(summary(await asyncio.shield(reading), now=time.time()))
 
 
 def _add_health(app: FastAPI, service: Service) -> None:

@@ -1,5 +1,6 @@
 """What a request must pass before a route looks at it."""
 
+import base64
 import hmac
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -20,6 +21,19 @@ def bears(scope: Scope, keys: list[str]) -> bool:
     return scheme.lower() == b"bearer" and any(hmac.compare_digest(given, key.encode()) for key in keys)
 
 
+def _signed_in(scope: Scope, keys: list[str]) -> bool:
+    """Through a browser's own dialogue.
+
+    For the page only, since a browser then sends it for any site that asks.
+    """
+    scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+    try:
+        password = base64.b64decode(given).partition(b":")[2]
+    except ValueError:
+        return False
+    return scheme.lower() == b"basic" and any(hmac.compare_digest(password, key.encode()) for key in keys)
+
+
 class RequireKey:
     """Middleware, so that a route added later is guarded without asking to be."""
 
@@ -27,11 +41,23 @@ class RequireKey:
         self._app, self._keys = app, keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] == "/health" or bears(scope, self._keys):
+        is_page = scope["path"] == "/"
+        if (
+            scope["path"] == "/health"
+            or bears(scope, self._keys)
+            or (is_page and _signed_in(scope, self._keys))
+        ):
             await self._app(scope, receive, send)
-        else:
-            message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
-            await error_response(ApiError(401, message, code="invalid_api_key"))(scope, receive, send)
+            return
+        how = "give it as the password, with any name" if is_page else "send `Authorization: Bearer KEY`"
+        response = error_response(
+            ApiError(401, f"the API key is missing or wrong; {how}", code="invalid_api_key")
+        )
+        if is_page:
+            response.headers["WWW-Authenticate"] = (
+                'Basic realm="memwatch: the key is the password", charset="UTF-8"'
+            )
+        await response(scope, receive, send)
 
 
 class Bodies:

@@ -45,6 +45,12 @@ class KvPool:
     def evicted_bytes(self) -> int:
         return sum(a.evictions * g.page_bytes for a, g in zip(self.allocators, self.groups, strict=True))
 
+    def pages_by_state(self) -> dict[str, int]:
+        """From the states alone, which are all that a follower has."""
+        active, cached = (sum(x.states.count(state) for x in self.allocators) for state in (ACTIVE, CACHED))
+        free = sum(group.pages for group in self.groups) - active - cached
+        return {"kv_pages_active": active, "kv_pages_cached": cached, "kv_pages_free": free}
+
     def tables(self, request: int) -> list[list[int]]:
         return [table.copy() for table in self._leases[request].tables]
 

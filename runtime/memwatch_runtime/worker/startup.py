@@ -246,6 +246,7 @@ class Startup:
         for tensor, allocator in zip(tensors, pool.allocators, strict=True):
             tensor[NULL_PAGE].zero_()
             self._recorder.own_pool(tensor, OWNERS, allocator.states.copy)
+        self._recorder.gauges(pool.pages_by_state)
         return pool, tensors
 
     def _describe(self, backend: str, pages: int, image_capacity: int) -> Ready:

@@ -1,0 +1,69 @@
+"""`memwatch run`."""
+
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from memwatch_cli import options
+from memwatch_cli.errors import explained
+
+#: The command's own options are its own, with or without `--`.
+SETTINGS = {"allow_interspersed_args": False}
+
+
+def run(
+    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...", show_default=False)] = None,
+    pid: Annotated[
+        int | None, typer.Option(help="Watch a running tree instead, from outside.", min=1)
+    ] = None,
+    watch: Annotated[
+        Literal["counters", "trace"], typer.Option(help="trace adds the lines that hold memory.")
+    ] = "counters",
+    metrics_url: Annotated[
+        str | None,
+        typer.Option(help="SGLang's or vLLM's /metrics, for growth per request.", callback=options.url),
+    ] = None,
+    run_dir: options.RunDir = None,
+) -> None:
+    """Record any program's processes. Its input, output, signals and status pass through."""
+    if bool(command) == (pid is not None):
+        raise typer.BadParameter("give either a command, after --, or --pid")
+    if pid is not None and watch == "trace":
+        raise typer.BadParameter("a process cannot be traced from outside", param_hint="--watch trace")
+    from memwatch.tree import launch
+
+    with explained():
+        if pid is not None:
+            _from_outside(pid, run_dir, metrics_url)
+            return
+        folder = options.run_folder(run_dir)
+        try:
+            status = launch.stand_in_for(command or [], folder, watch, metrics_url)
+        except launch.CannotStartError as error:
+            with suppress(OSError):
+                folder.rmdir()
+            typer.echo(f"memwatch: {error}", err=True)
+            raise typer.Exit(error.status) from None
+    with suppress(OSError):
+        typer.echo(f"Recorded: memwatch report {folder}", err=True)
+    if status < 0:
+        launch.end_by(-status)
+    raise typer.Exit(128 - status if status < 0 else status)
+
+
+def _from_outside(pid: int, run_dir: Path | None, metrics_url: str | None) -> None:
+    from memwatch.tree.outside import UNSEEN
+    from memwatch.tree.watcher import Watcher, require_process
+
+    require_process(pid)
+    folder = options.run_folder(run_dir)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    typer.echo(f"Watching {pid} and its children, until they end or Ctrl-C. Note that {UNSEEN}.", err=True)
+    with suppress(KeyboardInterrupt), Watcher(folder, pid, metrics_url) as watcher:
+        while watcher.members():
+            time.sleep(1)
+    typer.echo(f"Recorded: memwatch report {folder}", err=True)

@@ -1,0 +1,94 @@
+"""Tells a log, a snapshot and a run apart."""
+
+from __future__ import annotations
+
+import io
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from memwatch.errors import MemwatchError
+from memwatch.explain.failures import Explanation, Failure
+from memwatch.explain.logs import explain_log
+from memwatch.explain.snapshots import explain_snapshot, is_snapshot
+from memwatch.findings import analyse
+from memwatch.ledger import UNATTRIBUTED
+from memwatch.recording.records import Finding, Run
+from memwatch.recording.runs import open_run
+
+#: Of a run's findings, the failures; and then those that may have led to one.
+_FAILURES = (
+    *(
+        "host_oom",
+        "crash",
+        "oversized_allocation",
+        "other_process",
+        "fragmentation",
+        "capacity",
+        "out_of_memory",
+    ),
+    *("kv_miscount", "kv_exhausted"),
+)
+_LEADS = ("leak", "growth", "wrong_device", "over_budget", "outside_allocator")
+_NOT_TEXT = {
+    (
+        b"\x1f\x8b",
+        b"\x28\xb5\x2f\xfd",
+        b"\xfd7zXZ",
+        b"BZh9",
+    ): "is compressed; unpack it into `memwatch explain -`",
+    (b"PK\x03\x04",): "is a zip archive, or was written by torch.save; give the log or the snapshot itself",
+    (b"\x89PNG", b"\xff\xd8\xff", b"%PDF"): "is a picture or a PDF; give the text",
+}
+
+
+def explain(path: Path, engine: str | None = None) -> Explanation:
+    """`-` is standard input."""
+    name = "standard input" if str(path) == "-" else str(path)
+    if path.is_dir():
+        return _explain_run(open_run(path))
+    try:
+        with ExitStack() as stack:
+            file = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
+            file = file if isinstance(file, io.BufferedReader) else io.BufferedReader(file)
+            head = file.peek(512)[:512]
+            if head.startswith(b"SQLite format"):
+                return _explain_run(open_run(path))
+            if is_snapshot(head):
+                return explain_snapshot(file, name, engine)
+            for marks, problem in _NOT_TEXT.items():
+                if head.startswith(marks):
+                    raise MemwatchError(f"{name} {problem}")
+            if not head or (
+                head.strip(b"\0").count(0) > 16 and json.detect_encoding(head).startswith("utf-8")
+            ):
+                raise MemwatchError(f"{name} is {'neither text nor a snapshot' if head else 'empty'}")
+            return explain_log(file, head, engine)
+    except OSError as error:
+        raise MemwatchError(f"{name} cannot be read: {error.strerror}") from error
+
+
+def _explain_run(run: Run) -> Explanation:
+    findings = analyse(run)
+    failed = [x for x in findings if x.kind in _FAILURES or "device_free_bytes" in x.details]
+    leads = [x for x in findings if x.kind in _LEADS and x not in failed] if failed else []
+    return Explanation([*(Failure(x, _parts(x, run)) for x in failed), *map(Failure, leads)], run)
+
+
+def _parts(finding: Finding, run: Run) -> dict[str, int]:
+    """As the finding kept them, or else as the process was last seen."""
+    details = finding.details
+    if "owners" in details:
+        others = sum(other["bytes"] or 0 for other in details["other_processes"])
+        around = {"other processes": others, "free": details["device_free_bytes"]}
+        parts = details["owners"] | {UNATTRIBUTED: details["unattributed_bytes"]} | around
+    else:
+        held = [
+            p.last(d).ledger
+            for p in run.processes
+            for d in p.devices
+            if (p.info.pid, d) == (finding.pid, finding.device)
+        ]
+        parts = held[-1].owners | {UNATTRIBUTED: held[-1].unattributed_bytes} if held else {}
+    return {name: size for name, size in parts.items() if size and size > 0}

@@ -1,0 +1,222 @@
+"""The forms of memory error, as they read in a passage, and what each says."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from memwatch.explain.allocator import SIZE, Cause, Figures, cause_of, parts_of, read_figures, size_of
+from memwatch.explain.passages import OVERLAP, Passage
+from memwatch.ledger import HOST
+from memwatch.units import GIB, KIB, format_bytes
+
+_COUNT = re.compile(r"(total|available|evictable|protected|held|uncached)[a-z_]{0,20}(\(\))?=(\d{1,12})")
+
+
+@dataclass
+class Message:
+    #: What happened, as a sentence. Messages that share it and a kind are one failure.
+    what: str
+    cause: Cause
+    parts: dict[str, int] = field(default_factory=dict)
+    device: str | None = None
+    figures: Figures | None = None
+    #: Set where the form itself tells.
+    engine: str | None = None
+    pid: int | None = None
+    #: Whether it may only repeat, without figures, another that has them.
+    is_echo: bool = False
+    #: From its traceback: "weights", "kv", "graphs" or "profile".
+    during: str | None = None
+
+
+def refusal(figures: Figures, backend: str = "cuda") -> Message:
+    device = backend if figures.device is None else f"{backend}:{figures.device}"
+    asked = "" if figures.requested is None else f", asking for {format_bytes(figures.requested)}"
+    cause = cause_of(figures)
+    cause = cause._replace(reason=" ".join([cause.reason, *figures.oddities]))
+    parts = parts_of(figures)
+    echo = not parts and not figures.oddities and cause.kind == "out_of_memory"
+    return Message(f"PyTorch ran out of memory{asked}.", cause, parts, device, figures, is_echo=echo)
+
+
+def _allocator(text: str) -> Message:
+    return refusal(read_figures(text), text[:3] if text.startswith(("xpu", "mps")) else "cuda")
+
+
+def _on_the_host(text: str) -> Message:
+    found = re.search(rf"(?:to|unableto)allocate{SIZE}", text[:160])
+    asked = size_of(found[1]) if found else None
+    what = f"The host refused an allocation{'' if asked is None else f' of {format_bytes(asked)}'}."
+    if asked is not None and asked >= 256 * GIB:
+        cause = Cause("oversized", "oversized_allocation", "Few machines have that much.", asked)
+    else:
+        cause = Cause(
+            "host", "host_oom", "The message does not say what the host had, or who held it.", asked
+        )
+    return Message(what, cause, device=HOST, is_echo=asked is None)
+
+
+def _bare(who: str, situation: str = "library") -> Callable[[str], Message]:
+    reason = "It allocates for itself, beside what PyTorch has cached, and gives no figures to settle why."
+    return lambda text: Message(f"{who} ran out of memory.", Cause(situation, "out_of_memory", reason))
+
+
+def _workspace(text: str) -> Message:
+    needed, had = (_whole(pattern, text) for pattern in (r"withsize(\d+)", r"butonly(\d+)bytes"))
+    sizes = [
+        f"{said} {format_bytes(size)}"
+        for said, size in (("needed", needed), ("had", had))
+        if size is not None
+    ]
+    reason = (
+        f"It {' and '.join(sizes) or 'is too small'}. That buffer has a fixed "
+        "size, however much the GPU has free."
+    )
+    return Message(
+        "FlashInfer's workspace overflowed.", Cause("workspace", "workspace_overflow", reason, needed)
+    )
+
+
+def _context_too_long(text: str) -> Message:
+    length = _whole(r"maxseqlen\((\d+)", text)
+    fits = _whole(r"(?:storedinkvcache\(|maximummodellengthis)(\d+)", text)
+    sizes = [size_of(size) for size in re.findall(rf"\({SIZE}", text[:300])]
+    reason = "KV cannot hold one request of the full context" + (f", {length:,} tokens" if length else "")
+    reason += (
+        f": it needs {format_bytes(sizes[0])} and has {format_bytes(sizes[1])}" if len(sizes) > 1 else ""
+    )
+    reason += f". It holds {fits:,} tokens." if fits else "."
+    parts = (
+        {"KV that there is": sizes[1], "KV that is missing": sizes[0] - sizes[1]} if len(sizes) > 1 else {}
+    )
+    cause = Cause("context", "kv_exhausted", reason, parts.get("KV that is missing"))
+    return Message("vLLM could not start.", cause, parts, engine="vllm")
+
+
+def _no_kv(engine: str, name: str) -> Callable[[str], Message]:
+    cause = Cause(
+        "no kv", "kv_exhausted", "Within its fraction of the device, the weights leave nothing for KV."
+    )
+    return lambda text: Message(f"{name} could not start.", cause, engine=engine)
+
+
+def _less_free(text: str) -> Message:
+    found = re.search(r"\((\d+\.?\d*)/(\d+\.?\d*)gib\)onstartup", text)
+    reason, parts = "Less is free than its fraction asks for.", {}
+    if found and float(found[2]):
+        free, total = (size_of(f"{number}gib") for number in found.groups())
+        parts = {"in use before it started": total - free, "free": free}
+        reason += (
+            f" Others hold {format_bytes(total - free)}, which leaves "
+            f"{free * 100 // total / 100:.2f} of the device."
+        )
+    cause = Cause("less free", "other_process", reason, parts.get("in use before it started"))
+    return Message("vLLM could not start.", cause, parts, engine="vllm")
+
+
+def _unbalanced(text: str) -> Message:
+    sizes = sorted(size_of(f"{x}gib") for x in re.findall(r"_memory=(\d{1,6}\.?\d{0,4})", text[:300])[:2])
+    reason = "One of its GPUs has less free than another"
+    reason += f": {format_bytes(sizes[0])} against {format_bytes(sizes[1])}." if len(sizes) == 2 else "."
+    cause = Cause("unbalanced", "other_process", reason, sizes[1] - sizes[0] if len(sizes) == 2 else None)
+    return Message("SGLang could not start.", cause, engine="sglang")
+
+
+def _out_of_pages(text: str) -> Message:
+    asked = _whole(r"toallocate(\d+)tokens", text)
+    left = min(map(int, re.findall(r"ava(?:il|li)able[a-z_]{0,12}:(\d{1,12})", text[:500])), default=None)
+    reason = "The KV pool was full; the GPU need not have been."
+    if asked is not None and left is not None:
+        reason += f" It wanted {asked:,} tokens, and {left:,} were left"
+        reason += ", but each request needs a whole page." if left >= asked else "."
+    step = next((f" in {step}" for step in ("prefill", "decode") if text.startswith(step)), "")
+    return Message(f"SGLang ran out of KV{step}.", Cause("pages", "kv_exhausted", reason), engine="sglang")
+
+
+def _miscount(text: str) -> Message:
+    figures: dict[str, int] = {}
+    for name, called, value in _COUNT.findall(text[:500]):
+        # Older releases give the sum as `available_size`, and then its two parts, each through a call.
+        if called or name not in figures:
+            figures[name] = int(value)
+    total = figures.pop("total", None)
+    reason = "Its count of the KV pool's tokens does not add up. No GPU memory was lost."
+    if total is not None and "available" in figures and (gap := sum(figures.values()) - total):
+        how = (
+            f"{-gap:,} short: some were never given back"
+            if gap < 0
+            else f"{gap:,} too many: some were freed twice"
+        )
+        reason = f"Of the KV pool's {total:,} tokens it counts {how}. No GPU memory was lost."
+    return Message("SGLang stopped itself.", Cause("miscount", "kv_miscount", reason), engine="sglang")
+
+
+def _killed(text: str) -> Message:
+    victim = re.search(r"killedprocess(\d{1,9})\(([^)]{0,32})\)", text[:400])
+    sizes = re.findall(r"(anon|file|shmem)-rss:(\d{1,12})kb", text[:600])[:3]
+    names = {"anon": "its own memory", "file": "mapped files", "shmem": "shared memory"}
+    parts = {names[name]: int(size) * KIB for name, size in sizes if int(size)}
+    in_cgroup = text.startswith("memorycgroup")
+    reason = (
+        "Its cgroup, or container, reached its limit." if in_cgroup else "The whole host ran out of memory."
+    )
+    reason += f" It held {format_bytes(sum(parts.values()))}." if parts else ""
+    what = f"The kernel killed {victim[2] if victim else 'a process'}."
+    cause = Cause("cgroup" if in_cgroup else "host", "host_oom", reason, sum(parts.values()) or None)
+    return Message(what, cause, parts, HOST, pid=int(victim[1]) if victim else None, is_echo=victim is None)
+
+
+def _reported_kill(text: str) -> Message:
+    cause = Cause("cgroup", "host_oom", "Its container or job reached its limit on the host's memory.")
+    return Message("A process was killed.", cause, device=HOST, is_echo=True)
+
+
+def _whole(pattern: str, text: str) -> int | None:
+    return int(found[1][:20]) if (found := re.search(pattern, text)) else None
+
+
+_FORMS: dict[str, Callable[[str], Message]] = {
+    r"(?:cuda|hip|xpu|mpsbackend)outofmemory|allocationondevice(?=\d*wouldexceed|thiserror|$)": _allocator,
+    r"defaultcpuallocator:|std::bad_alloc|(?<!outof)memoryerror(?=:unableto|$)": _on_the_host,
+    r"curesulterror:2\(outofmemory": _bare("torch-memory-saver", "resume"),
+    r"cudafailure2?outofmemory": _bare("NCCL"),
+    r"(?:cublas|cudnn|cusolver)_status_alloc_failed": _bare("cuBLAS or cuDNN"),
+    r"(?:cuda|hip)error\]?:?outofmemory|cuda_error_out_of_memory(?!\(maynot)": _bare("CUDA"),
+    r"(?:failedtoallocate|whenallocating)memoryfor(?=\w{0,60}withsize)|outofworkspacememory": _workspace,
+    r"models?.?s?maxseqlen(?=\(\d)": _context_too_long,
+    r"noavailablememoryforthecacheblocks": _no_kv("vllm", "vLLM"),
+    r"notenoughmemory\.pleasetrytoincrease|leavenogpumemoryforthekvcache": _no_kv("sglang", "SGLang"),
+    r"(?:freememoryondevice|availablememoryonnode)(?=[\w:]{0,12}\([\d./]+gib\)onstartupisless)": _less_free,
+    r"memorycapacityisunbalanced": _unbalanced,
+    r"(?:prefill|decode)?outofmemory\.trytolower": _out_of_pages,
+    r"pool[\w-]{0,12}?(?:memory)?leakdetected": _miscount,
+    r"(?:memorycgroup)?outofmemory(?:\(oom_kill_allocating_task\))?:kill": _killed,
+    r"oomkilled(?!:false)|oom[-_]killevent": _reported_kill,
+}
+_START, _READERS = re.compile("|".join(f"({form})" for form in _FORMS)), list(_FORMS.values())
+_DURING = {
+    "graphs": r"incapture|capture_model|init_(?:cuda|device)_graphs",
+    "kv": r"init_memory_pool|_kv_cache_tensors|_allocate_kv_cache|initialize_(?:kv_)?cache|_create_buffers",
+    "profile": r"profile_run|determine_(?:num_)?available",
+    "weights": r"inload_model|inload_weights|increate_weights|infrom_pretrained",
+}
+
+
+def messages_in(passage: Passage) -> Iterator[tuple[int, Message]]:
+    """Each with its line.
+
+    A message ends where the next begins, so one that was cut short takes none of its figures.
+    """
+    text, starts = passage.text, list(_START.finditer(passage.text))
+    bounds = [0, *(found.start() for found in starts), len(text)]
+    for found, earlier, later in zip(starts, bounds, bounds[2:], strict=False):
+        if passage.start <= found.start() < (passage.end or len(text)):
+            body = text[found.start() : min(later, found.start() + OVERLAP // 4)]
+            message = _READERS[(found.lastindex or 1) - 1](body)
+            traceback = text[earlier : found.start()].rpartition("mostrecentcalllast")[2]
+            message.during = next(
+                (name for name, marks in _DURING.items() if re.search(marks, traceback)), None
+            )
+            yield passage.line_at(found.start()), message

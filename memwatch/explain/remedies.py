@@ -1,0 +1,107 @@
+"""What to do about each situation, in each engine's own flags.
+
+Too little KV at start-up wants a higher fraction, a failure under load a lower one, and a request that is
+larger than the device neither.
+"""
+
+from __future__ import annotations
+
+_FLAGS = {
+    "sglang": ("--mem-fraction-static", "--chunked-prefill-size", "--max-running-requests", "--tp-size"),
+    "vllm": (
+        "--gpu-memory-utilization",
+        "--max-num-batched-tokens",
+        "--max-num-seqs",
+        "--tensor-parallel-size",
+    ),
+    "memwatch": ("--max-total-tokens", "--chunked-prefill-size", "--max-running-requests", "--tp-size"),
+}
+_GRAPHS = {
+    "sglang": "Lower --cuda-graph-max-bs, or pass --disable-cuda-graph.",
+    "vllm": "Lower --max-num-seqs, or pass --enforce-eager.",
+    "memwatch": "Lower --max-running-requests, or pass --disable-cuda-graph.",
+}
+_WORKSPACES = {"sglang": "SGLANG_FLASHINFER_WORKSPACE_SIZE", "vllm": "VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE"}
+_RECORD = "Record the next one with `memwatch run -- COMMAND`"
+_LOOK = "Look for NCCL's buffers, CUDA graphs and kernels' workspaces; `memwatch diff` compares two versions."
+#: For a serving engine, and then for any other program.
+_REMEDIES = {
+    "oversized": (
+        "No fraction helps. Bound what sets its size: {chunk}, the size of images, or prompt logprobs.",
+        "Split or bound the input that sets its size.",
+    ),
+    "full": (
+        "Lower {fraction}, to leave more for a step; or lower {chunk} or {running}.",
+        "Take smaller batches.",
+    ),
+    "outside": (f"Lower {{fraction}}, to leave room for it. {_LOOK}", _LOOK),
+    "neighbour": ("Stop or move them, or lower {fraction}.", "Stop or move them, or use another device."),
+    "contexts": (
+        "Have each rank choose its device before any CUDA call, and send no pickled CUDA tensor. Until then, "
+        "lower {fraction}.",
+        "Have each rank choose its device before any CUDA call, and load with map_location.",
+    ),
+    "fragments": (
+        "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, unless memory is "
+        "ever paused; or lower {fraction}.",
+        "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or use fewer different sizes.",
+    ),
+    "graphs": (
+        "{graphs} Or lower {fraction}.",
+        "Share one pool among the graphs, and capture the largest first.",
+    ),
+    "weights": (
+        "It was loading weights, so no fraction helps. Raise {ranks}, or use a smaller or quantised model.",
+        "It was loading weights: use a smaller type or model, or more devices.",
+    ),
+    "profile": (
+        "It was trying its largest step, so no fraction helps. Lower {chunk} or {running}.",
+        "Take smaller batches.",
+    ),
+    "library": (
+        f"Lower {{fraction}}, and check that no other process is on the device. {_RECORD}.",
+        "Call torch.cuda.empty_cache() before it, and check that no other "
+        f"process is on the device. {_RECORD}.",
+    ),
+    "unsettled": (
+        f"{_RECORD}: it saves a snapshot, and lists the device's other processes. "
+        f"Meanwhile, lower {{fraction}}.",
+        f"{_RECORD}: it saves a snapshot, and lists the device's other processes.",
+    ),
+    "workspace": (
+        "Raise {workspace} above what it needed, or lower {running}.",
+        "Give its wrapper a larger buffer.",
+    ),
+    "context": ("Raise {fraction} or {ranks}, or lower --max-model-len.",),
+    "no kv": ("Raise {fraction} or {ranks}, and check that no other process is on the device.",),
+    "less free": ("Stop what holds it, or lower {fraction} to below what is left.",),
+    "unbalanced": ("Find what holds it with nvidia-smi, often a worker of an earlier run, and stop that.",),
+    "pages": ("Lower {running} or raise --schedule-conservativeness; or raise {fraction}, for more KV.",),
+    "miscount": ("No flag mends this fault in SGLang. Report it, or try another release.",),
+    "allowance": (
+        "Raise the limit that torch.cuda.set_per_process_memory_fraction set, or take smaller batches.",
+    ),
+    "resume": ("If it was resuming, whatever used the device meanwhile must free its memory first.",),
+    "cgroup": (
+        f"Raise the container's memory limit; no GPU flag helps. {_RECORD}, to see which process grew.",
+    ),
+    "host": (f"Free or add host memory; no GPU flag helps. {_RECORD}, to see which process grew.",),
+}
+#: The situations that call for something else, by what the program was doing.
+_CHANGED_BY = {
+    "weights": ("full", "oversized", "outside"),
+    "profile": ("full", "outside"),
+    "graphs": ("full", "library"),
+    "kv": ("oversized",),
+}
+
+
+def remedy_for(situation: str, engine: str, during: str | None = None, fraction: str | None = None) -> str:
+    if during is not None and situation in _CHANGED_BY[during]:
+        situation = "full" if during == "kv" else during
+    texts = _REMEDIES[situation]
+    if engine not in _FLAGS:
+        return texts[-1]
+    flags = dict(zip(("fraction", "chunk", "running", "ranks"), _FLAGS[engine], strict=True))
+    flags["fraction"] += f" (it is {fraction})" if fraction and engine != "memwatch" else ""
+    return texts[0].format(**flags, graphs=_GRAPHS[engine], workspace=_WORKSPACES.get(engine, "its size"))

@@ -1,0 +1,1 @@
+"""Recording another program: starting it, and following its processes from inside and from outside."""

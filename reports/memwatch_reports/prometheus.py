@@ -1,0 +1,62 @@
+"""A reading as Prometheus series. A figure that is unknown has no sample, and is counted as unknown."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+from memwatch.findings import KINDS, analyse
+from memwatch.ledger import UNATTRIBUTED
+from memwatch.recording.records import Run
+
+_WHERE = ["role", "rank", "device"]
+_TOTALS = {
+    "total_bytes": "What the kernel or the driver counts for the process.",
+    "peak_bytes": "The most that it has held.",
+    "budget_bytes": "Its ceiling.",
+}
+
+
+class Reading:
+    """A collector."""
+
+    def __init__(self, run: Run, now: float) -> None:
+        self._run, self._now = run, now
+
+    def collect(self) -> Iterator[Metric]:
+        totals = {name: _gauge(f"memory_{name}", text, _WHERE) for name, text in _TOTALS.items()}
+        owners = _gauge(
+            "memory_bytes", "Memory by owner. The owners add up to the total.", [*_WHERE, "owner"]
+        )
+        unknown = _gauge("memory_unknown_figures", "How many figures could not be read.", _WHERE)
+        age = _gauge(
+            "memory_age_seconds", "The age of the reading: over a second if the rank is silent.", _WHERE
+        )
+        pages = _gauge("kv_pages", "KV pages by state.", ["rank", "state"])
+        for process in self._run.processes:
+            rank = "" if process.info.rank is None else str(process.info.rank)
+            for device in process.devices:
+                sample, where = process.last(device), [process.info.role, rank, device]
+                ledger = sample.ledger
+                for name, family in totals.items():
+                    if (size := getattr(ledger, name)) is not None:
+                        family.add_metric(where, size)
+                for owner, size in (ledger.owners | {UNATTRIBUTED: ledger.unattributed_bytes}).items():
+                    if size is not None:
+                        owners.add_metric([*where, owner], size)
+                unknown.add_metric(where, len(ledger.unknown))
+                age.add_metric(where, max(0, self._now - sample.time))
+            for name, count in process.samples[-1].counters.items() if process.samples else ():
+                if name.startswith("kv_pages_"):
+                    pages.add_metric([rank, name.removeprefix("kv_pages_")], count)
+        findings, counts = (
+            _gauge("findings", "Findings by kind.", ["kind"]),
+            Counter(x.kind for x in analyse(self._run)),
+        )
+        for kind in KINDS:
+            findings.add_metric([kind], counts[kind])
+        yield from (*totals.values(), owners, unknown, age, pages, findings)
+
+
+def _gauge(name: str, text: str, labels: list[str]) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"memwatch_{name}", text, labels=labels)

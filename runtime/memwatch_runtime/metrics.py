@@ -1,0 +1,52 @@
+"""The front end's counts of requests and tokens, and their latencies. No label comes from a request."""
+
+import time
+from dataclasses import dataclass, field
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+OUTCOMES = ("stop", "length", "error", "abort")
+_SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+
+@dataclass(slots=True)
+class Clock:
+    """One sequence's."""
+
+    submitted: float = field(default_factory=time.monotonic)
+    last_token: float | None = None
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(name, text, labels, "memwatch", registry=registry)
+
+        def histogram(name: str, text: str) -> Histogram:
+            return Histogram(f"{name}_seconds", text, (), "memwatch", registry=registry, buckets=_SECONDS)
+
+        ended = counter("requests", "Sequences that have ended. A stop string counts as stop.", "outcome")
+        self._ended = {outcome: ended.labels(outcome) for outcome in OUTCOMES}
+        self.refused = counter("http_errors", "Requests that a route refused.", "status")
+        self._prompt = counter("prompt_tokens", "Tokens of the prompts that were computed or found cached.")
+        self._cached = counter("cached_prompt_tokens", "Those that the prefix cache supplied.")
+        self._generated = counter("generated_tokens", "Tokens generated.")
+        self._first = histogram("time_to_first_token", "From submitting a sequence to its first token.")
+        self._between = histogram("time_between_tokens", "From one token of a sequence to its next.")
+        self._whole = histogram("request_duration", "From submitting a sequence to its end.")
+
+    def token(self, clock: Clock, now: float, prompt_tokens: int, cached_tokens: int) -> None:
+        self._generated.inc()
+        if clock.last_token is None:
+            self._first.observe(now - clock.submitted)
+            self._prompt.inc(prompt_tokens)
+            self._cached.inc(cached_tokens)
+        else:
+            self._between.observe(now - clock.last_token)
+        clock.last_token = now
+
+    def ended(self, clock: Clock, outcome: str) -> None:
+        self._ended[outcome].inc()
+        self._whole.observe(time.monotonic() - clock.submitted)

@@ -1,0 +1,78 @@
+"""The agent in another program that uses a GPU, and the endings that a watcher records."""
+
+import pickle
+import signal
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from memwatch.agent.guest import Guest
+from memwatch.findings import analyse
+from memwatch.ledger import Ledger
+from memwatch.probes import identity
+from memwatch.recording.runs import open_run
+from memwatch.tree import endings
+from memwatch.tree.outside import Gpus, Outside
+from memwatch.units import GIB, MIB
+from tests.standins.cuda import Gpu, torch_with
+from tests.support.programs import wait_for
+from tests.support.records import process, write
+
+
+def test_once_cuda_is_in_use_it_is_recorded_and_a_failure_leaves_a_snapshot(nvml, monkeypatch, tmp_path):
+    gpus, observers = [Gpu(nvml, index, index) for index in range(2)], []
+    torch = torch_with(gpus)
+    torch._C._cuda_attach_out_of_memory_observer = observers.append
+    torch.cuda.memory = SimpleNamespace(_snapshot=lambda: {"segments": []})
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    for name, value in (("RANK", "1"), ("MEMWATCH_RANK_TAKEN", "")):
+        monkeypatch.setenv(name, value)
+    with Guest(tmp_path, "off") as guest:
+        guest._sample()
+        assert (observers, [gpu.outside for gpu in gpus]) == ([], [0, 0])
+        held = gpus[1].allocate(20 * GIB)
+        gpus[0].make_context()
+        wait_for(lambda: observers and guest._info.device)
+        observers[0](1, 500 * GIB, 0, 0)
+    found = [(finding.kind, finding.device) for finding in analyse(open_run(tmp_path))]
+    assert found == [("wrong_device", "cuda:0"), ("oversized_allocation", held.device)]
+    assert pickle.loads(next(tmp_path.glob("*.oom.pickle")).read_bytes()) == {"segments": []}
+
+
+def test_from_outside_a_gpu_s_total_comes_from_the_driver(nvml, tmp_path):
+    (gpu := Gpu(nvml, 0, 5)).take_outside(3 * GIB)
+    outside = Outside(tmp_path, identity.describe(gpu.listed_pid, "other", None))
+    outside.sample(Gpus().table(), {})
+    assert open_run(tmp_path).processes[0].last("cuda:5").ledger.total_bytes == 3 * GIB
+
+
+def unclosed(size=GIB, **info):
+    return process([Ledger("cpu", size, {}, size)], "killed", watched="agent", **info)
+
+
+@pytest.mark.parametrize(
+    ("status", "for_memory", "command", "expected"),
+    [
+        (None, False, 0, ("ended", [])),
+        (None, False, 1, ("killed", ["crash"])),
+        (None, True, 0, ("killed", ["host_oom", "crash"])),
+        (-signal.SIGTERM, True, 0, ("finished", [])),
+        (-signal.SIGSEGV, False, 0, ("killed", ["crash"])),
+        (3, False, 0, ("failed", ["crash"])),
+    ],
+)
+def test_how_a_process_that_said_nothing_ended(tmp_path, status, for_memory, command, expected):
+    (path,), seen = write(tmp_path, unclosed()), endings.Endings()
+    seen.gone(path, status, for_memory=for_memory)
+    seen.command_ended(command)
+    run = open_run(tmp_path)
+    assert (run.processes[0].status, [finding.kind for finding in analyse(run)]) == expected
+
+
+def test_of_many_short_processes_the_largest_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(endings, "KEPT", 3)
+    seen = endings.Endings()
+    for path in write(tmp_path, *(unclosed(size * MIB) for size in (5, 1, 9, 2, 7))):
+        seen.gone(path, 0, for_memory=False)
+    assert {p.last("cpu").ledger.total_bytes // MIB for p in open_run(tmp_path).processes} == {5, 7, 9}
