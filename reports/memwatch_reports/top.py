@@ -111,6 +111,8 @@ def _bar(ledger: Json, whole: int, cells: int) -> Text:
     for owner, size in sizes.items():
         held += size
         bar.append("█" * (round(held / whole * cells) - len(bar)), colour(owner))
+    if held and not bar:
+        bar.append("▏", colour(max(sizes, key=sizes.__getitem__)))
     return bar.append("·" * (cells - len(bar)) * bool(ledger["budget_bytes"]), "dim")
 
 

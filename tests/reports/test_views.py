@@ -20,7 +20,8 @@ def text(*processes):
 
 
 def row(output, label):
-    return next(line.split(label)[1].split() for line in output.splitlines() if f" {label} " in f" {line}")
+    lines = (line.lstrip(" ■") for line in output.splitlines())
+    return next(line.removeprefix(label).split() for line in lines if line.startswith(f"{label} "))
 
 
 def test_text_shows_the_timeline_the_peak_and_the_end():

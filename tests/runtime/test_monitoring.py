@@ -71,7 +71,7 @@ def test_the_page_takes_the_key_as_a_password_and_keeps_up(server, browser):
     page = context.new_page()
     page.on("pageerror", lambda error: problems.append(error))
     page.goto(server.url)
-    page.wait_for_function("document.querySelector('.chart').on")
+    page.wait_for_function("!!document.querySelector('.chart').on")
     page.locator("summary").first.click()
     points = page.evaluate("document.querySelector('.chart').data[0].x.length")
     complete(server, n=50)
@@ -86,7 +86,7 @@ def test_top_fits_80_columns_by_url_and_by_folder(server):
     assert "--api-key" in memwatch("top", server.url).stderr
     for source in ([server.url, "--api-key=k3y"], []):
         screen = memwatch("top", *source, cwd=server.folder, env={"COLUMNS": "80"}).stdout
-        assert re.search(r"worker rank 1 +cpu +█+·* +[\d.]+ MiB +[\d.]+ .iB +\S+ +0%", screen)
+        assert re.search(r"worker rank 1 +cpu +[█▏]+·* +[\d.]+ MiB +[\d.]+ .iB +\S+ +0%", screen)
         assert max(map(len, screen.splitlines())) <= 80
 
 
