@@ -75,7 +75,7 @@ def nvml(nvml_library, monkeypatch):
 
 @pytest.fixture(scope="session")
 def vision_checkpoint(tmp_path_factory):
-    from tests.support.vision import write_vision_checkpoint
+    from tests.support.vision_models import write_vision_checkpoint
 
     return functools.cache(
         lambda family="idefics3": write_vision_checkpoint(tmp_path_factory.mktemp(family), family)

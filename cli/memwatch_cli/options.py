@@ -40,6 +40,12 @@ def _fraction(value: float | None) -> float | None:
     return value
 
 
+def _no_code(given: bool) -> bool:
+    if given:
+        typer.echo("--trust-remote-code is not needed: memwatch never runs code from a checkpoint.", err=True)
+    return False
+
+
 def _count(text: str, default: str) -> Any:
     return engine(text, min=1, max=2**31 - 1, metavar="N", show_default=default)
 
@@ -80,6 +86,7 @@ MemoryBudget = Annotated[
         show_default="90% of what is free",
     ),
 ]
+TrustCode = Annotated[bool, engine("Accepted, and ignored.", "--trust-remote-code", callback=_no_code)]
 MemFraction = Annotated[float | None, engine("The same, as a share of the device.", callback=_fraction)]
 TpSize = Annotated[int, ranks("Ranks that share each copy of the model.", "--tp-size", "--tp", min=1)]
 DpSize = Annotated[int, ranks("Copies of the model.", "--dp-size", "--dp", min=1)]
@@ -94,4 +101,6 @@ VisionCache = Annotated[
     int | None,
     engine("Image embeddings kept on each rank.", min=1, max=2**20, metavar="N", show_default="up to 256"),
 ]
-EncoderTokens = Annotated[int, engine("A Qwen image is scaled down to this.", min=4, max=2**20, metavar="N")]
+EncoderTokens = Annotated[
+    int, engine("A Qwen or Kimi image is scaled down to this.", min=4, max=2**20, metavar="N")
+]

@@ -32,6 +32,7 @@ def plan(
     disable_cuda_graph: options.NoGraphs = False,
     vision_cache_mib: options.VisionCache = None,
     max_encoder_tokens: options.EncoderTokens = _DEFAULTS.max_encoder_tokens,
+    trust_remote_code: options.TrustCode = False,
     format: Annotated[Literal["text", "json"], typer.Option()] = "text",
     output: Output = None,
 ) -> None:

@@ -13,6 +13,7 @@ from memwatch_runtime.settings import (
     BackendName,
     EngineSettings,
     LoadFormat,
+    ReasoningName,
     ServerSettings,
     Topology,
     Watch,
@@ -57,6 +58,8 @@ def serve(
     api_key: Annotated[str | None, _http("Guards all but /health.", envvar=_KEY_VARIABLE)] = None,
     served_model_name: Annotated[str | None, _http("The model's name in the API.")] = None,
     chat_template: Annotated[Path | None, _http("A Jinja file.", exists=True, dir_okay=False)] = None,
+    reasoning_parser: Annotated[ReasoningName | None, _http("Moves thinking to reasoning_content.")] = None,
+    trust_remote_code: options.TrustCode = False,
     max_queued_requests: Annotated[
         int, _http("Past this, requests get 429.", min=0, metavar="N")
     ] = _DEFAULTS.max_queued_requests,
@@ -137,6 +140,7 @@ def serve(
         port=port,
         served_model_name=served_model_name,
         chat_template=chat_template,
+        reasoning_parser=reasoning_parser,
         api_key=api_key and api_key.strip(),
         admin_api_key=admin_api_key and admin_api_key.strip(),
         allowed_media_domains=tuple(

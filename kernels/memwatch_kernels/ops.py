@@ -1,5 +1,6 @@
-"""The operations of a decoder layer, in PyTorch: CUDA's implementation and the CPU kernels' reference."""
+"""A decoder's operations in PyTorch: the reference for our kernels, and what they fall back on."""
 
+from itertools import pairwise
 from typing import Protocol
 
 import torch
@@ -18,11 +19,19 @@ class Ops(Protocol):
     ) -> Tensor:
         """x @ weight.T + bias."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
-        """Normalises the last dimension. `add` is first added to `x`, in place."""
+    def grouped_linear(self, x: Tensor, weights: Tensor, starts: Tensor, out: Tensor) -> None:
+        """Rows `starts[i]` to `starts[i + 1]` of x, times `weights[i].T`."""
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        """silu(first half) * second half."""
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None, offset: float = 0.0
+    ) -> Tensor:
+        """Normalises the last dimension, and scales by `weight + offset`.
+
+        `add` is first added to `x`, in place.
+        """
+
+    def gate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
+        """SiLU, or GELU in its tanh form, of the first half, times the second half."""
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         """Rotates x [tokens, heads, size] in place by float32 cos and sin [tokens, size / 2]."""
@@ -41,14 +50,23 @@ class TorchOps:
             y = y if bias is None else y.add_(bias)
         return y if out is None else out.copy_(y)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
+    def grouped_linear(self, x: Tensor, weights: Tensor, starts: Tensor, out: Tensor) -> None:
+        for group, (start, end) in enumerate(pairwise(starts.tolist())):
+            if start < end:
+                self.linear(x[start:end], weights[group], out=out[start:end])
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None, offset: float = 0.0
+    ) -> Tensor:
         if add is not None:
             x += add
+        if offset:  # In 16 bits the sum would lose most of a small weight.
+            return F.rms_norm(x.float(), weight.shape, weight.float() + offset, eps).to(x.dtype)
         return F.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def gate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
-        return F.silu(gate).mul_(up)
+        return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)).mul_(up)
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         cos, sin = cos[:, None], sin[:, None]

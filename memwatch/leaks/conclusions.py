@@ -93,8 +93,8 @@ def conclude(hunt: Hunt) -> tuple[list[Finding], list[str]]:
         if growth.state == "open":
             doubts.append(f"{growth.key} in {growth.subject.name} was still growing, by {rate} a request.")
         elif growth.state == "leak" and _is_seen_from_outside(growth):
-            findings.append(_undecided(growth, rate))
-            doubts.append(f"{growth.key} in {growth.subject.name} kept growing, by {rate} a request.")
+            findings.append(_undecided(growth))
+            doubts.append(f"{growth.key} in {growth.subject.name} kept growing, by up to {rate} a request.")
         elif growth.state != "leak":
             findings += _bounded(growth)
         elif causes[id(growth)].subject.info is None:
@@ -109,12 +109,13 @@ def _is_seen_from_outside(growth: Growth) -> bool:
     return growth.key == PROCESSES or (info is not None and info.watched == "outside")
 
 
-def _undecided(growth: Growth, rate: str) -> Finding:
+def _undecided(growth: Growth) -> Finding:
     trigger, kind = _trigger(growth.rates)
     message = (
-        f"In {growth.subject.name}, {growth.key} grew by {rate} a request for {growth.requests:,} requests. "
-        f"Trigger: {trigger}. From outside, a large cache or pool that is still "
-        "filling looks the same as a leak."
+        f"In {growth.subject.name}, {growth.key} grew by {_amount(growth, growth.size)} over "
+        f"{growth.requests:,} requests. Its main trigger: {trigger}, at "
+        f"{_amount(growth, growth.rates[kind])} "
+        "a request. From outside, a large cache or pool that is still filling looks the same as a leak."
     )
     remedy = (
         "Make its caches small, or raise --horizon. If it is Python, give its "
@@ -279,4 +280,8 @@ def _finding(kind: str, subject: Subject, message: str, remedy: str, details: di
 
 
 def _amount(growth: Growth, rate: float) -> str:
-    return f"{rate:.2g}" if growth.key in COUNTED else format_bytes(round(rate))
+    return (
+        f"{rate:,.{2 if rate < 10 else 0}f}".removesuffix(".00")
+        if growth.key in COUNTED
+        else format_bytes(round(rate))
+    )

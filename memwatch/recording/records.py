@@ -13,7 +13,7 @@ from memwatch.plans import Plan
 Status = Literal["running", "finished", "ended", "failed", "killed"]
 #: By the program's own recorder, by an agent that was put into it, or from outside.
 Watched = Literal["library", "agent", "outside"]
-_AT_WORK = ("kv/active", "activations", "vision/activations")
+_AT_WORK = ("kv/active", "kv/cross/active", "activations", "vision/activations")
 
 
 @dataclass(frozen=True)

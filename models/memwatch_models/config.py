@@ -34,16 +34,49 @@ class LayerGroup(Struct, frozen=True):
     window: int | None
 
 
+class Latent(Struct, frozen=True):
+    """Latent attention: a token's keys and values for all heads come from one short vector."""
+
+    rank: int
+    #: None if queries are projected in one step.
+    query_rank: int | None
+    #: Of each head: the part of its key that is not rotated, the part that is, and its value.
+    plain_size: int
+    rope_size: int
+    value_size: int
+    #: Whether RoPE pairs neighbours, not halves.
+    interleaved: bool
+
+
+class Experts(Struct, frozen=True):
+    count: int
+    #: How many each token uses, from the best `chosen_groups` of `groups`.
+    chosen: int
+    groups: int
+    chosen_groups: int
+    #: Of one expert, and of those that every token uses, together.
+    width: int
+    shared_width: int
+    normalise: bool
+    scale: float
+    #: Earlier layers have a plain MLP.
+    first_layer: int
+
+
 class VisionConfig(Struct, frozen=True):
     family: str
     image_token_id: int
-    #: The whole of config.json, from which transformers builds the tower.
+    #: The token that stands for a whole image in a prompt.
+    placeholder_id: int
+    #: The whole of config.json as transformers spells it, from which the tower is built.
     raw: dict[str, Any]
+    #: If an image's tokens all see one another, how many it has.
+    block_tokens: int = 0
 
     def for_transformers(self) -> Any:
         from transformers import CONFIG_MAPPING
 
-        return CONFIG_MAPPING[self.family].from_dict(deepcopy(self.raw))
+        return CONFIG_MAPPING[self.raw["model_type"]].from_dict(deepcopy(self.raw))
 
 
 class ModelConfig(Struct, frozen=True):
@@ -66,11 +99,25 @@ class ModelConfig(Struct, frozen=True):
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    #: Of attention's scores. None for the inverse root of the head size.
+    scaling: float | None = None
+    #: For the layers that have a window, if theirs differs.
+    window_rope: Rope | None = None
+    #: Gemma's: scaled embeddings, GELU, norm weights stored less 1, and a norm after each sublayer too.
+    gemma: bool = False
+    latent: Latent | None = None
+    experts: Experts | None = None
+    #: These layers attend to images instead of tokens.
+    cross_layers: tuple[int, ...] = ()
+    #: Tokens after the vocabulary, which can be read but never generated.
+    input_only_tokens: int = 0
     vision: VisionConfig | None = None
 
     @property
     def groups(self) -> list[LayerGroup]:
+        """Of the self-attention layers."""
+        own = {i: window for i, window in enumerate(self.windows) if i not in self.cross_layers}
         return [
-            LayerGroup(tuple(i for i, other in enumerate(self.windows) if other == window), window)
-            for window in dict.fromkeys(self.windows)
+            LayerGroup(tuple(i for i in own if own[i] == window), window)
+            for window in dict.fromkeys(own.values())
         ]

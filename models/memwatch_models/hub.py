@@ -14,7 +14,14 @@ from memwatch_models.families import check_supported, read_json
 INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     *("config.json", "generation_config.json", INDEX),
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+    *(
+        "tokenizer*",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "vocab.json",
+        "merges.txt",
+        "tiktoken.model",
+    ),
     *("chat_template.*", "additional_chat_templates/*.jinja"),
     *("preprocessor_config.json", "processor_config.json"),
 ]

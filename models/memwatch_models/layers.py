@@ -11,8 +11,8 @@ from memwatch_models.loader import Loader
 from memwatch_models.sharding import Shard, scaled
 from memwatch_models.weights import Part
 
-#: (layer, q, k, v): stores k and v in that layer's pages, and attends.
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+#: (layer, queries, any new keys and values): stores those in that layer's pages, and attends.
+Attend = Callable[[int, Tensor, tuple[Tensor, ...]], Tensor]
 
 
 class Kit(NamedTuple):
@@ -22,23 +22,33 @@ class Kit(NamedTuple):
     shard: Shard
     ops: Ops
     load: Loader
+    #: Values that every mixture of experts uses in turn.
+    workspace: Tensor | None = None
 
 
 class Step(NamedTuple):
     """What every layer needs to know of the batch."""
 
-    cos: Tensor
-    sin: Tensor
+    #: RoPE's cos and sin: for full attention, and for the layers that have a window.
+    angles: tuple[Tensor, Tensor]
+    window_angles: tuple[Tensor, Tensor]
     attend: Attend
+    #: For cross-attention, bool [tokens, 1]: whether an image has come by then.
+    after_image: Tensor
 
 
 class FanOut:
-    """Projections of the hidden state, fused into one. Each rank computes its own outputs."""
+    """Projections of one input, fused. Each rank computes its own outputs."""
 
-    def __init__(self, kit: Kit, outputs: Mapping[str, tuple[int, range]], bias: bool) -> None:
-        """`outputs` gives each projection's name, whole width, and this rank's part of it."""
-        self._ops, hidden, named = kit.ops, kit.config.hidden_size, outputs.items()
-        self.weight = kit.load(*(Part(f"{name}.weight", (rows, hidden), own) for name, (rows, own) in named))
+    def __init__(
+        self, kit: Kit, outputs: Mapping[str, tuple[int, range]], bias: bool, inputs: int | None = None
+    ) -> None:
+        """`outputs` gives each one's name, whole width, and this rank's part.
+
+        The input is the hidden state.
+        """
+        self._ops, size, named = kit.ops, inputs or kit.config.hidden_size, outputs.items()
+        self.weight = kit.load(*(Part(f"{name}.weight", (rows, size), own) for name, (rows, own) in named))
         self.bias = (
             kit.load(*(Part(f"{name}.bias", (rows,), own) for name, (rows, own) in named)) if bias else None
         )
@@ -48,35 +58,43 @@ class FanOut:
 
 
 class FanIn:
-    """A projection back to the hidden state. Each rank has some of the inputs, and the results are added."""
+    """A projection back to the hidden state. Each rank has some inputs, so its result is part of a sum."""
 
     def __init__(self, kit: Kit, name: str, inputs: int, own: range, bias: bool) -> None:
-        self._ops, self._all_reduce, hidden = kit.ops, kit.shard.all_reduce, kit.config.hidden_size
+        self._ops, hidden = kit.ops, kit.config.hidden_size
         self.weight = kit.load(Part(f"{name}.weight", (hidden, inputs), own, axis=1))
         loaded = kit.load(Part(f"{name}.bias", (hidden,))) if bias else None
         self.bias = loaded if kit.shard.rank == 0 else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._all_reduce(self._ops.linear(x, self.weight, self.bias))
+        return self._ops.linear(x, self.weight, self.bias)
 
 
 class RmsNorm:
-    def __init__(self, kit: Kit, name: str, size: int) -> None:
-        self._ops, self._eps = kit.ops, kit.config.norm_eps
+    def __init__(self, kit: Kit, name: str, size: int, eps: float | None = None) -> None:
+        self._ops, self._eps, self._offset = kit.ops, eps or kit.config.norm_eps, float(kit.config.gemma)
         self.weight = kit.load(Part(f"{name}.weight", (size,)))
 
     def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
         """`add` is first added to `x`, in place."""
-        return self._ops.rms_norm(x, self.weight, self._eps, add)
+        return self._ops.rms_norm(x, self.weight, self._eps, add, self._offset)
+
+
+def head_widths(kit: Kit) -> tuple[tuple[int, range], tuple[int, range]]:
+    """Of the queries, and of the keys or values: the whole, and this rank's part."""
+    config, shard, size = kit.config, kit.shard, kit.config.head_size
+    return (config.heads * size, scaled(shard.heads, size)), (
+        config.kv_heads * size,
+        scaled(shard.kv_heads, size),
+    )
 
 
 class SelfAttention:
     def __init__(self, kit: Kit, name: str, layer: int) -> None:
         config, shard, size = kit.config, kit.shard, kit.config.head_size
-        self._ops, self._layer, self._size = kit.ops, layer, size
+        self._ops, self._layer, self._size, self._window = kit.ops, layer, size, config.windows[layer]
         self._heads = [len(shard.heads), len(shard.kv_heads), len(shard.kv_heads)]
-        queries = config.heads * size, scaled(shard.heads, size)
-        keys = config.kv_heads * size, scaled(shard.kv_heads, size)
+        queries, keys = head_widths(kit)
         outputs = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         self.qkv = FanOut(kit, outputs, config.qkv_bias)
         self.out = FanIn(kit, f"{name}.o_proj", *queries, config.out_bias)
@@ -86,18 +104,19 @@ class SelfAttention:
         q, k, v = self.qkv(x).view(x.shape[0], -1, self._size).split_with_sizes(self._heads, 1)
         if self.qk_norms:
             q, k = self.qk_norms[0](q.contiguous()), self.qk_norms[1](k.contiguous())
-        self._ops.rope(q, step.cos, step.sin)
-        self._ops.rope(k, step.cos, step.sin)
-        return self.out(step.attend(self._layer, q, k, v).flatten(1))
+        angles = step.window_angles if self._window else step.angles
+        self._ops.rope(q, *angles)
+        self._ops.rope(k, *angles)
+        return self.out(step.attend(self._layer, q, (k, v)).flatten(1))
 
 
 class GatedMlp:
-    def __init__(self, kit: Kit, name: str) -> None:
-        self._ops, inner = kit.ops, (kit.config.intermediate_size, kit.shard.inner)
+    def __init__(self, kit: Kit, name: str, width: int) -> None:
+        self._ops, self._gelu, inner = kit.ops, kit.config.gemma, (width, kit.shard.inner(width))
         self.gate_up = FanOut(
             kit, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, kit.config.mlp_bias
         )
         self.down = FanIn(kit, f"{name}.down_proj", *inner, kit.config.mlp_bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self._ops.silu_mul(self.gate_up(x)))
+        return self.down(self._ops.gate(self.gate_up(x), self._gelu))

@@ -27,12 +27,18 @@ class Shard:
     size: int
     heads: range
     kv_heads: range
-    inner: range
-    vocab: range
     #: Adds a tensor over all ranks, in place, and returns it.
     all_reduce: Callable[[Tensor], Tensor]
     #: Every rank's tensor, all of one shape, in order of rank.
     all_gather: Callable[[Tensor], list[Tensor]]
+
+    def inner(self, width: int) -> range:
+        """This rank's part of an MLP."""
+        grain = _GRAIN if width % _GRAIN == 0 and width >= _GRAIN * self.size else 1
+        return scaled(_part(width // grain, self.rank, self.size), grain)
+
+    def vocab(self, tokens: int) -> range:
+        return _part(tokens, self.rank, self.size)
 
 
 def shard_of(
@@ -53,12 +59,7 @@ def shard_of(
         own = _part(group, rank - sharers.start, len(sharers))
         kv_heads = range(kv_head, kv_head + 1)
         heads = range(kv_head * group + own.start, kv_head * group + own.stop)
-    width = config.intermediate_size
-    grain = _GRAIN if width % _GRAIN == 0 and width >= _GRAIN * size else 1
-    inner = scaled(_part(width // grain, rank, size), grain)
-    return Shard(
-        rank, size, heads, kv_heads, inner, _part(config.vocab_size, rank, size), all_reduce, all_gather
-    )
+    return Shard(rank, size, heads, kv_heads, all_reduce, all_gather)
 
 
 def scaled(span: range, factor: int) -> range:

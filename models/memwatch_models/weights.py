@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,13 +12,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from memwatch.errors import MemwatchError
+from memwatch_models.config import ModelConfig
 from memwatch_models.hub import weight_files
+from memwatch_models.published import is_never_read, weight_name
 
 _BLOCK_VALUES = 1 << 20
 _STORED = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-# Vision-language checkpoints nest their parts in several ways. We ask for one spelling.
-_DECODER_PREFIX = re.compile(r"^model\.(text_model|language_model)\.")
-_VISION_PREFIX = re.compile(r"^model\.(?=visual\.|vision_model\.|connector\.)")
 
 
 class Part(NamedTuple):
@@ -70,13 +68,16 @@ class _Stored(NamedTuple):
 class Checkpoint:
     """Read in blocks, never mapped: a mapping counts as resident, and a file cut short under it is SIGBUS."""
 
-    def __init__(self, folder: Path, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        config: ModelConfig,
+        progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> None:
         self._stored = {
-            _VISION_PREFIX.sub("", _DECODER_PREFIX.sub("model.", stored.key)): stored
-            for path in weight_files(folder)
-            for stored in _contents(path)
+            weight_name(stored.key): stored for path in weight_files(folder) for stored in _contents(path)
         }
-        self._unused = {name for name in self._stored if not name.endswith("inv_freq")}
+        self._unused = {name for name in self._stored if not is_never_read(name, config)}
         self._total = len(self._unused)
         self._progress = progress
 

@@ -18,9 +18,13 @@ class Forecast:
     device: str
     tp_size: int
     dp_size: int
-    #: These two are for one rank; the rest for one replica.
+    #: The plan and the bytes are for one rank; the rest for one replica.
     plan: Plan
     kv_bytes_per_token: int
+    #: Of those, the ones that are held only for the last `window` tokens.
+    window_bytes_per_token: int
+    window: int | None
+    cross_bytes_per_image: int
     kv_tokens: int
     context_length: int
     concurrent_requests: int
@@ -30,12 +34,18 @@ def as_text(forecast: Forecast) -> RenderableType:
     ranks = forecast.tp_size * forecast.dp_size
     count = forecast.concurrent_requests
     each = ", in each replica" if forecast.dp_size > 1 else ""
+    kv = f"KV takes {format_bytes(forecast.kv_bytes_per_token)} a token on a rank."
+    if forecast.window:
+        lasting = format_bytes(forecast.kv_bytes_per_token - forecast.window_bytes_per_token)
+        kv += f" A token more than {forecast.window:,} back keeps {lasting}."
+    if forecast.cross_bytes_per_image:
+        kv += f" Cross-attention takes {format_bytes(forecast.cross_bytes_per_image)} an image."
     return Group(
         plain(f"{forecast.model} · {forecast.device} · {ranks} rank{'s' * (ranks > 1)}", "bold"),
         "",
         plan_table(forecast.plan),
         "",
-        plain(f"KV takes {format_bytes(forecast.kv_bytes_per_token)} a token on a rank."),
+        plain(kv),
         plain(
             f"That leaves about {forecast.kv_tokens:,} tokens{each}: {count:,} request{'s' * (count != 1)} "
             f"of {forecast.context_length:,} tokens at once."

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from memwatch_runtime.kv.cross import CrossPages
 from memwatch_runtime.messages import Encode, ImageRef, Wait
 from memwatch_runtime.recovery import Limits
 
@@ -33,15 +34,21 @@ class ImageWork:
 
 
 class ImageQueue:
-    def __init__(self, capacity: int = 0, pieces_a_step: int = 1) -> None:
-        """`capacity` is in embeddings. An image has its room from the moment it is asked for."""
-        self.capacity, self.pieces_a_step = capacity, pieces_a_step
+    def __init__(self, capacity: int = 0, pieces_a_step: int = 1, cross: CrossPages | None = None) -> None:
+        """`capacity` is in embeddings. An image has its room from the moment it is asked for.
+
+        With `cross`, all images are of one size, and are kept there as keys and values.
+        """
+        self.capacity, self.pieces_a_step, self.cross = capacity, pieces_a_step, cross
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # Least recently used first.
         self._unready: dict[bytes, _Entry] = {}
         self._used = 0
 
     def is_ready(self, key: bytes) -> bool:
         return key in self._entries and key not in self._unready
+
+    def could_hold(self, images: Iterable[ImageRef]) -> bool:
+        return sum({image.key: image.rows for image in images}.values()) <= self.capacity
 
     def awaited(self, key: bytes) -> Wait:
         """What a request that needs this image is waiting for."""
@@ -65,10 +72,10 @@ class ImageQueue:
             self._drop(key)
 
     def plan(self, needed: list[ImageRef], in_use: Iterable[bytes], limits: Limits) -> ImageWork:
-        """`needed` is each running request's next image, oldest first; this step reads `in_use`.
+        """`needed` is what each running request awaits or attends to, oldest first; this step reads `in_use`.
 
         Neither is evicted. That cannot deadlock: an image that has room is encoded, its request then
-        passes it, and it is no longer needed.
+        passes it, and it is no longer needed. With cross-attention, only requests that all fit are running.
         """
         kept = {image.key for image in needed} | set(in_use)
         work = ImageWork(
@@ -80,14 +87,20 @@ class ImageQueue:
             self._entries.move_to_end(key)
         for image in needed:
             if image.key not in self._entries:
-                if len(self._unready) >= _PIXELS_AT_ONCE or not self._make_room(len(image.slots), kept, work):
+                if len(self._unready) >= _PIXELS_AT_ONCE or not self._make_room(image.rows, kept, work):
                     break
                 self._entries[image.key] = self._unready[image.key] = _Entry(image)
-                self._used += len(image.slots)
+                self._used += image.rows
                 work.fetch.append(image.key)
+                if self.cross:
+                    self.cross.take(image.key, image.rows)
+        if self.cross:
+            self.cross.activate(kept)
         if entry := next((entry for entry in self._unready.values() if entry.has_pixels), None):
             count = min(limits.image_pieces or self.pieces_a_step, entry.image.pieces - entry.encoded)
-            work.encode = Encode(entry.image, entry.encoded, count)
+            work.encode = Encode(
+                entry.image, entry.encoded, count, self.cross.tables[entry.image.key] if self.cross else []
+            )
             entry.encoded += work.encode.count
             if entry.ready:
                 del self._unready[entry.image.key]
@@ -106,10 +119,7 @@ class ImageQueue:
         return keys
 
     def _make_room(self, size: int, kept: set[bytes], work: ImageWork) -> bool:
-        if (
-            size + sum(len(self._entries[key].image.slots) for key in kept & self._entries.keys())
-            > self.capacity
-        ):
+        if size + sum(self._entries[key].image.rows for key in kept & self._entries.keys()) > self.capacity:
             return False
         while self._used + size > self.capacity:  # The kept ones have just been moved to the end.
             work.forget.append(next(iter(self._entries)))
@@ -117,5 +127,7 @@ class ImageQueue:
         return True
 
     def _drop(self, key: bytes) -> None:
-        self._used -= len(self._entries.pop(key).image.slots)
+        self._used -= self._entries.pop(key).image.rows
+        if self.cross:
+            self.cross.release(key)
         self._unready.pop(key, None)

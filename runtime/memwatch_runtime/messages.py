@@ -46,11 +46,21 @@ class ImageRef(Struct, frozen=True):
 
     #: The SHA-256 of its size and pixels.
     key: bytes
-    #: For each of its embeddings, the index in the prompt of the token that it replaces.
+    #: For each of its embeddings, the index in the prompt of the token that it replaces. With
+    #: cross-attention, the index of its one token.
     slots: list[int]
     shape: tuple[int, ...]
     pieces: int
     grid: tuple[int, int] | None
+    #: With cross-attention: how many of its keys show the image, and how many it has with padding.
+    keys: tuple[int, int] | None = None
+    #: Its tokens all see one another, so a step that computes any must compute the rest.
+    together: bool = False
+
+    @property
+    def rows(self) -> int:
+        """The room that it takes in the vision cache."""
+        return len(self.slots) if self.keys is None else self.keys[1]
 
 
 class Prompt(Struct, frozen=True):
@@ -164,7 +174,7 @@ class Ready(Struct, frozen=True, tag=True):
     context_length: int
     max_running_requests: int
     max_total_tokens: int
-    #: The most embeddings that one image can have.
+    #: The most embeddings that one image can have; with cross-attention, all of a request's.
     max_image_tokens: int
     summary: str
 
@@ -271,6 +281,16 @@ class Embeddings(Struct, frozen=True, array_like=True):
     key: bytes
     first: int
     offsets: list[int]
+    together: bool = False
+
+
+class Sight(Struct, frozen=True, array_like=True):
+    """Consecutive tokens of a piece, and what their cross-attention sees."""
+
+    tokens: int
+    after_image: bool
+    #: For each image, its pages and how many of their keys are seen.
+    images: list[tuple[list[int], int]]
 
 
 class Piece(Struct, frozen=True, array_like=True):
@@ -288,6 +308,13 @@ class Piece(Struct, frozen=True, array_like=True):
     embeddings: list[Embeddings] = []
     #: The tokens, from and to, whose logits are needed to score the prompt.
     scored: tuple[int, int] = (0, 0)
+    sights: list[Sight] = []
+
+    @property
+    def is_indivisible(self) -> bool:
+        return len(self.tokens) == 1 or any(
+            x.together and len(x.offsets) == len(self.tokens) for x in self.embeddings
+        )
 
 
 class Encode(Struct, frozen=True):
@@ -296,6 +323,8 @@ class Encode(Struct, frozen=True):
     image: ImageRef
     first: int
     count: int
+    #: With cross-attention, where its keys and values go.
+    pages: list[int] = []
 
 
 class StepPlan(Struct, frozen=True):

@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from memwatch_models.config import ModelConfig
 from memwatch_runtime.errors import ApiError
-from memwatch_runtime.images.pictures import MAX_IMAGES, Picture, Pictures
+from memwatch_runtime.images.pictures import Picture, Pictures
 from memwatch_runtime.messages import ImageRef, Position, Prompt
+from memwatch_runtime.settings import MAX_IMAGES
 from memwatch_runtime.text.tokenizer import Tokenizer
 
 Result = TypeVar("Result")
@@ -30,6 +32,25 @@ class Prompts:
     max_image_tokens: int
     # One thread, which bounds the memory that parsing and tokenising take at any moment.
     _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "tokenise"))
+
+    def __post_init__(self) -> None:
+        _ = self._spellings  # A tokenizer without the image token fails at start.
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        """Of the tokens that a prompt or an image's layout names."""
+        if (vision := self.config.vision) is None:
+            return {}
+        spell, named = self.tokenizer.spelling, self.tokenizer.named_tokens
+        placeholder, image = spell(vision.placeholder_id), spell(vision.image_token_id)
+        gemma = placeholder != image
+        boi = placeholder if gemma else named.get("boi_token", "<begin_of_image>")
+        return {
+            "placeholder": placeholder,
+            "image": image,
+            "boi": boi,
+            "eoi": named.get("eoi_token", "<end_of_image>"),
+        }
 
     async def off_loop(self, work: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
@@ -68,8 +89,8 @@ class Prompts:
         # Tokenising costs some 100 bytes a character, so what cannot fit is refused before it.
         if isinstance(prompt, str) and len(prompt) > self.context_length * self.tokenizer.longest_token:
             raise self._too_long(f"the prompt has {len(prompt)} characters", param)
-        if self.pictures is not None and self.config.vision is not None:
-            placeholder, token = self.pictures.placeholder, self.config.vision.image_token_id
+        if self.config.vision is not None:
+            placeholder, token = self._spellings["placeholder"], self.config.vision.placeholder_id
             found = prompt.count(placeholder) if isinstance(prompt, str) else prompt.count(token)
             if found != images:
                 raise ApiError(
@@ -84,17 +105,21 @@ class Prompts:
             raise ApiError(400, "the prompt is empty", param)
         if len(tokens) >= self.context_length:
             raise self._too_long(f"the prompt has {len(tokens)} tokens", param)
-        self.check_ids(tokens, param)
+        slot = self.config.vision and self.config.vision.image_token_id
+        self.check_ids([token for token in tokens if token != slot], param)
         images = self._images(tokens, pictures, param)
-        positions = _positions(len(tokens), images) if any(image.grid for image in images) else None
+        positions = _positions(len(tokens), images) if images and self.config.rope.mrope_section else None
         return Input(Prompt(tokens, images, positions), pictures)
 
     def _tokens(self, given: str | list[int], pictures: list[Picture], special_tokens: bool) -> list[int]:
-        texts, encode = iter(picture.layout.text for picture in pictures), self.tokenizer.encode
+        texts, encode = (
+            (picture.layout.text.format_map(self._spellings) for picture in pictures),
+            self.tokenizer.encode,
+        )
         if isinstance(given, str):
-            first, *rest = given.split(self.pictures.placeholder) if self.pictures else [given]
+            first, *rest = given.split(self._spellings["placeholder"]) if pictures else [given]
             return encode(first + "".join(next(texts) + part for part in rest), special_tokens=special_tokens)
-        slot = self.config.vision and self.config.vision.image_token_id
+        slot = self.config.vision and self.config.vision.placeholder_id
         return [
             x
             for token in given
@@ -102,24 +127,31 @@ class Prompts:
         ]
 
     def _images(self, tokens: list[int], pictures: list[Picture], param: str) -> list[ImageRef]:
-        if self.pictures is None or self.config.vision is None:
+        if (vision := self.config.vision) is None:
             return []
-        slots = [index for index, token in enumerate(tokens) if token == self.config.vision.image_token_id]
-        counts = [picture.layout.text.count(self.pictures.placeholder) for picture in pictures]
+        slots = [index for index, token in enumerate(tokens) if token == vision.image_token_id]
+        counts = [picture.layout.slots for picture in pictures]
         if len(slots) != sum(counts):
             raise ApiError(
                 400, f"the prompt has {len(slots)} image tokens, and its images need {sum(counts)}", param
             )
         images = []
         for picture, count in zip(pictures, counts, strict=True):
-            if count > self.max_image_tokens:
-                message = (
-                    f"an image of {count} tokens is over the {self.max_image_tokens} of --vision-cache-mib"
-                )
-                raise ApiError(400, message, param)
-            layout = picture.layout
-            images.append(ImageRef(picture.key, slots[:count], layout.shape, layout.pieces, layout.grid))
+            _, shape, pieces, grid, keys = picture.layout
+            images.append(
+                ImageRef(picture.key, slots[:count], shape, pieces, grid, keys, bool(vision.block_tokens))
+            )
             del slots[:count]
+        sizes = {image.key: image.rows for image in images}.values()
+        if (
+            needed := sum(sizes) if self.config.cross_layers else max(sizes, default=0)
+        ) > self.max_image_tokens:
+            what = (
+                f"images with {needed} keys are"
+                if self.config.cross_layers
+                else f"an image of {needed} tokens is"
+            )
+            raise ApiError(400, f"{what} over the {self.max_image_tokens} of --vision-cache-mib", param)
         return images
 
     def _too_long(self, what: str, param: str) -> ApiError:

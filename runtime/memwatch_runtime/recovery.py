@@ -65,7 +65,7 @@ class Recovery:
             self._relieve, self._good_steps = True, 0
             self._suspects += [frozenset(ids[len(ids) // 2 :]), frozenset(ids[: len(ids) // 2])]
             return None
-        if self._is_hopeless(ids[0], "tokens", plan.token_count):
+        if self._is_hopeless(ids[0], "tokens", 1 if plan.pieces[0].is_indivisible else plan.token_count):
             return ids[0]
         self._suspects.append(frozenset(ids))
         return None

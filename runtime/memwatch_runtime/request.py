@@ -1,9 +1,11 @@
 """A request as its leader knows it."""
 
 import time
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping
+from itertools import pairwise
 
-from memwatch_runtime.messages import Embeddings, ImageRef, Piece, Position, Prompt, Sampling
+from memwatch_runtime.messages import Embeddings, ImageRef, Piece, Position, Prompt, Sampling, Sight
 
 
 class Request:
@@ -18,6 +20,12 @@ class Request:
             marker = -1 - int.from_bytes(image.key)
             for slot in image.slots:
                 self.keys[slot] = marker
+        #: The images that it attends to for as long as it runs.
+        self.attended = [image for image in prompt.images if image.keys]
+        if self.attended and self.attended[0].slots[0] > 0:  # The tokens before the first see them all.
+            self.keys[0] = -1 - int.from_bytes(
+                b"".join([b"%d" % self.keys[0], *(x.key for x in self.attended)])
+            )
         #: How many leading tokens have their KV in the pool.
         self.computed = 0
         #: How many the prefix cache supplied when the request was first admitted.
@@ -53,24 +61,40 @@ class Request:
         self.keys.append(token)
 
     def images_ahead(self) -> list[ImageRef]:
-        return [image for image in self.prompt.images if image.slots[-1] >= self.computed]
+        return self.attended or [image for image in self.prompt.images if image.slots[-1] >= self.computed]
 
-    def piece(self, count: int, page_tables: list[list[int]]) -> Piece:
+    def piece(
+        self, count: int, page_tables: list[list[int]], cross_tables: Mapping[bytes, list[int]]
+    ) -> Piece:
         start, end = self.computed, self.computed + count
         embeddings = []
-        for image in self.images_ahead():
+        for image in () if self.attended else self.images_ahead():
             first, last = bisect_left(image.slots, start), bisect_left(image.slots, end)
             if first < last:
-                embeddings.append(
-                    Embeddings(image.key, first, [slot - start for slot in image.slots[first:last]])
-                )
+                offsets = [slot - start for slot in image.slots[first:last]]
+                embeddings.append(Embeddings(image.key, first, offsets, image.together))
         scored = (0, 0)
         if (index := self.next_scored) is not None and index < end:
             scored = (index - start, min(end, self.prompt_length - 1) - start)
         tokens, samples = self.tokens[start:end], count == self.pending
-        return Piece(
-            self.id, start, tokens, page_tables, samples, self._positions(start, end), embeddings, scored
-        )
+        positions, sights = self._positions(start, end), self._sights(start, end, cross_tables)
+        return Piece(self.id, start, tokens, page_tables, samples, positions, embeddings, scored, sights)
+
+    def _sights(self, start: int, end: int, tables: Mapping[bytes, list[int]]) -> list[Sight]:
+        """A token sees the latest image, and those directly before that one.
+
+        Tokens before the first image see every image, padding and all, as they do in transformers.
+        """
+        if not self.attended:
+            return []
+        places, sights = [image.slots[0] for image in self.attended], []
+        for first, last in pairwise([start, *(place for place in places if start < place < end), end]):
+            passed = bisect_right(places, first)
+            oldest = next((i for i in reversed(range(1, passed)) if places[i - 1] + 1 < places[i]), 0)
+            seen = self.attended[oldest:passed] or self.attended
+            images = [(tables[x.key], x.keys[0] if passed else x.keys[1]) for x in seen if x.keys]
+            sights.append(Sight(last - first, passed > 0, images))
+        return sights
 
     def _positions(self, start: int, end: int) -> list[Position] | None:
         if self.prompt.positions is None:

@@ -9,7 +9,7 @@ from itertools import islice
 from memwatch_kernels.pages import PAGE_TOKENS, pages_for
 from memwatch_runtime.image_queue import ImageQueue
 from memwatch_runtime.kv.pool import KvPool
-from memwatch_runtime.messages import FinishReason, Piece, Prompt, Sampling, StepPlan, Wait, Waiting
+from memwatch_runtime.messages import FinishReason, ImageRef, Piece, Prompt, Sampling, StepPlan, Wait, Waiting
 from memwatch_runtime.recovery import Limits
 from memwatch_runtime.request import Request
 
@@ -31,7 +31,7 @@ class Scheduler:
         self.running: dict[int, Request] = {}  # Oldest first.
         self.waiting: OrderedDict[int, Request] = OrderedDict()
         self._max_running, self.chunk_tokens, self._on_preempt = max_running, chunk_tokens, on_preempt
-        self._max_length = min(group.pages for group in pool.groups) * PAGE_TOKENS
+        self._max_length = max(group.pages for group in pool.groups) * PAGE_TOKENS
         self._short_of_pages = False
         self._stepped_at = 0.0
 
@@ -39,15 +39,21 @@ class Scheduler:
     def idle(self) -> bool:
         return not self.running and not self.waiting
 
+    @property
+    def page_states(self) -> list[bytearray]:
+        """Of each layer group, and then of any cross-attention."""
+        return [x.states for x in (*self.pool.allocators, self.images.cross) if x is not None]
+
     def submit(self, request_id: int, prompt: Prompt, sampling: Sampling) -> None:
         # Such a request would wait at the head of the queue for ever.
         if not prompt.tokens or len(prompt.tokens) + sampling.max_tokens > self._max_length:
             raise ValueError(
                 f"request {request_id} is empty, or longer than the pool's {self._max_length} tokens"
             )
-        if any(len(image.slots) > self.images.capacity for image in prompt.images):
-            raise ValueError(f"request {request_id} has an image that is larger than the vision cache")
-        self.waiting[request_id] = Request(request_id, prompt, sampling)
+        request = Request(request_id, prompt, sampling)
+        if not all(map(self.images.could_hold, [request.attended, *([image] for image in prompt.images)])):
+            raise ValueError(f"request {request_id} needs more than the vision cache at once")
+        self.waiting[request_id] = request
 
     def abort(self, request_id: int) -> bool:
         """Returns whether the request was still here: it may have finished while the abort was on its way."""
@@ -62,18 +68,21 @@ class Scheduler:
         A plan with nothing to compute means that nothing can move until the next message.
         """
         pieces: list[Piece] = []
-        budget, running_before = limits.tokens or self.chunk_tokens, len(self.running)
+        budget = whole = limits.tokens or self.chunk_tokens
+        running_before = len(self.running)
         if limits.relieve:
             self.pool.flush()
         for request in [r for r in self.running.values() if limits.only is None or r.id in limits.only]:
-            count = self._computable(request, 1 if request.pending == 1 else budget)
+            count = self._computable(request, 1 if request.pending == 1 else budget, budget == whole)
             if count and self._make_room(request, count):
-                pieces.append(request.piece(count, self.pool.tables(request.id)))
-                budget -= count if request.pending > 1 else 0
+                pieces.append(self._piece(request, count))
+                budget -= min(budget, count) if request.pending > 1 else 0
         self._short_of_pages = len(self.running) < running_before
         if self.waiting and not self._short_of_pages and limits.only is None:
-            self._admit(budget, pieces)
-        needed = [image for request in self.running.values() for image in request.images_ahead()[:1]]
+            self._admit(budget, whole, pieces)
+        needed = [
+            x for request in self.running.values() for x in request.attended or request.images_ahead()[:1]
+        ]
         work = self.images.plan(needed, (part.key for piece in pieces for part in piece.embeddings), limits)
         return StepPlan(pieces, work.forget, work.encode, limits.relieve), work.fetch
 
@@ -107,10 +116,10 @@ class Scheduler:
         for request in self.running.values():
             wait: Wait = "its turn"
             moved_at = max(request.moved_at, self._stepped_at)
-            if not self._computable(request, 1):
-                key = request.images_ahead()[0].key
-                if (wait := self.images.awaited(key)) == "pixels":
-                    moved_at = max(request.moved_at, self.images.asked_at(key))
+            if not self._computable(request, 1, True) and (image := self._unready(request)):
+                wait = self.images.awaited(image.key)
+                if wait == "pixels":
+                    moved_at = max(request.moved_at, self.images.asked_at(image.key))
             status[request.id] = Waiting(wait, now - moved_at)
         for request in self.waiting.values():
             moved_at = max(request.moved_at, self._stepped_at)
@@ -123,13 +132,32 @@ class Scheduler:
         request.computed = 0
         return self.pool.close(request.id)
 
-    def _computable(self, request: Request, limit: int) -> int:
-        """Up to `limit` tokens, stopping short of an image that is not yet encoded."""
-        count = min(request.pending, limit)
+    def _piece(self, request: Request, count: int) -> Piece:
+        cross = self.images.cross
+        return request.piece(count, self.pool.tables(request.id), cross.tables if cross else {})
+
+    def _unready(self, request: Request) -> ImageRef | None:
+        return next((x for x in request.images_ahead() if not self.images.is_ready(x.key)), None)
+
+    def _computable(self, request: Request, limit: int, is_first: bool) -> int:
+        """Up to `limit` tokens, stopping short of an image that is not yet encoded, or that must not be cut.
+
+        The first prompt of a step may pass the limit, to take such an image whole.
+        """
+        start = request.computed
+        end = start + min(request.pending, limit)
+        if not request.prompt.images:
+            return end - start
         for image in request.images_ahead():
-            if not self.images.is_ready(image.key):
-                return min(count, image.slots[bisect_left(image.slots, request.computed)] - request.computed)
-        return count
+            if image.together and image.slots[0] < end <= image.slots[-1]:
+                end = (
+                    image.slots[-1] + 1
+                    if is_first and image.slots[0] <= start
+                    else max(start, image.slots[0])
+                )
+        if unready := self._unready(request):
+            end = start if unready.keys else min(end, unready.slots[bisect_left(unready.slots, start)])
+        return end - start
 
     def _make_room(self, request: Request, count: int) -> bool:
         """Preempts the youngest requests until this one fits, or is itself preempted."""
@@ -142,7 +170,7 @@ class Scheduler:
             self.waiting.move_to_end(youngest.id, last=False)
         return False
 
-    def _admit(self, budget: int, pieces: list[Piece]) -> None:
+    def _admit(self, budget: int, whole: int, pieces: list[Piece]) -> None:
         prefilling = [request for request in self.running.values() if request.pending > 1]
         for request in list(islice(self.waiting.values(), self._max_running)):
             if not budget or len(self.running) >= self._max_running:
@@ -152,7 +180,11 @@ class Scheduler:
             if _would_repeat(request, start + PAGE_TOKENS, prefilling):
                 continue
             promised = sum(pages_for(len(other.tokens)) - self.pool.span(other.id) for other in prefilling)
-            if not self.pool.has_room(prefix, len(request.tokens), self.chunk_tokens, promised):
+            chunk = max([self.chunk_tokens, *(x.rows for x in request.prompt.images if x.together)])
+            attended = (x for other in (request, *self.running.values()) for x in other.attended)
+            if not self.pool.has_room(prefix, len(request.tokens), chunk, promised) or (
+                request.attended and not self.images.could_hold(attended)
+            ):
                 self._short_of_pages = True
                 return
             self.running[request.id] = self.waiting.pop(request.id)
@@ -161,10 +193,10 @@ class Scheduler:
             if request.cached_tokens is None:
                 request.cached_tokens = start
             prefilling.append(request)
-            if count := self._computable(request, budget):
+            if count := self._computable(request, budget, budget == whole):
                 self.pool.extend(request.id, start + count)
-                pieces.append(request.piece(count, self.pool.tables(request.id)))
-                budget -= count
+                pieces.append(self._piece(request, count))
+                budget -= min(budget, count)
 
 
 def _would_repeat(request: Request, end: int, prefilling: list[Request]) -> bool:

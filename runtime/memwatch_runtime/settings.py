@@ -9,11 +9,14 @@ from memwatch.errors import MemwatchError
 from memwatch_models.config import ModelConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+#: In one request.
+MAX_IMAGES = 16
 
 DeviceName = Literal["auto", "cpu", "cuda"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 BackendName = Literal["auto", "flashinfer", "triton", "cpu", "torch"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
+ReasoningName = Literal["kimi", "kimi_k2", "deepseek-r1", "deepseek-v3", "qwen3"]
 Watch = Literal["off", "counters", "trace"]
 
 
@@ -65,6 +68,7 @@ class ServerSettings(Struct, frozen=True):
     port: int = 30000
     served_model_name: str | None = None
     chat_template: Path | None = None
+    reasoning_parser: ReasoningName | None = None
     api_key: str | None = None
     admin_api_key: str | None = None
     allowed_media_domains: tuple[str, ...] = ()

@@ -4,7 +4,7 @@ import torch
 from memwatch_kernels.attention.base import AttentionShape
 from memwatch_kernels.attention.cpu import CpuAttention
 from memwatch_kernels.attention.reference import TorchAttention
-from tests.support.attention import BATCHES, attention_error
+from tests.support.attention import BATCHES, UNUSUAL_SHAPES, attention_error
 from tests.support.programs import python
 
 SHAPES = {
@@ -13,14 +13,14 @@ SHAPES = {
     "group-of-7-window": AttentionShape(7, 1, 80, window=21),
     "window-of-1": AttentionShape(20, 1, 16, window=1),
 }
-every_case = pytest.mark.parametrize(
-    ("shape", "batch"),
-    [
-        pytest.param(SHAPES[shape], BATCHES[batch], id=f"{shape}-{batch}")
-        for shape in SHAPES
-        for batch in BATCHES
-    ],
-)
+
+
+def cases(shapes):
+    pairs = [pytest.param(shapes[x], BATCHES[batch], id=f"{x}-{batch}") for x in shapes for batch in BATCHES]
+    return pytest.mark.parametrize(("shape", "batch"), pairs)
+
+
+every_case = cases(SHAPES | UNUSUAL_SHAPES)
 
 
 @every_case
@@ -40,7 +40,7 @@ def test_interpreted_triton(interpreted_triton, shape, batch, dtype, tolerance):
     assert attention_error(interpreted_triton(shape), shape, batch, dtype) < tolerance
 
 
-@every_case
+@cases(SHAPES)
 def test_flashinfer_adapter(flashinfer_standin, shape, batch):
     assert attention_error(flashinfer_standin(shape), shape, batch) < 1e-5
 
@@ -55,6 +55,7 @@ def test_triton_kernels_compile_for_h100_within_any_card_s_shared_memory(tmp_pat
         import torch, triton
         from triton.backends.compiler import GPUTarget
         from triton.compiler import ASTSource
+        from memwatch_kernels import triton_ops as ops
         from memwatch_kernels.attention.base import AttentionShape
         from memwatch_kernels.attention.triton import attend, constants, merge
 
@@ -65,18 +66,30 @@ def test_triton_kernels_compile_for_h100_within_any_card_s_shared_memory(tmp_pat
             assert built.asm["cubin"]
             print(built.metadata.shared)
 
-        tables = dict.fromkeys(("query_starts", "kv_lengths", "page_table"), "*i32")
-        for dtype, name, size, splits in [
-            (torch.bfloat16, "*bf16", 128, 1), (torch.bfloat16, "*bf16", 128, 16),
-            (torch.float16, "*fp16", 256, 1), (torch.float32, "*fp32", 64, 1),
+        tables = dict.fromkeys(("query_starts", "kv_lengths", "page_table", "ends", "fills"), "*i32")
+        latent, cross = AttentionShape(128, 1, 576, latent=512), AttentionShape(32, 8, 128, mask="cross")
+        for name, shape, splits in [
+            ("*bf16", AttentionShape(28, 4, 128), 1), ("*bf16", AttentionShape(28, 4, 128), 16),
+            ("*fp16", AttentionShape(8, 4, 256, 1024, mask="blocks"), 1),
+            ("*fp32", AttentionShape(28, 4, 64), 1),
+            ("*bf16", latent, 1), ("*bf16", latent, 16), ("*bf16", cross, 1), ("*bf16", cross, 16),
         ]:
+            dtype = torch.float32 if name == "*fp32" else torch.float16
             types = {"q": name, "cache": name, "out": name if splits == 1 else "*fp32", "log_totals": "*fp32"}
-            fixed = constants(AttentionShape(28, 4, size), dtype, splits > 1, splits)
+            fixed = constants(shape, dtype, splits > 1, splits)
             build(attend, types | tables | {"scale": "fp32"}, fixed)
         types = {"parts": "*fp32", "log_totals": "*fp32", "out": "*bf16"}
         build(merge, types, {"SIZE": 80, "PADDED_SIZE": 128, "SPLITS": 16})
+        narrow = lambda names: dict.fromkeys(names.split(), "*bf16")
+        for rows in (16, 64):
+            sizes = {"FEATURES": 2816, "SIZE": 2048, "ROWS": rows, "TILE": 64}
+            build(ops.grouped_linear, narrow("x weights out") | {"starts": "*i64"}, sizes)
+        types = narrow("x add weight out") | {"eps": "fp32", "offset": "fp32"}
+        build(ops.rms_norm, types, {"SIZE": 7168, "PADDED": 8192, "ADD": True})
+        build(ops.gate, narrow("gate_up out"), {"SIZE": 1408, "BLOCK": 1024, "GELU": True})
+        build(ops.rope, narrow("x") | {"cos": "*fp32", "sin": "*fp32"}, {"HALF": 40, "PADDED": 64})
     """
 
     shared = python(source, env={"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}).stdout.split()
-    assert len(shared) == 5
+    assert len(shared) == 14
     assert max(map(int, shared)) <= 99 * 1024  # The least of any card since Ampere.

@@ -41,15 +41,17 @@ def test_linear_writes_nothing_beyond_its_output(ops, rows):
 def test_rms_norm_with_and_without_a_residual(ops, dtype, shape):
     x, add, weight = torch.randn(shape), torch.randn(shape), torch.randn(shape[-1]).to(dtype)
     assert_close(ops.rms_norm(x, weight, 1e-2), TorchOps().rms_norm(x, weight, 1e-2))
+    assert_close(ops.rms_norm(x, weight, 1e-2, offset=1), TorchOps().rms_norm(x, weight.float() + 1, 1e-2))
     total = x + add
     assert_close(ops.rms_norm(x, weight, 1e-5, add), TorchOps().rms_norm(total, weight, 1e-5))
     assert torch.equal(x, total)
 
 
-def test_silu_over_the_whole_range(ops):
+def test_silu_and_gelu_over_the_whole_range(ops):
     gates = torch.cat([torch.linspace(-120, 120, 32000 - 3), torch.tensor([1e30, -1e30, torch.nan])])
     gate_up = torch.cat([gates.view(20, -1), torch.randn(20, 1600)], 1)
-    assert_close(ops.silu_mul(gate_up), TorchOps().silu_mul(gate_up), rtol=1e-6, atol=1e-30, equal_nan=True)
+    assert_close(ops.gate(gate_up), TorchOps().gate(gate_up), rtol=1e-6, atol=1e-30, equal_nan=True)
+    assert_close(ops.gate(gate_up, gelu=True), TorchOps().gate(gate_up, gelu=True), equal_nan=True)
 
 
 def test_rope_turns_only_the_heads_that_it_is_given(ops):
@@ -63,7 +65,7 @@ def test_rope_turns_only_the_heads_that_it_is_given(ops):
 def test_sizes_that_the_kernels_do_not_cover_go_to_the_reference(kernels):
     ops, x, weight = CpuOps(kernels), torch.randn(3, 20), torch.randn(60000, 20).bfloat16()
     assert_close(ops.linear(x, weight), x @ weight.float().T)
-    assert_close(ops.silu_mul(x), torch.nn.functional.silu(x[:, :10]) * x[:, 10:])
+    assert_close(ops.gate(x), torch.nn.functional.silu(x[:, :10]) * x[:, 10:])
 
 
 def test_the_library_follows_the_processor():

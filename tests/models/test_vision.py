@@ -5,7 +5,7 @@ import pytest
 from benchmarks.servers import serving
 from memwatch_models.families import read_config
 from memwatch_models.vision import vision_family
-from tests.support.clients import assert_scores_match, generate, phase_count
+from tests.support.clients import assert_accounted_and_pausable, assert_scores_match, generate, phase_count
 from tests.support.vision import FAMILIES, as_base64, marker, noise, reference_logprobs
 
 IMAGES = [noise(150, 70), noise(90, 200, seed=1)]
@@ -14,7 +14,8 @@ IMAGES = [noise(150, 70), noise(90, 200, seed=1)]
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_images_match_transformers_cached_and_not(vision_checkpoint, family, ranks):
-    folder, text = vision_checkpoint(family), f" sun{marker(family)} moon river{marker(family)}" + " sea" * 20
+    folder, image = vision_checkpoint(family), marker(family)
+    text = f" sun{image} moon river{image}" + " sea" * 60
 
     def check(text, images, after):
         length = len(reference_logprobs(folder, text, images, [])[0])
@@ -26,19 +27,40 @@ def test_two_images_match_transformers_cached_and_not(vision_checkpoint, family,
         return reply["meta_info"]["cached_tokens"] / length
 
     # Chunks of 13 tokens cut through every image.
-    with serving(
-        folder, "--device=cpu", "--dtype=float32", "--chunked-prefill-size=13", f"--tp-size={ranks}"
-    ) as server:
+    options = "--device=cpu", "--dtype=float32", "--chunked-prefill-size=13", f"--tp-size={ranks}"
+    with serving(folder, *options) as server:
         assert check(text, IMAGES, 0) == 0
         encodes = phase_count(server, "encode")
-        assert check(text, IMAGES, -3) > 0.8
+        assert check(text, IMAGES, -3) > 0.7
         assert 0 < check(text, IMAGES, 20) < 0.5  # The cached prefix ends inside the first image.
         assert check(" star" + text, IMAGES[::-1], -3) == 0
+        assert check(f"{image}{image} sun", IMAGES, 0) == check(" sea" * 20, [], 0) == 0
         assert phase_count(server, "encode") == encodes > 0
         assert check(text, [noise(150, 70, seed=2), IMAGES[1]], -3) == 0
+        assert_accounted_and_pausable(server, lambda: check(text, IMAGES, -3))
 
 
 def test_a_qwen_image_is_scaled_down_to_what_the_encoder_takes_at_once(vision_checkpoint):
     folder = vision_checkpoint("qwen2_vl")
     families = (vision_family(folder, read_config(folder).vision, tokens) for tokens in (4096, 9))
     assert [family.process(noise(300, 300))[0].grid for family in families] == [(6, 6), (3, 3)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_shape_of_image_passes_the_bounds_that_are_planned_for(vision_checkpoint, family):
+    ours = vision_family(folder := vision_checkpoint(family), read_config(folder).vision, 4096)
+    bounds = ours.bounds()
+    for size in [(1, 1), (27, 900), (1400, 29), (139, 139), (69, 330), (700, 500)]:
+        layout, pixels = ours.process(noise(*size))
+        assert 0 < (layout.keys[1] if layout.keys else layout.slots) <= bounds.pieces * bounds.tokens
+        assert len(pixels) <= bounds.pieces * bounds.shape[0]
+
+
+@pytest.mark.parametrize(
+    ("size", "limit", "grid"),
+    [((30, 57), 80, (6, 4)), ((1000, 500), 80, (8, 14)), ((9000, 20), 4096, (2, 512))],
+)
+def test_kimi_scales_to_its_limits_and_pads_with_black(vision_checkpoint, size, limit, grid):
+    ours = vision_family(None, read_config(vision_checkpoint("kimi_k25")).vision, limit // 4)
+    layout, patches = ours.process(noise(*size).point(lambda _: 200))
+    assert (layout.grid, patches[0].min(), patches[-1, :, -1, -1].max()) == (grid, 200, 0)

@@ -8,21 +8,24 @@ import pytest
 import torch
 
 from memwatch import MemwatchError
+from memwatch_kernels.attention.base import AttentionShape
 from memwatch_runtime.devices import cuda
 from memwatch_runtime.devices.saver import Saver
 from memwatch_runtime.ranks import preload
+from tests.support.attention import UNUSUAL_SHAPES
 
 
 def test_triton_is_the_default_wherever_flashinfer_cannot_run(monkeypatch):
     monkeypatch.setattr(cuda, "find_spec", lambda name: True)
-    assert cuda.choose_backend("auto", 128, torch.bfloat16) == "flashinfer"
-    assert cuda.choose_backend("triton", 128, torch.bfloat16) == "triton"
-    assert cuda.choose_backend("auto", 128, torch.float32) == "triton"
-    assert cuda.choose_backend("auto", 80, torch.bfloat16) == "triton"
+    assert cuda.choose_backend("auto", AttentionShape(8, 2, 128), torch.bfloat16) == "flashinfer"
+    assert cuda.choose_backend("triton", AttentionShape(8, 2, 128), torch.bfloat16) == "triton"
+    assert cuda.choose_backend("auto", AttentionShape(8, 2, 128), torch.float32) == "triton"
+    assert cuda.choose_backend("auto", AttentionShape(8, 2, 80), torch.bfloat16) == "triton"
+    assert {cuda.choose_backend("auto", x, torch.bfloat16) for x in UNUSUAL_SHAPES.values()} == {"triton"}
     monkeypatch.setattr(cuda, "find_spec", lambda name: name == "triton" or None)
-    assert cuda.choose_backend("auto", 128, torch.bfloat16) == "triton"
+    assert cuda.choose_backend("auto", AttentionShape(8, 2, 128), torch.bfloat16) == "triton"
     with pytest.raises(MemwatchError, match="not installed"):
-        cuda.choose_backend("flashinfer", 128, torch.bfloat16)
+        cuda.choose_backend("flashinfer", AttentionShape(8, 2, 128), torch.bfloat16)
 
 
 @pytest.fixture

@@ -4,9 +4,10 @@ import random
 
 import torch
 
+from memwatch_kernels.attention.base import AttentionShape
 from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS, pages_for
-from memwatch_runtime.messages import Piece
-from memwatch_runtime.worker.batches import host_inputs
+from memwatch_runtime.messages import Embeddings, Piece, Sight
+from memwatch_runtime.worker.batches import cross_batch, host_inputs
 
 #: (tokens already cached, new tokens) for each sequence.
 BATCHES = {
@@ -14,38 +15,62 @@ BATCHES = {
     "prefill": [(0, 70)],
     "mixed": [(33, 1), (20, 45), (0, 3), (64, 16), (5, 1)],
 }
+#: Those that FlashInfer is not used for.
+UNUSUAL_SHAPES = {
+    "latent": AttentionShape(5, 1, 112, scaling=0.2, latent=96),
+    "latent-of-deepseek": AttentionShape(2, 1, 576, scaling=0.07, latent=512),
+    "blocks-and-window": AttentionShape(4, 2, 64, window=12, mask="blocks"),
+    "cross": AttentionShape(4, 2, 64, mask="cross"),
+}
 
 
 def attention_error(backend, shape, sequences, dtype=torch.float32, kv_dtype=None, device="cpu"):
     """The largest difference from the truth. Every slot that no sequence owns holds NaN."""
     torch.manual_seed(0)
-    total = sum(pages_for(past + new) for past, new in sequences)
+    total = sum(pages_for(past + new) + 1 for past, new in sequences)
     free = random.Random(0).sample(range(1, total + 1), total)
     # Two layers, of which one is used: pages are strided as they are in the pool.
     cache = torch.full((total + 1, 2, *shape.page_shape()), torch.nan, dtype=kv_dtype or dtype)
     cache[NULL_PAGE] = 0
-    pieces, rows, expected = [], [], []
+    halves = 1 if shape.latent else 2
+    widths, pieces, rows, expected = [shape.heads, *[shape.kv_heads] * halves], [], [], []
+
+    def stored(kv, tokens):
+        table = [free.pop() for _ in range(pages_for(tokens))]
+        for position, row in enumerate(kv):
+            cache[table[position // PAGE_TOKENS], 1, :, position % PAGE_TOKENS] = row.unflatten(
+                0, (halves, -1)
+            )
+        return table
+
     for past, new in sequences:
-        table = [free.pop() for _ in range(pages_for(past + new))]
-        qkv = torch.randn(past + new, shape.heads + 2 * shape.kv_heads, shape.head_size).to(dtype)
-        q, k, v = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
-        for position in range(past):
-            slot = cache[table[position // PAGE_TOKENS], 1, :, position % PAGE_TOKENS]
-            slot[0], slot[1] = k[position], v[position]
-        gone = max(0, past + 1 - shape.reach) // PAGE_TOKENS
-        pieces.append(Piece(0, past, [0] * new, [[NULL_PAGE] * gone + table[gone:]], True))
+        qkv = torch.randn(past + new, sum(widths), shape.head_size).to(dtype)
+        kv, keys = qkv[:past, shape.heads :], torch.arange(past + new)
+        seen = (keys <= keys[past:, None]) & (keys[past:, None] - keys < shape.reach)
+        if shape.mask == "cross":  # The past is two images, each of which ends in the middle of a page.
+            pieces.append(
+                Sight(new, True, [(stored(x, len(x)), len(x)) for x in kv.tensor_split([7]) if len(x)])
+            )
+            seen = (keys < past).expand(new, -1)
+        else:
+            table, gone = stored(kv, past + new), max(0, past + 1 - shape.reach) // PAGE_TOKENS
+            block = range(1, new - 2) if shape.mask == "blocks" else range(0)
+            for offset in block:
+                seen[offset, past + offset : past + block.stop] = True
+            images = [Embeddings(b"", 0, list(block), True)] if block else []
+            pieces.append(Piece(0, past, [0] * new, [[NULL_PAGE] * gone + table[gone:]], True, None, images))
         rows.append(qkv[past:])
-        expected.append(_dense(q, k.to(cache.dtype), v.to(cache.dtype), shape)[past:])
-    batch = host_inputs(pieces).batches[0]
+        q, *kv = qkv.split(widths, 1)
+        expected.append(_dense(q[past:], kv[0].to(cache.dtype), kv[-1].to(cache.dtype), seen, shape))
+    batch = cross_batch(pieces) if shape.mask == "cross" else host_inputs(pieces).batches[0]
     backend.plan(batch, batch.to(torch.device(device)))
-    q, k, v = torch.cat(rows).to(device).split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
-    out = backend(q, k, v, cache.to(device)[:, 1])
+    q, *kv = torch.cat(rows).to(device).split(widths, 1)
+    out = backend(q, () if shape.mask == "cross" else tuple(kv), cache.to(device)[:, 1])
     return float((out.cpu().double() - torch.cat(expected)).abs().nan_to_num(1e9).max())
 
 
-def _dense(q, k, v, shape):
+def _dense(q, k, v, seen, shape):
     k, v = (x.double().repeat_interleave(shape.heads // shape.kv_heads, 1) for x in (k, v))
-    age = torch.arange(len(q))[:, None] - torch.arange(len(q))
-    scores = torch.einsum("qhd,khd->hqk", q.double(), k) / shape.head_size**0.5
-    scores = scores.masked_fill((age < 0) | (age >= shape.reach), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(2), v)
+    scores = torch.einsum("qhd,khd->hqk", q.double(), k) * (shape.scaling or shape.head_size**-0.5)
+    weights = scores.masked_fill(~seen, -torch.inf).softmax(2).nan_to_num(0)
+    return torch.einsum("hqk,khd->qhd", weights, v[..., : shape.latent])

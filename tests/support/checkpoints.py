@@ -10,6 +10,26 @@ from benchmarks.offline_model import write_offline_model
 VOCAB = 520
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _SHORT = {"rope_theta": 10000.0, "original_max_position_embeddings": 64}
+GEMMA3 = {"num_hidden_layers": 3, "sliding_window": 12, "query_pre_attn_scalar": 40, "pad_token_id": 1}
+GEMMA3 |= {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"], "head_dim": 64}
+GEMMA3["rope_parameters"] = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
+DEEPSEEK = {
+    "kv_lora_rank": 96,
+    "q_lora_rank": 48,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 16,
+}
+DEEPSEEK |= {"num_key_value_heads": 3, "num_hidden_layers": 3, "first_k_dense_replace": 1, "head_dim": 32}
+DEEPSEEK |= {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "n_shared_experts": 2,
+}
 
 VARIANTS = {
     "llama": {"family": "llama", "tie_word_embeddings": True},
@@ -28,6 +48,20 @@ VARIANTS = {
         "max_window_layers": 1,
     },
     "qwen3": {"family": "qwen3", "num_attention_heads": 4, "num_key_value_heads": 2},
+    "gemma3-text": {"family": "gemma3_text", **GEMMA3},
+    "deepseek-v3": {
+        "family": "deepseek_v3",
+        **DEEPSEEK,
+        "n_group": 4,
+        "topk_group": 2,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 8.0,
+            "mscale": 1.0,
+            "mscale_all_dim": 0.7,
+            **_SHORT,
+        },
+    },
 }
 
 
@@ -38,12 +72,17 @@ def write_checkpoint(folder, family, stored=torch.bfloat16, shard="1GB", **setti
     write_offline_model(folder, config)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
-    # Large weights and biases, and norms far from 1, so that a mistake in any of them moves the logits.
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            parameter.normal_(1, 0.3) if "norm" in name else parameter.normal_(0, 0.1)
-    model.to(stored).save_pretrained(folder, max_shard_size=shard)
+    randomised(model).to(stored).save_pretrained(folder, max_shard_size=shard)
     return folder
+
+
+@torch.no_grad()
+def randomised(model):
+    """Large weights, biases and gates, and norms far from 1, so that a mistake in any moves the logits."""
+    for name, tensor in model.state_dict().items():
+        is_scale = ("norm" in name and "bias" not in name) or name.endswith("gate")
+        tensor.normal_(1, 0.3) if is_scale else tensor.normal_(0, 0.1)
+    return model
 
 
 @functools.lru_cache(maxsize=2)

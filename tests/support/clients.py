@@ -32,10 +32,9 @@ def assert_scores_match(reply, expected, prompt, after, tolerance=2e-4):
     assert [token for _, token, _ in chosen] == prompt[after + 1 :] + reply["output_ids"]
     tops = meta["input_top_logprobs"] + meta["output_top_logprobs"]
     for row, one, top in zip(expected[after:-1], chosen, tops, strict=True):
-        assert [x[0] for x in (one, *top)] == pytest.approx(
-            [float(row[x[1]]) for x in (one, *top)], abs=tolerance
-        )
-        assert top[0][0] == pytest.approx(float(row.max()), abs=tolerance)
+        row = [*row.tolist(), -9999]  # An image's token may be the first beyond the vocabulary.
+        assert [x[0] for x in (one, *top)] == pytest.approx([row[x[1]] for x in (one, *top)], abs=tolerance)
+        assert top[0][0] == pytest.approx(max(row), abs=tolerance)
 
 
 def workers(server):
@@ -65,3 +64,17 @@ def assert_plan_matches(server, model, *options):
     assert said["total_bytes"] == pytest.approx(
         sum(seen["plan"].values()) - seen["plan"]["headroom"], rel=0.1
     )
+
+
+def assert_accounted_and_pausable(server, check):
+    """`check` compares an answer with the truth, and returns the share of its prompt that was cached."""
+    for ledger in workers(server):
+        assert abs(ledger["unattributed_bytes"]) <= 0.02 * ledger["total_bytes"]
+        assert ledger["peak_bytes"] <= sum(ledger["plan"].values()) <= ledger["budget_bytes"]
+        assert not any(size for owner, size in ledger["owners"].items() if owner.endswith("/active"))
+    assert post(server, "release_memory_occupation").status_code == 200
+    for ledger in workers(server):
+        assert not any(n for x, n in ledger["owners"].items() if x.startswith("kv/") or x.endswith("weights"))
+    assert post(server, "resume_memory_occupation").status_code == 200
+    assert check() == 0
+    assert server.memory()["findings"] == []

@@ -1,7 +1,7 @@
 """What every attention back end is given, and what it must do."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -18,12 +18,22 @@ class AttentionShape:
     heads: int
     kv_heads: int
     head_size: int
-    #: A token sees this many tokens, itself included. None for all before it.
+    #: A token sees this many tokens back, itself included. None for all before it.
     window: int | None = None
+    #: Of the scores. None for the usual inverse root of the head size.
+    scaling: float | None = None
+    #: Latent attention stores only keys, whose first this many numbers are also the values.
+    latent: int | None = None
+    #: With `blocks`, tokens may see later ones. With `cross`, the keys are not the tokens' own.
+    mask: Literal["causal", "blocks", "cross"] = "causal"
 
     @property
     def scale(self) -> float:
-        return float(self.head_size**-0.5)
+        return self.scaling or float(self.head_size**-0.5)
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.head_size
 
     @property
     def reach(self) -> int:
@@ -31,12 +41,12 @@ class AttentionShape:
         return min(self.window or _NO_WINDOW, _NO_WINDOW)
 
     def page_shape(self) -> tuple[int, ...]:
-        """One layer's share of a page: keys, then values."""
-        return 2, PAGE_TOKENS, self.kv_heads, self.head_size
+        """One layer's share of a page: keys, then any values."""
+        return 1 if self.latent else 2, PAGE_TOKENS, self.kv_heads, self.head_size
 
 
 class PagedBatch(NamedTuple):
-    """Where a step's tokens belong. Each sequence's new tokens are the last of its KV."""
+    """Where a step's tokens belong. In self-attention, each sequence's new tokens are the last of its KV."""
 
     #: int32 [sequences + 1]: where each sequence's new tokens start among the step's.
     query_starts: Tensor
@@ -44,9 +54,13 @@ class PagedBatch(NamedTuple):
     kv_lengths: Tensor
     #: int32 [sequences, width]. Entries past the end, or wholly outside the window, are the null page.
     page_table: Tensor
-    #: int64 [tokens]: the page, and the place in it, of each new token.
+    #: int64 [tokens]: the page, and the place in it, of each new token. Cross-attention has none.
     pages: Tensor
     offsets: Tensor
+    #: int32 [tokens]: each sees the keys before this index. It never falls within a sequence.
+    ends: Tensor
+    #: int32, like `page_table`: how many keys each page holds. Only cross-attention has any columns.
+    fills: Tensor
 
     def to(self, device: torch.device) -> "PagedBatch":
         return PagedBatch(*(tensor.to(device, non_blocking=True) for tensor in self))
@@ -60,13 +74,14 @@ class Attention(Protocol):
         captured after one such plan must replay correctly after any other of the same size.
         """
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor) -> Tensor:
-        """Stores k and v in one layer's `cache` [pages, *page_shape], and attends.
+    def __call__(self, q: Tensor, new: tuple[Tensor, ...], cache: Tensor) -> Tensor:
+        """Stores the `new` keys and values in one layer's `cache` [pages, *page_shape], and attends.
 
-        q, k and v are [tokens, heads, size], dense within a token. Returns a dense tensor like q.
+        Latent attention has no new values, and cross-attention nothing new at all. Each tensor is
+        [tokens, heads, size], dense within a token. The result is dense, and zero where no key is seen.
         """
 
 
-def store(batch: PagedBatch, k: Tensor, v: Tensor, cache: Tensor) -> None:
-    cache[:, 0].index_put_((batch.pages, batch.offsets), k.to(cache.dtype))
-    cache[:, 1].index_put_((batch.pages, batch.offsets), v.to(cache.dtype))
+def store(new: tuple[Tensor, ...], pages: Tensor, offsets: Tensor, cache: Tensor) -> None:
+    for half, rows in enumerate(new):
+        cache[:, half].index_put_((pages, offsets), rows.to(cache.dtype))

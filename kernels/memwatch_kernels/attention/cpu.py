@@ -8,7 +8,7 @@ from torch import Tensor
 from memwatch_kernels.attention.base import AttentionShape, PagedBatch
 from memwatch_kernels.cpu.library import TYPES, VECTOR, AttentionPlan
 
-_MAX_HEAD_SIZE = 256
+_MAX_HEAD_SIZE = 576  # As in attention.c.
 
 
 class CpuAttention:
@@ -20,7 +20,9 @@ class CpuAttention:
 
     @staticmethod
     def supports(shape: AttentionShape) -> bool:
-        return shape.head_size % VECTOR == 0 and shape.head_size <= _MAX_HEAD_SIZE
+        return (
+            shape.head_size % VECTOR == shape.value_size % VECTOR == 0 and shape.head_size <= _MAX_HEAD_SIZE
+        )
 
     def plan(self, host: PagedBatch, resident: PagedBatch, *, graph: bool = False) -> None:
         shape = self._shape
@@ -29,14 +31,15 @@ class CpuAttention:
             *(tensor.data_ptr() for tensor in resident),
             len(resident.kv_lengths),
             resident.page_table.stride(0),
-            *(shape.heads, shape.kv_heads, shape.head_size, shape.reach, shape.scale),
+            *(shape.heads, shape.kv_heads, shape.head_size, shape.value_size, shape.reach),
+            *(bool(shape.latent), shape.mask == "cross", shape.scale),
         )
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor) -> Tensor:
+    def __call__(self, q: Tensor, new: tuple[Tensor, ...], cache: Tensor) -> Tensor:
         if q.dtype is not torch.float32:
             raise TypeError(f"the CPU kernel computes in float32, not {q.dtype}")
-        out = q.new_empty(q.shape)
-        inputs = (q.data_ptr(), q.stride(0), k.data_ptr(), k.stride(0), v.data_ptr(), v.stride(0))
+        out = q.new_empty(*q.shape[:2], self._shape.value_size)
+        inputs = [n for x in (q, *new) for n in (x.data_ptr(), x.stride(0))] + [0, 0] * (2 - len(new))
         pool = (cache.data_ptr(), cache.stride(0), TYPES[cache.dtype])
         if self._library.attention(
             ctypes.addressof(self._plan), *inputs, *pool, out.data_ptr(), self._threads

@@ -1,4 +1,4 @@
-"""Paged attention on FlashInfer's batch prefill and decode wrappers."""
+"""Causal paged attention on FlashInfer's batch prefill and decode wrappers."""
 
 from typing import Any
 
@@ -59,8 +59,8 @@ class FlashInferAttention:
         if self._uploaded is not None:
             self._uploaded.record(torch.cuda.current_stream(self._workspace.device))
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor) -> Tensor:
-        store(self._batch, k, v, cache)
+    def __call__(self, q: Tensor, new: tuple[Tensor, ...], cache: Tensor) -> Tensor:
+        store(new, self._batch.pages, self._batch.offsets, cache)
         out: Tensor = self._active.run(q.contiguous(), (cache[:, 0], cache[:, 1]))
         return out
 

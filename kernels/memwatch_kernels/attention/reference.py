@@ -20,9 +20,9 @@ class TorchAttention:
     def plan(self, host: PagedBatch, resident: PagedBatch, *, graph: bool = False) -> None:
         self._batch = resident
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor) -> Tensor:
-        store(self._batch, k, v, cache)
-        out = q.new_empty(q.shape)
+    def __call__(self, q: Tensor, new: tuple[Tensor, ...], cache: Tensor) -> Tensor:
+        store(new, self._batch.pages, self._batch.offsets, cache)
+        out = q.new_empty(*q.shape[:2], self._shape.value_size)
         decoding = self._batch.query_starts.diff() == 1
         together = max(1, _KEYS_AT_ONCE // int(self._batch.kv_lengths.max()))
         for chosen in (*decoding.nonzero().flatten().split(together), *(~decoding).nonzero()):
@@ -40,14 +40,16 @@ class TorchAttention:
         table = batch.page_table[chosen, : pages_for(int(lengths.max()))].long()
         keys = torch.arange(table.shape[1] * PAGE_TOKENS, device=q.device)
         age = (lengths - counts + steps)[:, :, None] - keys
-        visible = (age >= 0) & (age < self._shape.reach)  # [sequences, queries, keys]
+        visible = (keys < batch.ends[starts + steps, None]) & (age < self._shape.reach)  # [.., queries, keys]
+        if self._shape.mask == "cross":
+            visible &= (keys % PAGE_TOKENS < batch.fills[chosen][:, keys // PAGE_TOKENS])[:, None]
         # Unseen slots hold other requests' data, and a zero weight does not cancel a NaN.
         unseen = ~visible.any(dim=1)[:, :, None, None]
-        k, v = (cache[:, half][table].flatten(1, 2).to(q.dtype).masked_fill_(unseen, 0) for half in (0, 1))
+        k, v = (cache[:, half][table].flatten(1, 2).to(q.dtype).masked_fill_(unseen, 0) for half in (0, -1))
         attended = F.scaled_dot_product_attention(
             q[starts + steps].transpose(1, 2),
             k.transpose(1, 2),
-            v.transpose(1, 2),
+            v[..., : self._shape.value_size].transpose(1, 2),
             attn_mask=visible[:, None],
             scale=self._shape.scale,
             enable_gqa=True,

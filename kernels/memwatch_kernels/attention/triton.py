@@ -21,11 +21,13 @@ _MAX_SPLITS = 16
 def attend(
     q: tl.tensor,
     cache: tl.tensor,
-    out: tl.tensor,  # [SPLITS, tokens, heads, SIZE]
+    out: tl.tensor,  # [SPLITS, tokens, heads, VALUES]
     log_totals: tl.tensor,  # [SPLITS, tokens, heads]; unused with one split
     query_starts: tl.tensor,
     kv_lengths: tl.tensor,
     page_table: tl.tensor,
+    ends: tl.tensor,
+    fills: tl.tensor,
     q_stride: tl.tensor,
     page_stride: tl.tensor,
     table_stride: tl.tensor,
@@ -35,7 +37,10 @@ def attend(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
-    PADDED_SIZE: tl.constexpr,
+    VALUES: tl.constexpr,
+    PADDED_VALUES: tl.constexpr,
+    PADDED_REST: tl.constexpr,  # Of a latent key, the part that is not its value. Otherwise 0.
+    CROSS: tl.constexpr,
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -53,29 +58,42 @@ def attend(
     real = rows < count * GROUP
     step = tl.minimum(rows // GROUP, count - 1)
     token, head = (start + step).to(tl.int64), kv_head * GROUP + rows % GROUP
-    dims = tl.arange(0, PADDED_SIZE)
-    in_head = (dims < SIZE)[None, :]
-    queries = tl.load(q + token[:, None] * q_stride + head[:, None] * SIZE + dims[None, :], in_head, 0.0)
+    dims = tl.arange(0, PADDED_VALUES)[None, :]
+    in_head = dims < VALUES
+    query_at = q + (token * q_stride + head * SIZE)[:, None]
+    queries = tl.load(query_at + dims, in_head, 0.0)
+    if PADDED_REST:
+        rest = VALUES + tl.arange(0, PADDED_REST)[None, :]
+        query_rests = tl.load(query_at + rest, rest < SIZE, 0.0)
+    end = tl.load(ends + token)
 
-    low = tl.maximum(past + first_row // GROUP + 1 - reach, 0)
-    high = past + tl.minimum((first_row + ROWS - 1) // GROUP + 1, count)
+    position = tl.maximum(past + step, 0)  # Cross-attention may have fewer keys than queries.
+    low, high = tl.maximum(tl.min(position, 0) + 1 - reach, 0), tl.max(end, 0)
     share = tl.cdiv(tl.cdiv(high - low, KEYS), SPLITS) * KEYS
     low += split * share
     high = tl.minimum(high, low + share)
 
     top = tl.full([ROWS], -1e30, tl.float32)  # Finite, so that a wholly masked block gives no NaN.
     total = tl.zeros([ROWS], tl.float32)
-    sums = tl.zeros([ROWS, PADDED_SIZE], tl.float32)
+    sums = tl.zeros([ROWS, PADDED_VALUES], tl.float32)
     for block in range(low, high, KEYS):
         keys = block + tl.arange(0, KEYS)
         live = keys < high
-        page = tl.load(page_table + sequence * table_stride + keys // PAGE, live, 0).to(tl.int64)
-        at = cache + (page * page_stride + (keys % PAGE * KV_HEADS + kv_head) * SIZE)[:, None] + dims[None, :]
-        k = tl.load(at, live[:, None] & in_head, 0.0).to(queries.dtype)
-        v = tl.load(at + PAGE * KV_HEADS * SIZE, live[:, None] & in_head, 0.0).to(queries.dtype)
-        age = (past + step)[:, None] - keys[None, :]
-        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
-        scores = tl.where((age >= 0) & (age < reach) & live[None, :], scores, float("-inf"))
+        entry = sequence * table_stride + keys // PAGE
+        if CROSS:
+            live = keys % PAGE < tl.load(fills + entry, live, 0)
+        page = tl.load(page_table + entry, live, 0).to(tl.int64)
+        at = cache + (page * page_stride + (keys % PAGE * KV_HEADS + kv_head) * SIZE)[:, None]
+        k = tl.load(at + dims, live[:, None] & in_head, 0.0).to(queries.dtype)
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+        if PADDED_REST:
+            key_rests = tl.load(at + rest, live[:, None] & (rest < SIZE), 0.0).to(queries.dtype)
+            scores += tl.dot(query_rests, tl.trans(key_rests), input_precision="ieee")
+            v = k
+        else:
+            v = tl.load(at + PAGE * KV_HEADS * SIZE + dims, live[:, None] & in_head, 0.0).to(queries.dtype)
+        seen = (keys[None, :] < end[:, None]) & (position[:, None] - keys[None, :] < reach) & live[None, :]
+        scores = tl.where(seen, scores * scale, float("-inf"))
         best = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp(scores - best[:, None]), tl.exp(top - best)
         total = total * decay + tl.sum(weights, 1)
@@ -84,7 +102,7 @@ def attend(
 
     total = tl.maximum(total, 1e-30)  # A split may have had no keys.
     row = (split * tokens + token) * (KV_HEADS * GROUP) + head
-    tl.store(out + row[:, None] * SIZE + dims[None, :], sums / total[:, None], real[:, None] & in_head)
+    tl.store(out + row[:, None] * VALUES + dims, sums / total[:, None], real[:, None] & in_head)
     if SPLITS > 1:
         tl.store(log_totals + row, top + tl.log(total), real)
 
@@ -107,15 +125,22 @@ def merge(
     tl.store(out + row * SIZE + dims, tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0), dims < SIZE)
 
 
+def _padded(size: int) -> int:
+    return max(16, int(triton.next_power_of_2(size)))
+
+
 def constants(shape: AttentionShape, dtype: torch.dtype, decode: bool, splits: int) -> dict[str, int]:
     """`attend`'s compile-time arguments. Tiles shrink for wide heads, to fit in shared memory."""
-    group, padded = shape.heads // shape.kv_heads, max(16, triton.next_power_of_2(shape.head_size))
+    group, padded = shape.heads // shape.kv_heads, _padded(shape.value_size)
     tile = 64 if padded * dtype.itemsize <= 256 else 32 if padded * dtype.itemsize <= 512 else 16
     return {
         "KV_HEADS": shape.kv_heads,
         "GROUP": group,
         "SIZE": shape.head_size,
-        "PADDED_SIZE": padded,
+        "VALUES": shape.value_size,
+        "PADDED_VALUES": padded,
+        "PADDED_REST": _padded(shape.head_size - shape.latent) if shape.latent else 0,
+        "CROSS": shape.mask == "cross",
         "PAGE": PAGE_TOKENS,
         "ROWS": 16 if decode else tile,
         "KEYS": tile,
@@ -134,21 +159,22 @@ class TritonAttention:
         idle = _PROGRAMS_TO_FILL_A_GPU // (len(host.kv_lengths) * self._shape.kv_heads)
         self._splits = min(_MAX_SPLITS, triton.next_power_of_2(max(1, idle))) if self._longest == 1 else 1
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor) -> Tensor:
+    def __call__(self, q: Tensor, new: tuple[Tensor, ...], cache: Tensor) -> Tensor:
         batch, shape, splits = self._batch, self._shape, self._splits
-        store(batch, k, v, cache)
-        out = q.new_empty(q.shape)
-        parts = out if splits == 1 else q.new_empty((splits, *q.shape), dtype=torch.float32)
+        store(new, batch.pages, batch.offsets, cache)
+        out = q.new_empty(*q.shape[:2], shape.value_size)
+        parts = out if splits == 1 else q.new_empty((splits, *out.shape), dtype=torch.float32)
         log_totals = q.new_empty((splits, *q.shape[:2]), dtype=torch.float32)
         fixed = constants(shape, q.dtype, self._longest == 1, splits)
         tiles = triton.cdiv(self._longest * fixed["GROUP"], fixed["ROWS"])
         attend[tiles * splits, shape.kv_heads, len(batch.kv_lengths)](
             *(q, cache, parts, log_totals, batch.query_starts, batch.kv_lengths, batch.page_table),
+            *(batch.ends, batch.fills if shape.mask == "cross" else batch.page_table),
             *(q.stride(0), cache.stride(0), batch.page_table.stride(0), len(q), shape.reach, shape.scale),
             **fixed,
             num_stages=2,
         )
         if splits > 1:
             rows = len(q) * shape.heads
-            merge[(rows,)](parts, log_totals, out, rows, shape.head_size, fixed["PADDED_SIZE"], splits)
+            merge[(rows,)](parts, log_totals, out, rows, shape.value_size, fixed["PADDED_VALUES"], splits)
         return out

@@ -1,4 +1,4 @@
-/* Causal attention over paged KV for a whole batch, a page at a time with a running softmax.
+/* Attention over paged KV for a whole batch, a page at a time with a running softmax.
 
    A row is one query head of one token. The rows that share a KV head are handled together, so each
    page is read once for them all. */
@@ -8,14 +8,15 @@
 #include "simd.h"
 
 #define PAGE 16 /* Tokens. As in pages.py. */
-#define MAX_SIZE 256
+#define MAX_SIZE 576
 #define ROWS (2 * LANES)
 #define FLOOR -1e30f /* Below any score, and finite, so that a wholly masked page gives no NaN. */
 
 typedef struct { /* Mirrored in library.py. */
     const int32_t *query_starts, *kv_lengths, *page_table;
     const i64 *pages, *offsets;
-    i64 sequences, table_width, heads, kv_heads, size, window;
+    const int32_t *ends, *fills;
+    i64 sequences, table_width, heads, kv_heads, size, value_size, window, latent, cross;
     float scale;
 } Plan;
 
@@ -23,7 +24,7 @@ typedef struct {
     const Plan *plan;
     const float *q;
     float *out;
-    const char *cache; /* [page][keys, values][PAGE][kv_heads][size] */
+    const char *cache; /* [page][keys, any values][PAGE][kv_heads][size] */
     i64 q_stride, page_stride;
     int type;
 } Layer;
@@ -35,8 +36,8 @@ typedef struct {
 typedef struct {
     const float *q[ROWS];
     float *out[ROWS];
-    int32_t position[ROWS];
-    const int32_t *table;
+    int32_t first[ROWS], end[ROWS]; /* The keys that each sees. */
+    const int32_t *table, *fills;
     i64 first_key, end_key;
 } Rows;
 
@@ -49,12 +50,14 @@ static Rows locate(const Layer *layer, Task task) {
         i64 row = task.first_row + MIN(i, task.rows - 1);
         i64 token = p->query_starts[task.sequence] + row / group, head = task.kv_head * group + row % group;
         r.q[i] = layer->q + token * layer->q_stride + head * p->size;
-        r.out[i] = layer->out + (token * p->heads + head) * p->size;
-        r.position[i] = p->kv_lengths[task.sequence] - (end - token);
+        r.out[i] = layer->out + (token * p->heads + head) * p->value_size;
+        r.first[i] = MAX(0, p->kv_lengths[task.sequence] - (end - token) + 1 - p->window);
+        r.end[i] = p->ends[token];
     }
     r.table = p->page_table + task.sequence * p->table_width;
-    r.first_key = MAX(0, r.position[0] - p->window + 1) / PAGE * PAGE;
-    r.end_key = r.position[ROWS - 1] + 1;
+    r.fills = p->cross ? p->fills + task.sequence * p->table_width : NULL;
+    r.first_key = r.first[0] / PAGE * PAGE;
+    r.end_key = r.end[ROWS - 1];
     return r;
 }
 
@@ -75,19 +78,22 @@ INLINE void fetch(const Layer *layer, const char *head, const char *next, i64 co
         }
 }
 
-static void fetch_page(const Layer *layer, const Rows *r, i64 kv_head, i64 key, float *keys, float *values) {
+/* Returns how many keys the page has. */
+static i64 fetch_page(const Layer *layer, const Rows *r, i64 kv_head, i64 key, float *keys, float *values) {
     i64 page = r->table[key / PAGE], next = r->table[MIN(key + PAGE, r->end_key - 1) / PAGE];
-    for (i64 half = 0; half < 2; half++)
-        fetch(layer, head_in(layer, page, half, kv_head), head_in(layer, next, half, kv_head), r->end_key - key,
+    i64 count = r->fills ? r->fills[key / PAGE] : r->end_key - key;
+    for (i64 half = 0; half < 2 - layer->plan->latent; half++)
+        fetch(layer, head_in(layer, page, half, kv_head), head_in(layer, next, half, kv_head), count,
               half ? values : keys);
+    return count;
 }
 
 /* Many rows, as in prefill: each lane is a row, so nothing is ever summed across lanes. */
 static void wide(const Layer *layer, Task task) {
     const Rows r = locate(layer, task);
-    const i64 size = layer->plan->size;
-    const int32_t window = layer->plan->window;
-    _Alignas(64) float keys[PAGE * MAX_SIZE], values[PAGE * MAX_SIZE];
+    const i64 size = layer->plan->size, value_size = layer->plan->value_size;
+    _Alignas(64) float keys[2 * PAGE * MAX_SIZE];
+    float *values = keys + (layer->plan->latent ? 0 : PAGE * size);
     _Alignas(64) vec q[MAX_SIZE][2], out[MAX_SIZE][2], weights[PAGE][2];
     vec top[2] = {splat(FLOOR), splat(FLOOR)}, total[2] = {0}, decay[2];
     memset(out, 0, size * sizeof out[0]);
@@ -95,7 +101,7 @@ static void wide(const Layer *layer, Task task) {
         for (i64 d = 0; d < size; d++) ((float *)q[d])[i] = r.q[i][d] * layer->plan->scale;
 
     for (i64 key = r.first_key; key < r.end_key; key += PAGE) {
-        fetch_page(layer, &r, task.kv_head, key, keys, values);
+        i64 count = fetch_page(layer, &r, task.kv_head, key, keys, values);
         for (i64 t = 0; t < PAGE; t += 4) {
             vec acc[4][2] = {0};
             for (i64 d = 0; d < size; d++)
@@ -108,15 +114,16 @@ static void wide(const Layer *layer, Task task) {
         for (int h = 0; h < 2; h++) {
             vec best = top[h];
             for (int t = 0; t < PAGE; t++) {
-                ivec age = *(ivec *)(r.position + h * LANES) - (int32_t)(key + t);
-                weights[t][h] = choose((age >= 0) & (age < window), weights[t][h], splat(-INFINITY));
+                int32_t at = t < count ? key + t : -1;
+                ivec seen = (*(ivec *)(r.first + h * LANES) <= at) & (*(ivec *)(r.end + h * LANES) > at);
+                weights[t][h] = choose(seen, weights[t][h], splat(-INFINITY));
                 best = vmax(best, weights[t][h]);
             }
             decay[h] = exp_nonpositive(top[h] - best);
             top[h] = best, total[h] *= decay[h];
             for (int t = 0; t < PAGE; t++) total[h] += weights[t][h] = exp_nonpositive(weights[t][h] - best);
         }
-        for (i64 d = 0; d < size; d += 4) {
+        for (i64 d = 0; d < value_size; d += 4) {
             vec acc[4][2];
             UNROLL for (int j = 0; j < 4; j++) acc[j][0] = out[d + j][0] * decay[0], acc[j][1] = out[d + j][1] * decay[1];
             _Pragma("GCC unroll 2") for (int t = 0; t < PAGE; t++)
@@ -127,8 +134,8 @@ static void wide(const Layer *layer, Task task) {
             UNROLL for (int j = 0; j < 4; j++) out[d + j][0] = acc[j][0], out[d + j][1] = acc[j][1];
         }
     }
-    for (i64 d = 0; d < size; d++) {
-        out[d][0] /= total[0], out[d][1] /= total[1];
+    for (i64 d = 0; d < value_size; d++) {
+        out[d][0] /= vmax(splat(1), total[0]), out[d][1] /= vmax(splat(1), total[1]); /* 0 with no keys. */
         for (i64 i = 0; i < task.rows; i++) r.out[i][d] = ((float *)out[d])[i];
     }
 }
@@ -136,13 +143,14 @@ static void wide(const Layer *layer, Task task) {
 /* Few rows, as in decode: lanes run along the head. */
 static void slim(const Layer *layer, Task task) {
     const Rows r = locate(layer, task);
-    const i64 size = layer->plan->size;
-    _Alignas(64) float keys[PAGE * MAX_SIZE], values[PAGE * MAX_SIZE], weights[PAGE];
+    const i64 size = layer->plan->size, value_size = layer->plan->value_size;
+    _Alignas(64) float keys[2 * PAGE * MAX_SIZE], weights[PAGE];
+    float *values = keys + (layer->plan->latent ? 0 : PAGE * size);
     float top[LANES], total[LANES] = {0};
-    for (i64 i = 0; i < task.rows; i++) top[i] = FLOOR, memset(r.out[i], 0, 4 * size);
+    for (i64 i = 0; i < task.rows; i++) top[i] = FLOOR, memset(r.out[i], 0, 4 * value_size);
 
     for (i64 key = r.first_key; key < r.end_key; key += PAGE) {
-        fetch_page(layer, &r, task.kv_head, key, keys, values);
+        i64 count = fetch_page(layer, &r, task.kv_head, key, keys, values);
         for (i64 i = 0; i < task.rows; i++) {
             float best = top[i];
             for (i64 t = 0; t < PAGE; t += 8) {
@@ -150,15 +158,15 @@ static void slim(const Layer *layer, Task task) {
                 for (i64 d = 0; d < size; d += LANES)
                     UNROLL for (int j = 0; j < 8; j++) acc[j] += AT(r.q[i] + d) * AT(keys + (t + j) * size + d);
                 UNROLL for (int j = 0; j < 8; j++) {
-                    uint64_t age = r.position[i] - (key + t + j); /* A later key wraps to a great age. */
-                    weights[t + j] = age < (uint64_t)layer->plan->window ? sum(acc[j]) * layer->plan->scale : -INFINITY;
+                    int seen = (t + j < count) & (key + t + j >= r.first[i]) & (key + t + j < r.end[i]);
+                    weights[t + j] = seen ? sum(acc[j]) * layer->plan->scale : -INFINITY;
                     best = MAX(best, weights[t + j]);
                 }
             }
             vec decay = exp_nonpositive(splat(top[i] - best)), added = {0};
             for (i64 t = 0; t < PAGE; t += LANES) added += AT(weights + t) = exp_nonpositive(AT(weights + t) - best);
             top[i] = best, total[i] = total[i] * decay[0] + sum(added);
-            for (i64 d = 0; d < size; d += LANES) {
+            for (i64 d = 0; d < value_size; d += LANES) {
                 vec acc[4] = {AT(r.out[i] + d) * decay};
                 UNROLL for (int t = 0; t < PAGE; t++) acc[t % 4] += weights[t] * AT(values + t * size + d);
                 AT(r.out[i] + d) = (acc[0] + acc[1]) + (acc[2] + acc[3]);
@@ -166,7 +174,7 @@ static void slim(const Layer *layer, Task task) {
         }
     }
     for (i64 i = 0; i < task.rows; i++)
-        for (i64 d = 0; d < size; d += LANES) AT(r.out[i] + d) /= total[i];
+        for (i64 d = 0; d < value_size; d += LANES) AT(r.out[i] + d) /= MAX(1, total[i]);
 }
 
 static void store(const Layer *layer, i64 token, i64 values, const float *from) {
@@ -177,7 +185,7 @@ static void store(const Layer *layer, i64 token, i64 values, const float *from) 
     else for (i64 i = 0; i < count; i++) ((uint16_t *)to)[i] = narrow(from[i], layer->type);
 }
 
-/* Stores the new keys and values, then attends. Strides are in elements. Returns 1 without memory. */
+/* Stores any new keys and values, then attends. Strides are in elements. Returns 1 without memory. */
 EXPORT int attention(const Plan *p, const float *q, i64 q_stride, const float *k, i64 k_stride, const float *v,
                      i64 v_stride, char *cache, i64 page_stride, int type, float *out, int threads) {
     const Layer layer = {p, q, out, cache, q_stride, page_stride, type};
@@ -192,8 +200,10 @@ EXPORT int attention(const Plan *p, const float *q, i64 q_stride, const float *k
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for
-        for (i64 token = 0; token < tokens; token++)
-            store(&layer, token, 0, k + token * k_stride), store(&layer, token, 1, v + token * v_stride);
+        for (i64 token = 0; token < tokens; token++) {
+            if (k) store(&layer, token, 0, k + token * k_stride);
+            if (v) store(&layer, token, 1, v + token * v_stride);
+        }
 #pragma omp for schedule(dynamic) nowait
         for (i64 i = 0; i < count; i++) (tasks[i].rows > LANES ? wide : slim)(&layer, tasks[i]);
     }

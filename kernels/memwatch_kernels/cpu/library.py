@@ -14,8 +14,8 @@ VECTOR = 16
 _C_TYPES = {"p": c_void_p, "i": c_int, "l": c_int64, "f": c_float}
 _SIGNATURES = {
     "linear": "ppipipllli",
-    "rms_norm": "pppipllfi",
-    "silu_mul": "pplli",
+    "rms_norm": "pppifpllfi",
+    "gate": "ppllii",
     "rope": "plppllli",
     "attention": "pplplplplipi",
 }
@@ -24,7 +24,12 @@ _SIGNATURES = {
 class AttentionPlan(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("query_starts", "kv_lengths", "page_table", "pages", "offsets")),
-        *((name, c_int64) for name in ("sequences", "table_width", "heads", "kv_heads", "size", "window")),
+        *((name, c_void_p) for name in ("ends", "fills")),
+        *(
+            (name, c_int64)
+            for name in ("sequences", "table_width", "heads", "kv_heads", "size", "value_size")
+        ),
+        *((name, c_int64) for name in ("window", "latent", "cross")),
         ("scale", c_float),
     )
 

@@ -9,7 +9,7 @@ from memwatch_kernels.cpu.library import TYPES, VECTOR
 from memwatch_kernels.ops import TorchOps
 
 
-class CpuOps:
+class CpuOps(TorchOps):
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
         self._reference = TorchOps()
@@ -34,22 +34,24 @@ class CpuOps:
             raise MemoryError(f"no memory to rearrange {rows} rows of {size}")
         return y
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None) -> Tensor:
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None, offset: float = 0.0
+    ) -> Tensor:
         size = weight.numel()
         if not _plain(x, size) or (add is not None and not _plain(add, size)):
-            return self._reference.rms_norm(x, weight, eps, add)
+            return self._reference.rms_norm(x, weight, eps, add, offset)
         y = torch.empty_like(x)
         add_at = None if add is None else add.data_ptr()
-        arguments = (x.data_ptr(), add_at, weight.data_ptr(), TYPES[weight.dtype], y.data_ptr())
+        arguments = (x.data_ptr(), add_at, weight.data_ptr(), TYPES[weight.dtype], offset, y.data_ptr())
         self._library.rms_norm(*arguments, x.numel() // size, size, eps, self._threads)
         return y
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def gate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
         rows, both = gate_up.shape
         if not _plain(gate_up, both // 2):
-            return self._reference.silu_mul(gate_up)
+            return self._reference.gate(gate_up, gelu)
         y = gate_up.new_empty(rows, both // 2)
-        self._library.silu_mul(gate_up.data_ptr(), y.data_ptr(), rows, both // 2, self._threads)
+        self._library.gate(gate_up.data_ptr(), y.data_ptr(), rows, both // 2, gelu, self._threads)
         return y
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:

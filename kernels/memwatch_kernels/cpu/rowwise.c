@@ -5,8 +5,8 @@
 
 #define WORTH_THREADS 16384 /* Elements. */
 
-EXPORT void rms_norm(float *x, const float *add, const void *weight, int type, float *y, i64 rows, i64 size,
-                     float eps, int threads) {
+EXPORT void rms_norm(float *x, const float *add, const void *weight, int type, float offset, float *y, i64 rows,
+                     i64 size, float eps, int threads) {
 #pragma omp parallel for num_threads(threads) if (rows * size > WORTH_THREADS)
     for (i64 row = 0; row < rows; row++) {
         i64 at = row * size;
@@ -16,19 +16,21 @@ EXPORT void rms_norm(float *x, const float *add, const void *weight, int type, f
             squares += AT(x + i) * AT(x + i);
         }
         float scale = 1 / sqrtf(sum(squares) / size + eps);
-        for (i64 i = 0; i < size; i += LANES) AT(y + at + i) = AT(x + at + i) * scale * load(weight, i, type);
+        for (i64 i = 0; i < size; i += LANES) AT(y + at + i) = AT(x + at + i) * scale * (load(weight, i, type) + offset);
     }
 }
 
-EXPORT void silu_mul(const float *gate_up, float *y, i64 rows, i64 size, int threads) {
+/* SiLU is x * sigmoid(x), and GELU's tanh form is x * sigmoid(a cubic of x). */
+EXPORT void gate(const float *gate_up, float *y, i64 rows, i64 size, int gelu, int threads) {
 #pragma omp parallel for num_threads(threads) if (rows * size > WORTH_THREADS)
     for (i64 row = 0; row < rows; row++) {
         const float *gates = gate_up + 2 * row * size;
         for (i64 i = 0; i < size; i += LANES) {
-            vec gate = AT(gates + i);
-            vec e = exp_nonpositive(-vmax(gate, -gate));
-            vec sigmoid = choose(gate < splat(0), e, splat(1)) / (1 + e);
-            AT(y + row * size + i) = gate * sigmoid * AT(gates + size + i);
+            vec x = AT(gates + i), z = x;
+            if (gelu) z *= 1.59576912f + 0.0713548163f * x * x;
+            vec e = exp_nonpositive(-vmax(z, -z));
+            vec sigmoid = choose(z < splat(0), e, splat(1)) / (1 + e);
+            AT(y + row * size + i) = x * sigmoid * AT(gates + size + i);
         }
     }
 }

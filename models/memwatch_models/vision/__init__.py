@@ -1,5 +1,6 @@
 """Vision families: transformers' image processors in the front end, and its towers in the workers."""
 
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,16 +9,24 @@ from memwatch_models.config import VisionConfig
 if TYPE_CHECKING:
     from memwatch_models.vision.base import VisionFamily
 
+_CLASSES = {
+    **dict.fromkeys(("idefics3", "smolvlm"), "idefics.Idefics"),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), "qwen.QwenVl"),
+    **dict.fromkeys(("kimi_k25", "kimi_vl"), "kimi.Kimi"),
+    "llava": "llava.Llava",
+    "llava_next": "llava.LlavaNext",
+    "janus": "deepseek.Janus",
+    "deepseek_vl": "deepseek.DeepseekVl",
+    "gemma3": "gemma.Gemma3",
+    "mllama": "mllama.Mllama",
+}
+
 
 def vision_family(folder: Path | None, config: VisionConfig, piece_tokens: int) -> "VisionFamily":
     """Imports a good part of transformers, which a text model's worker never needs.
 
     An image that cannot be encoded in pieces is scaled down to at most `piece_tokens` embeddings.
     """
-    if config.family in ("idefics3", "smolvlm"):
-        from memwatch_models.vision.idefics import Idefics
-
-        return Idefics(folder, config)
-    from memwatch_models.vision.qwen import QwenVl
-
-    return QwenVl(folder, config, piece_tokens)
+    module, name = _CLASSES[config.family].split(".")
+    family: VisionFamily = getattr(import_module(f"{__name__}.{module}"), name)(folder, config, piece_tokens)
+    return family

@@ -1,9 +1,8 @@
 """What a vision family provides, and the parts that all of them share."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,21 +11,28 @@ from PIL import Image
 from torch import Tensor, nn
 
 from memwatch.errors import MemwatchError
-from memwatch_kernels.ops import Ops
-from memwatch_models.loader import Loader
-from memwatch_models.weights import Part
+from memwatch_models.limits import refusal
+
+#: In a layout's text, the image token. `{boi}` and `{eoi}` are those that begin and end an image.
+SLOT = "{image}"
 
 
 class Layout(NamedTuple):
     """What an image becomes. It depends on the image's size alone."""
 
-    #: Takes the place of the placeholder in the prompt. It has one image token for each embedding.
+    #: Takes the place of the placeholder in the prompt. It has a `SLOT` for each embedding, or one in all.
     text: str
     #: Of its pixels. Their first dimension is `pieces` equal parts, which can be encoded apart.
     shape: tuple[int, ...]
     pieces: int
-    #: Its embeddings as (rows, columns), where positions have a height and a width (M-RoPE).
+    #: The height and width that its encoder needs to know. For M-RoPE, in embeddings.
     grid: tuple[int, int] | None = None
+    #: With cross-attention its embeddings become keys: how many show the image, and how many with padding.
+    keys: tuple[int, int] | None = None
+
+    @property
+    def slots(self) -> int:
+        return self.text.count(SLOT)
 
 
 class Bounds(NamedTuple):
@@ -42,17 +48,22 @@ class Bounds(NamedTuple):
     pieces: int
 
 
-class VisionFamily(Protocol):
-    placeholder: str
+class VisionFamily(ABC):
+    #: What the model's own processor puts before every chat.
+    preamble = ""
 
+    @abstractmethod
     def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
         """Resizes and cuts an RGB image. Bytes, a quarter the size of floats: `encode` normalises them."""
 
+    @abstractmethod
     def bounds(self) -> Bounds: ...
 
+    @abstractmethod
     def build_tower(self) -> nn.Module:
         """Untrained, with its parameters under the checkpoint's names."""
 
+    @abstractmethod
     def encode(self, tower: Any, pixels: Tensor, grid: tuple[int, int] | None, dtype: torch.dtype) -> Tensor:
         """Whole pieces of one image to [embeddings, hidden size]."""
 
@@ -72,64 +83,49 @@ class Processor:
         return output, np.ascontiguousarray(output["pixel_values"], dtype=np.uint8)
 
     def normalise(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
-        """For pixels whose channel is the slowest index after the first."""
-        settings, x = self.settings, pixels.view(len(pixels), 3, -1).float()
-        if settings.do_rescale:
-            x *= settings.rescale_factor
-        if settings.do_normalize:
-            x -= x.new_tensor(settings.image_mean).view(-1, 1)
-            x /= x.new_tensor(settings.image_std).view(-1, 1)
-        return x.view(pixels.shape).to(dtype)
+        settings = self.settings
+        mean, std = (settings.image_mean, settings.image_std) if settings.do_normalize else (0.0, 1.0)
+        return normalise(pixels, settings.rescale_factor if settings.do_rescale else 1, mean, std).to(dtype)
 
 
-class _Linear(nn.Module):
-    """On our own operations, so that on the CPU a tower's weights stay as narrow as they are stored."""
-
-    def __init__(self, ops: Ops, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
-        self._ops, self.weight, self.bias = ops, weight, bias
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1]).contiguous()
-        return self._ops.linear(rows, self.weight, self.bias).view(*x.shape[:-1], -1)
+def normalise(pixels: Tensor, factor: float, mean: Any, std: Any) -> Tensor:
+    """For pixels whose channel is the slowest index after the first."""
+    x = pixels.view(len(pixels), 3, -1).float().mul_(factor)
+    return x.sub_(x.new_tensor(mean).view(-1, 1)).div_(x.new_tensor(std).view(-1, 1)).view(pixels.shape)
 
 
-class _Skip(nn.Module):
-    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
-        return hidden
+class OneSquare(VisionFamily):
+    """For the families that fit every image into one square, which always gives as many embeddings."""
+
+    def __init__(self, processor: Processor, tower: Any, tokens: int, text: str = "{}") -> None:
+        """`tower` is its config. The image's slots go into `text`."""
+        self._processor, self._tower, self._tokens = processor, tower, tokens
+        self._text = text.replace("{}", SLOT * tokens)
+
+    def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
+        pixels = self._processor([image], **options)[1]
+        if pixels.shape != (expected := self.bounds().shape):
+            raise ValueError(f"its processor makes {[*pixels.shape]}, and its tower takes {[*expected]}")
+        return Layout(self._text, pixels.shape, 1), pixels
+
+    def bounds(self) -> Bounds:
+        side = self._tower.image_size
+        return Bounds((1, 3, side, side), None, self._tokens, tile_temporaries(self._tower), 1)
 
 
-@contextmanager
-def shallow(tower: nn.Module) -> Iterator[None]:
-    """Meanwhile only the first and last blocks run, which reach the peak of them all."""
-    stacks = [(stack, list(stack)) for stack in tower.modules() if isinstance(stack, nn.ModuleList)]
-    for stack, blocks in stacks:
-        for index in range(1, len(blocks) - 1):
-            stack[index] = _Skip()
-    try:
-        yield
-    finally:
-        for stack, blocks in stacks:
-            for index, block in enumerate(blocks):
-                stack[index] = block
+def tile_temporaries(tower: Any) -> int:
+    """About how many values a ViT with this config holds at once, for one square."""
+    inner = getattr(tower, "intermediate_size", None) or tower.hidden_size * tower.mlp_ratio
+    return int((tower.image_size // tower.patch_size) ** 2 * (2 * inner + 5 * tower.hidden_size))
 
 
-def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-    return nn.Parameter(parameter.to("meta"), requires_grad=False)
+def vit(config: Any) -> nn.Module:
+    """CLIP's or SigLIP's, with no pooling head."""
+    from transformers import AutoModel
 
-
-def load_tower(build: Callable[[], nn.Module], ops: Ops, load: Loader, dtype: torch.dtype) -> nn.Module:
-    # Parameters are never allocated or initialised. Buffers are, since no checkpoint has them.
-    with nn.modules.module.register_module_parameter_registration_hook(_without_memory):
-        tower = build().eval()
-    for path, module in list(tower.named_modules()):
-        parts = {n: Part(f"{path}.{n}", tuple(p.shape)) for n, p in module.named_parameters(recurse=False)}
-        if isinstance(module, nn.Linear):
-            bias = load(parts["bias"]) if "bias" in parts else None
-            tower.set_submodule(path, _Linear(ops, load(parts["weight"]), bias))
-            continue
-        for name, part in parts.items():
-            setattr(module, name, nn.Parameter(load(part, dtype=dtype), requires_grad=False))
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, name, load.constant(buffer))
+    if config.model_type not in ("clip_vision_model", "siglip_vision_model"):
+        raise refusal("vision_config.model_type", config.model_type, "CLIP's and SigLIP's towers")
+    config.vision_use_head = False
+    model = AutoModel.from_config(config)
+    tower: nn.Module = getattr(model, "vision_model", model)  # Older releases wrap it.
     return tower

@@ -10,15 +10,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from memwatch_models.config import VisionConfig
-from memwatch_models.vision.base import Bounds, Layout, Processor
+from memwatch_models.vision.base import SLOT, Bounds, Layout, Processor, VisionFamily
 
 _FENCE = "<fake_token_around_image>"
 
 
-class Idefics:
-    placeholder = "<image>"
-
-    def __init__(self, folder: Path | None, config: VisionConfig) -> None:
+class Idefics(VisionFamily):
+    def __init__(self, folder: Path | None, config: VisionConfig, max_tokens: int) -> None:
         # SmolVLM's classes are copies of these under other names.
         from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
@@ -28,7 +26,7 @@ class Idefics:
     def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
         output, (tiles,) = self._processor([[image]], do_pad=False, return_row_col_info=True, **options)
         side = tiles.shape[-1] // self._config.vision_config.patch_size // self._config.scale_factor
-        slots, rows, columns = self.placeholder * side**2, output["rows"][0][0], output["cols"][0][0]
+        slots, rows, columns = SLOT * side**2, output["rows"][0][0], output["cols"][0][0]
         lines = [
             "".join(f"{_FENCE}<row_{row + 1}_col_{column + 1}>{slots}" for column in range(columns)) + "\n"
             for row in range(rows)

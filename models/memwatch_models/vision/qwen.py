@@ -11,12 +11,10 @@ from PIL import Image
 from torch import Tensor, nn
 
 from memwatch_models.config import VisionConfig
-from memwatch_models.vision.base import Bounds, Layout, Processor
+from memwatch_models.vision.base import SLOT, Bounds, Layout, Processor, VisionFamily
 
 
-class QwenVl:
-    placeholder = "<|image_pad|>"
-
+class QwenVl(VisionFamily):
     def __init__(self, folder: Path | None, config: VisionConfig, max_tokens: int) -> None:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
@@ -33,7 +31,7 @@ class QwenVl:
         rows, columns = (
             int(side) // self._config.spatial_merge_size for side in output["image_grid_thw"][0][1:]
         )
-        return Layout(self.placeholder * (rows * columns), patches.shape, 1, (rows, columns)), patches
+        return Layout(SLOT * (rows * columns), patches.shape, 1, (rows, columns)), patches
 
     def bounds(self) -> Bounds:
         tower, merge = self._config, self._config.spatial_merge_size

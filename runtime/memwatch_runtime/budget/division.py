@@ -1,6 +1,7 @@
 """Divides a ceiling: first what the worker needs, then headroom, and the rest to the caches."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,9 +12,11 @@ from memwatch.units import MIB, format_bytes
 from memwatch_kernels.pages import PAGE_TOKENS, pages_for
 from memwatch_runtime.budget.ceiling import Ceiling
 from memwatch_runtime.budget.shapes import Shapes
-from memwatch_runtime.settings import queued_tokens
+from memwatch_runtime.settings import MAX_IMAGES, queued_tokens
 
 _VISION_CACHE_BYTES, _VISION_CACHE_SHARE = 256 * MIB, 1 / 32
+# Cross-attention KV is held for as long as its request runs, so it gets far more.
+_CROSS_SHARE = 1 / 3
 # A pool of fewer tokens than the first is refused, and the advice is for one of the second.
 _USELESS_TOKENS, _USEFUL_TOKENS = 256, 4096
 # What Python takes for each page in the prefix cache, and for each token of a request (with M-RoPE).
@@ -23,6 +26,7 @@ _SHRINKS = {
     "logits": "--max-running-requests",
     "graphs": "--disable-cuda-graph",
     "vision/cache": "--vision-cache-mib",
+    "kv/cross": "--vision-cache-mib",
 }
 
 
@@ -52,23 +56,24 @@ def divide(
     Raises `MemwatchError` if the ceiling is too low.
     """
     settings, defaults = shapes.settings, shapes.defaults
-    room = ceiling.size - sum(_items(needs, shapes, 0, 0).values())
     images = _least_images(needs, shapes)
-    if needs.image_tokens and settings.vision_cache_mib is None:
-        ample = min(_VISION_CACHE_BYTES, int(room * _VISION_CACHE_SHARE))
-        images = agree(max(images, ample // shapes.embedding_bytes))
-    room -= images * shapes.embedding_bytes
-    fitting = room // (shapes.page_bytes + _records(shapes, 1) - _records(shapes, 0))
+    if needs.image_tokens:
+        ample = _ample_images(ceiling, needs, shapes) if settings.vision_cache_mib is None else 0
+        images = agree(max(images, ample))
+    fitting = bisect_right(
+        range(1, ceiling.size),
+        ceiling.size,
+        key=lambda pages: sum(_items(needs, shapes, pages, images).values()),
+    )
     whole_context, least = pages_for(shapes.context), _least_pages(shapes, _USELESS_TOKENS)
     if fitting < least:
-        raise too_small(ceiling, needs, shapes, max(0, fitting) * PAGE_TOKENS)
+        raise too_small(ceiling, needs, shapes, fitting * PAGE_TOKENS)
     pages = min(fitting, shapes.max_running * whole_context)
     if settings.max_total_tokens is not None:
         pages = least
     elif not ceiling.chosen and defaults.kv_bytes is not None:
-        pages = max(
-            least, min(pages, fitting // 2, max(defaults.kv_bytes // shapes.page_bytes, whole_context))
-        )
+        usual = bisect_right(range(1, pages + 1), defaults.kv_bytes, key=shapes.kv_bytes) + 1
+        pages = max(least, min(pages, fitting // 2, max(usual, whole_context)))
     pages = agree(pages)
     plan = Plan(ceiling.size, ceiling.source, _items(needs, shapes, pages, images), needs.estimated)
     return Division(pages, images, plan)
@@ -81,7 +86,7 @@ def too_small(ceiling: Ceiling, needs: Needs, shapes: Shapes, room_tokens: int =
     notes = {item: f"less with {flag}" for item, flag in _SHRINKS.items()}
     notes |= {"weights": "less with more ranks in --tp-size", "kv": f"{pages * PAGE_TOKENS:,} tokens"}
     if needs.image_tokens:
-        notes["activations"] += " or, for Qwen's encoder, --max-encoder-tokens"
+        notes["activations"] += " or, for Qwen's or Kimi's encoder, --max-encoder-tokens"
     sizes = {
         item: "~" * (item in needs.estimated) + format_bytes(size) for item, size in items.items() if size
     }
@@ -113,13 +118,31 @@ def _least_pages(shapes: Shapes, tokens: int) -> int:
 
 def _least_images(needs: Needs, shapes: Shapes) -> int:
     asked = shapes.settings.vision_cache_mib
-    return asked * MIB // shapes.embedding_bytes if asked and needs.image_tokens else needs.image_tokens
+    return _rows_in(asked * MIB, needs, shapes) if asked and needs.image_tokens else needs.image_tokens
+
+
+def _ample_images(ceiling: Ceiling, needs: Needs, shapes: Shapes) -> int:
+    room = ceiling.size - sum(_items(needs, shapes, 0, 0).values())
+    if not shapes.config.cross_layers:
+        return _rows_in(min(_VISION_CACHE_BYTES, int(room * _VISION_CACHE_SHARE)), needs, shapes)
+    size = int(room * _CROSS_SHARE)
+    if not ceiling.chosen:
+        size = min(size, shapes.defaults.kv_bytes or size)
+    return min(_rows_in(size, needs, shapes), max(MAX_IMAGES, 2 * shapes.max_running) * needs.image_tokens)
+
+
+def _rows_in(size: int, needs: Needs, shapes: Shapes) -> int:
+    """Cross-attention KV is for whole images."""
+    if not shapes.config.cross_layers:
+        return size // shapes.embedding_bytes
+    return size // (pages_for(needs.image_tokens) * shapes.page_bytes[-1]) * needs.image_tokens
 
 
 def _items(needs: Needs, shapes: Shapes, pages: int, images: int) -> dict[str, int]:
-    items = needs.items | {"kv": (pages + 1) * shapes.page_bytes}  # With the null page.
+    items = needs.items | {"kv": shapes.kv_bytes(pages)}
     if needs.image_tokens:
-        items["vision/cache"] = images * shapes.embedding_bytes
+        cache = "kv/cross" if shapes.config.cross_layers else "vision/cache"
+        items[cache] = shapes.image_bytes(needs.image_tokens, images)
     slack = shapes.defaults.headroom_bytes + sum(needs.items.values()) // 100
     headroom = items.pop(HEADROOM, 0) + slack + _records(shapes, pages)
     return items | {HEADROOM: headroom}

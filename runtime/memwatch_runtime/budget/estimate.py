@@ -9,7 +9,8 @@ from memwatch_kernels.ops import TorchOps
 from memwatch_models.decoder import Decoder
 from memwatch_models.layers import Kit
 from memwatch_models.loader import Tally
-from memwatch_models.vision.base import Bounds, VisionFamily, load_tower
+from memwatch_models.vision.base import Bounds, VisionFamily
+from memwatch_models.vision.tower import load_tower
 from memwatch_models.weights import RandomWeights, Source
 from memwatch_runtime.budget.division import Needs
 from memwatch_runtime.budget.shapes import Shapes
@@ -47,7 +48,9 @@ def estimate(shapes: Shapes, family: VisionFamily | None, source: Source | None 
     exact = {"weights": size_of(decoder), "logits": shapes.max_running * config.vocab_size * 4}
     guessed = {"baseline": _HOST_BASELINE if host else _CUDA_BASELINE}
     temporaries, image_tokens = _step_bytes(shapes, shapes.step_tokens), 0
-    if not host:
+    if experts := shapes.expert_values * dtypes.compute.itemsize:
+        exact["workspace"] = experts
+    elif not host:
         guessed["workspace"] = _WORKSPACE
     if shapes.graphs:
         sizes = graph_sizes(shapes.max_running)
@@ -68,8 +71,12 @@ def estimate(shapes: Shapes, family: VisionFamily | None, source: Source | None 
 
 
 def _token_values(shapes: Shapes) -> int:
-    """At a layer's peak, in its MLP: gate, up and their product, and a few hidden states."""
-    return 3 * len(shapes.shard.inner) + 4 * shapes.config.hidden_size
+    """At a layer's peak: gate, up and product, or the queries thrice; and a few hidden states."""
+    config, shard = shapes.config, shapes.shard
+    return (
+        3 * max(len(shard.inner(config.intermediate_size)), len(shard.heads) * config.head_size)
+        + 4 * config.hidden_size
+    )
 
 
 def _step_bytes(shapes: Shapes, tokens: int) -> int:

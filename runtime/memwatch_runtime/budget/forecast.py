@@ -36,7 +36,8 @@ def forecast(model: str, settings: EngineSettings, topology: Topology, device_by
     family = None
     if config.vision is not None:
         family = vision_family(_with_processor(folder), config.vision, settings.max_encoder_tokens)
-    division = divide(ceiling, estimate(shapes, family), shapes)
+    division = divide(ceiling, needs := estimate(shapes, family), shapes)
+    groups = list(zip(shapes.page_bytes, config.groups, strict=False))
     context = min(shapes.context, division.pages * PAGE_TOKENS)
     return Forecast(
         model=model,
@@ -44,7 +45,12 @@ def forecast(model: str, settings: EngineSettings, topology: Topology, device_by
         tp_size=topology.tp_size,
         dp_size=topology.dp_size,
         plan=division.plan,
-        kv_bytes_per_token=shapes.page_bytes // PAGE_TOKENS,
+        kv_bytes_per_token=sum(size for size, _ in groups) // PAGE_TOKENS,
+        window_bytes_per_token=sum(size for size, group in groups if group.window) // PAGE_TOKENS,
+        window=max((group.window for _, group in groups if group.window), default=None),
+        cross_bytes_per_image=pages_for(needs.image_tokens)
+        * shapes.page_bytes[-1]
+        * bool(config.cross_layers),
         kv_tokens=division.pages * PAGE_TOKENS,
         context_length=context,
         concurrent_requests=min(shapes.max_running, division.pages // _pages_held(shapes, context)),

@@ -2,13 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
+from memwatch.units import MIB
 from memwatch_kernels.attention.base import AttentionShape
 from memwatch_kernels.pages import PAGE_TOKENS, pages_for
 from memwatch_models.config import ModelConfig
+from memwatch_models.experts import workspace_values
 from memwatch_models.sharding import Shard, vocab_widths
 from memwatch_runtime.devices.base import Defaults, Dtypes
 from memwatch_runtime.settings import EngineSettings
+
+_MOST_EXPERT_BYTES = 256 * MIB
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,8 @@ class Shapes:
     @property
     def step_tokens(self) -> int:
         """The most in one step: a chunk of prompts, and a token for every other request."""
-        most = min(self.chunk + self.max_running - 1, self.max_running * self.context)
+        chunk = max(self.chunk, self._block_tokens)
+        most = min(chunk + self.max_running - 1, self.max_running * self.context)
         return min(most, max(self.max_running, self.most_kv_tokens))
 
     @property
@@ -49,20 +56,62 @@ class Shapes:
 
     @property
     def attention(self) -> list[AttentionShape]:
-        """For each layer group."""
-        heads = len(self.shard.heads), len(self.shard.kv_heads), self.config.head_size
-        return [AttentionShape(*heads, group.window) for group in self.config.groups]
+        """For each layer group, and then for any cross-attention."""
+        config = self.config
+        sizes = len(self.shard.heads), len(self.shard.kv_heads), config.head_size
+        latent = config.latent.rank if config.latent else None
+        mask: Literal["blocks", "causal"] = "blocks" if self._block_tokens else "causal"
+        groups = [AttentionShape(*sizes, x.window, config.scaling, latent, mask) for x in config.groups]
+        return groups + [AttentionShape(*sizes, mask="cross")] * bool(config.cross_layers)
 
     @property
     def pages(self) -> list[tuple[int, ...]]:
-        """For each layer group. A page's layers lie together, so that it is one range of memory."""
-        pairs = zip(self.config.groups, self.attention, strict=True)
-        return [(len(group.layers), *shape.page_shape()) for group, shape in pairs]
+        """In the same order. A page's layers lie together, so that it is one range of memory."""
+        layers = filter(None, [*(group.layers for group in self.config.groups), self.config.cross_layers])
+        return [(len(x), *shape.page_shape()) for x, shape in zip(layers, self.attention, strict=True)]
+
+    @cached_property
+    def page_bytes(self) -> list[int]:
+        """In the same order."""
+        return [math.prod(page) * self.dtypes.kv.itemsize for page in self.pages]
+
+    def page_counts(self, pages: int) -> list[int]:
+        """For each layer group.
+
+        Beside full attention, a window gets no more than a batch can hold at once.
+        """
+        groups = self.config.groups
+        if all(group.window for group in groups):
+            return [pages] * len(groups)
+        step = pages_for(self.step_tokens) + 1
+        return [
+            min(pages, self.max_running * (pages_for(x.window) + 2) + step) if x.window else pages
+            for x in groups
+        ]
+
+    def kv_bytes(self, pages: int) -> int:
+        """Of a pool for that many pages of tokens, with each group's null page."""
+        return sum(
+            (count + 1) * size for count, size in zip(self.page_counts(pages), self.page_bytes, strict=False)
+        )
+
+    def image_bytes(self, image_tokens: int, rows: int) -> int:
+        """What keeps `rows` embeddings, of which an image has at most `image_tokens`."""
+        if not self.config.cross_layers:
+            return rows * self.embedding_bytes
+        return (rows // image_tokens * pages_for(image_tokens) + 1) * self.page_bytes[-1]
 
     @property
-    def page_bytes(self) -> int:
-        """One page of every layer group together."""
-        return sum(map(math.prod, self.pages)) * self.dtypes.kv.itemsize
+    def expert_values(self) -> int:
+        """The size of the experts' workspace: a step's tokens, or as many as fit under its limit."""
+        each = workspace_values(self.config, self.shard)
+        return each and each * min(
+            self.step_tokens, max(1, _MOST_EXPERT_BYTES // (each * self.dtypes.compute.itemsize))
+        )
+
+    @property
+    def _block_tokens(self) -> int:
+        return self.config.vision.block_tokens if self.config.vision else 0
 
     @property
     def embedding_bytes(self) -> int:

@@ -156,7 +156,11 @@ class CpuDevice:
             from memwatch_kernels.attention.triton import TritonAttention
 
             return "triton", [TritonAttention(shape) for shape in shapes]
-        needs = "the compiled kernels, and a head size that divides by 16" if asked == "cpu" else "a GPU"
+        needs = (
+            "the compiled kernels, and a head size that divides by 16, of at most 576"
+            if asked == "cpu"
+            else "a GPU"
+        )
         raise MemwatchError(f"--attention-backend {asked} needs {needs}")
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:

@@ -17,7 +17,7 @@ from memwatch.probes.cuda_allocator import CudaAllocatorProbe
 from memwatch.probes.machine import Amount
 from memwatch.units import MIB
 from memwatch_kernels.attention.base import Attention, AttentionShape
-from memwatch_kernels.ops import Ops, TorchOps
+from memwatch_kernels.ops import Ops
 from memwatch_runtime.devices.base import REGIONS, Defaults, Dtypes, Region
 from memwatch_runtime.devices.saver import Saver
 from memwatch_runtime.messages import Tag
@@ -46,23 +46,23 @@ def dtypes(asked: DtypeName, stored: str) -> Dtypes:
     return Dtypes(weights=getattr(torch, name), compute=getattr(torch, name), kv=getattr(torch, name))
 
 
-def choose_backend(asked: BackendName, head_size: int, dtype: torch.dtype) -> str:
+def choose_backend(asked: BackendName, shape: AttentionShape, dtype: torch.dtype) -> str:
     """FlashInfer where it is installed and can do the job, and otherwise Triton."""
     obstacle = None
     if find_spec("flashinfer") is None:
         obstacle = "it is not installed; install memwatch's `cuda` extra"
     elif dtype == torch.float32:
         obstacle = "it has no float32 kernels"
-    elif head_size not in _FLASHINFER_HEAD_SIZES:
-        obstacle = f"it has no kernel for heads of size {head_size}"
+    elif shape.latent or shape.mask != "causal":
+        obstacle = "memwatch uses it only for plain causal attention, which this model's is not"
+    elif shape.head_size not in _FLASHINFER_HEAD_SIZES:
+        obstacle = f"it has no kernel for heads of size {shape.head_size}"
     if asked in ("auto", "flashinfer") and obstacle is None:
         return "flashinfer"
     if asked == "flashinfer":
         raise MemwatchError(f"--attention-backend flashinfer: {obstacle}")
     if asked in ("cpu", "torch"):
         raise MemwatchError(f"--attention-backend {asked} is for --device cpu")
-    if find_spec("triton") is None:
-        raise MemwatchError("attention on a GPU needs Triton or FlashInfer; install memwatch's `cuda` extra")
     return "triton"
 
 
@@ -82,7 +82,9 @@ class CudaDevice:
         torch.backends.cudnn.allow_tf32 = False  # Or a float32 tower's convolutions would keep only 10 bits.
         self._properties = torch.cuda.get_device_properties(index)
         self.description = f"cuda:{index}, {self._properties.name}"
-        self.ops: Ops = TorchOps()
+        from memwatch_kernels.triton_ops import TritonOps  # Every CUDA build of torch brings Triton.
+
+        self.ops: Ops = TritonOps()
         self._regions: defaultdict[Region, list[Tensor]] = defaultdict(list)
         self._allocator, self._saver = CudaAllocatorProbe(torch, index), Saver(index)
         self.cannot_pause = self._saver.obstacle
@@ -158,7 +160,7 @@ class CudaDevice:
     def attention(
         self, asked: BackendName, shapes: Sequence[AttentionShape], dtypes: Dtypes, max_batch: int
     ) -> tuple[str, list[Attention]]:
-        if choose_backend(asked, shapes[0].head_size, dtypes.compute) == "triton":
+        if choose_backend(asked, shapes[-1], dtypes.compute) == "triton":
             from memwatch_kernels.attention.triton import TritonAttention
 
             return "triton", [TritonAttention(shape) for shape in shapes]

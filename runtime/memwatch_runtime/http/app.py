@@ -89,7 +89,9 @@ def create_app(service: Service) -> FastAPI:
 
 
 def _add_generation(app: FastAPI, service: Service) -> None:
-    openai = OpenAiApi(service.settings.name, service.prompts, service.dispatcher)
+    openai = OpenAiApi(
+        service.settings.name, service.prompts, service.dispatcher, service.settings.reasoning_parser
+    )
     sglang = SglangApi(service.prompts, service.dispatcher)
     bodies = Bodies(_TEXT_BODY_BYTES if service.prompts.pictures is None else _IMAGE_BODY_BYTES)
 

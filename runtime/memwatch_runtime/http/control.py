@@ -27,6 +27,11 @@ _BODY_BYTES = 64 << 10
 _TOWER_SETTINGS = (
     *("hidden_act", "layer_norm_eps", "num_attention_heads", "num_heads", "image_size", "patch_size"),
     *("window_size", "fullatt_block_indexes", "spatial_merge_size", "temporal_patch_size", "rope_parameters"),
+    *("intermediate_layers_indices", "supported_aspect_ratios", "merge_kernel_size", "norm_eps"),
+)
+_PROJECTOR_SETTINGS = (
+    *("scale_factor", "mm_tokens_per_image", "image_grid_pinpoints", "projector_hidden_act"),
+    *("vision_feature_layer", "vision_feature_select_strategy"),
 )
 Body = TypeVar("Body", bound=Struct)
 
@@ -141,7 +146,7 @@ def _arithmetic(config: ModelConfig) -> dict[str, Any]:
         tower = whole.vision_config.to_dict().items()
         settings |= {
             "image_token_id": vision.image_token_id,
-            "scale_factor": getattr(whole, "scale_factor", None),
+            **{name: getattr(whole, name, None) for name in _PROJECTOR_SETTINGS},
         }
         settings |= {f"vision_config.{name}": value for name, value in tower if name in _TOWER_SETTINGS}
     return {

@@ -15,7 +15,7 @@ class Format(Protocol):
     def opening(self) -> Json | None:
         """What a stream sends for a choice before its first token."""
 
-    def content(self, text: str, streamed: bool) -> Json: ...
+    def content(self, delta: Delta, streamed: bool) -> Json: ...
 
     def logprobs(self, delta: Delta) -> Json: ...
 
@@ -29,8 +29,8 @@ class CompletionFormat:
     def opening(self) -> Json | None:
         return None
 
-    def content(self, text: str, streamed: bool) -> Json:
-        return {"text": text}
+    def content(self, delta: Delta, streamed: bool) -> Json:
+        return {"text": delta.text}
 
     def logprobs(self, delta: Delta) -> Json:
         tokens = [placed.token for placed in delta.tokens]
@@ -57,10 +57,9 @@ class ChatFormat:
     def opening(self) -> Json | None:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def content(self, text: str, streamed: bool) -> Json:
-        return (
-            {"delta": {"content": text}} if streamed else {"message": {"role": "assistant", "content": text}}
-        )
+    def content(self, delta: Delta, streamed: bool) -> Json:
+        said = {"content": delta.text} | ({"reasoning_content": delta.thinking} if delta.thinking else {})
+        return {"delta": said} if streamed else {"message": {"role": "assistant"} | said}
 
     def logprobs(self, delta: Delta) -> Json:
         return {

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,6 +12,8 @@ from memwatch_runtime.http.formats import ChatFormat, CompletionFormat, Format
 from memwatch_runtime.http.reply import Json, Output, Reply
 from memwatch_runtime.http.schema import MAX_CHOICES, ChatRequest, CompletionRequest, Options, parse
 from memwatch_runtime.prompts import Input, Prompts
+from memwatch_runtime.settings import ReasoningName
+from memwatch_runtime.text.reasoning import Reasoning
 from memwatch_runtime.text.stream import Delta, TextStream
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's. A chat may go on to the end of the context.
@@ -21,6 +24,7 @@ class OpenAiApi:
     name: str
     prompts: Prompts
     dispatcher: Dispatcher
+    reasoning_parser: ReasoningName | None
 
     async def completion(self, body: bytes) -> Reply:
         request = await self.prompts.off_loop(parse, body, CompletionRequest)
@@ -45,10 +49,16 @@ class OpenAiApi:
             self.prompts.tokenizer.render_chat, messages, request.chat_template_kwargs
         )
         images = [source for message in request.messages for source in message.images()]
-        # A chat template writes its own special tokens.
-        inputs = await self.prompts.build([(text, images)], "messages", special_tokens=False)
+        # A text model's template writes its own special tokens. LLaVA's and Janus's leave the first to the
+        # tokenizer.
+        pictures, first = self.prompts.pictures, self.prompts.tokenizer.named_tokens.get("bos_token", "")
+        text = pictures.preamble + text if pictures else text
+        bare = pictures is not None and not text.startswith(first)
+        inputs = await self.prompts.build([(text, images)], "messages", special_tokens=bare)
+        parser = self.reasoning_parser if request.separate_reasoning else None
         logprobs = request.top_logprobs if request.logprobs else None
-        return self._reply(request, inputs, request.max_completion_tokens or request.max_tokens, logprobs)
+        limit = request.max_completion_tokens or request.max_tokens
+        return self._reply(request, inputs, limit, logprobs, lambda: parser and Reasoning(parser, text))
 
     def _check(self, options: Options) -> None:
         if options.model and options.model != self.name:
@@ -57,7 +67,12 @@ class OpenAiApi:
         self.prompts.check_ids(list(options.logit_bias), "logit_bias")
 
     def _reply(
-        self, options: Options, inputs: list[Input], max_tokens: int | None, logprobs: int | None
+        self,
+        options: Options,
+        inputs: list[Input],
+        max_tokens: int | None,
+        logprobs: int | None,
+        reasoning: Callable[[], Reasoning | None] = lambda: None,
     ) -> Reply:
         chat, tokenizer, sequences = isinstance(options, ChatRequest), self.prompts.tokenizer, []
         for each in inputs:
@@ -67,7 +82,10 @@ class OpenAiApi:
                 (each, options.sampling(i, limit, logprobs, tokenizer.stop_ids)) for i in range(options.n)
             ]
         outputs = [
-            Output(TextStream(tokenizer, options.stops, continues_prompt=not chat), len(each.prompt.tokens))
+            Output(
+                TextStream(tokenizer, options.stops, continues_prompt=not chat, reasoning=reasoning()),
+                len(each.prompt.tokens),
+            )
             for each, _ in sequences
         ]
         shape = (ChatFormat if chat else CompletionFormat)(tokenizer)
@@ -108,7 +126,7 @@ class _Dialect:
 
     def _choice(self, index: int, delta: Delta) -> Json:
         logprobs = self._shape.logprobs(delta) if self._logprobs else None
-        content = self._shape.content(delta.text, self.streams)
+        content = self._shape.content(delta, self.streams)
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": delta.finish}
 
     def _usage(self) -> Json:

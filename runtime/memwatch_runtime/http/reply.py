@@ -47,6 +47,7 @@ class Output:
         delta = self.stream.push(token)
         self.tokens.append(token)
         self.whole.text += delta.text
+        self.whole.thinking += delta.thinking
         self.whole.tokens += delta.tokens
         self.whole.finish = delta.finish
         return delta
@@ -85,7 +86,7 @@ class Reply(Response):
             delta = self._dialect.outputs[index].push(token)
             if delta.finish:
                 job.finish(index)
-            if delta.text or delta.tokens or delta.finish:
+            if delta.text or delta.thinking or delta.tokens or delta.finish:
                 yield index, delta
 
     async def _whole(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:

@@ -32,7 +32,7 @@ _INERT: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("min_tokens", "min_new_tokens"), (0,)),
     **dict.fromkeys(("no_stop_trim", "return_hidden_states", "return_routed_experts"), (False,)),
     "stop_regex": ([], ""),
-    "skip_special_tokens": (True,),
+    **dict.fromkeys(("skip_special_tokens", "stream_reasoning"), (True,)),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     **dict.fromkeys(("tools", "functions", "tool_calls", "annotations"), ([],)),
@@ -118,6 +118,7 @@ class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Part]
     name: str | None = None
+    reasoning_content: str | None = None
 
     @property
     def parts(self) -> list[Part]:
@@ -139,7 +140,8 @@ class Message(Struct):
         ]
         content = listed if vision else "\n".join(part.text or "" for part in self.parts)
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
+        extras = {name: text for name in ("name", "reasoning_content") if (text := getattr(self, name))}
+        return {"role": role, "content": content} | extras
 
 
 class ChatRequest(Options, kw_only=True):
@@ -148,6 +150,7 @@ class ChatRequest(Options, kw_only=True):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     chat_template_kwargs: dict[str, Any] = {}
+    separate_reasoning: bool = True
 
 
 Body = TypeVar("Body", bound=Struct)

@@ -20,7 +20,6 @@ from memwatch_runtime.images.sources import Sources
 if TYPE_CHECKING:  # It imports torch, which the front end of a text model does without.
     from memwatch_models.vision.base import Layout, VisionFamily
 
-MAX_IMAGES = 16
 # Each thread has one decoded image at a time. Those that feed workers never queue behind new arrivals.
 _THREADS = 2
 _FETCHING_REQUESTS = 4
@@ -37,7 +36,7 @@ class Picture:
 
 class Pictures:
     def __init__(self, family: VisionFamily, sources: Sources) -> None:
-        self.placeholder = family.placeholder
+        self.preamble = family.preamble
         self._family, self._sources = family, sources
         self._examining = ThreadPoolExecutor(_THREADS, "examine")
         self._preparing = ThreadPoolExecutor(_THREADS, "pixels")

@@ -78,15 +78,16 @@ class KvPool:
 
     def has_room(self, prefix: list[Node], length: int, chunk: int, promised: int) -> bool:
         """Whether a new request could compute all its tokens in chunks, and leave `promised` pages."""
-        start = len(prefix) * PAGE_TOKENS
+        start, most = len(prefix) * PAGE_TOKENS, max(group.pages for group in self.groups)
         for index, (group, allocator) in enumerate(zip(self.groups, self.allocators, strict=True)):
             shared = prefix[group.first_needed(start) :]
             # A cached page counts as available only until someone holds it.
             revived = sum(allocator.states[node.pages[index]] == CACHED for node in shared)
-            new = pages_for(length) - len(prefix)
+            needed = revived + pages_for(length) - len(prefix)
             if group.window is not None:
-                new = min(new, pages_for(group.window + chunk) + 1)
-            if revived + new + promised > allocator.available:
+                needed = min(needed, pages_for(group.window + chunk) + 1)
+            # A group with fewer pages than the others has enough for any batch.
+            if needed + promised * (group.pages == most) > allocator.available:
                 return False
         return True
 

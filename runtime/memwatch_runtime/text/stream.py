@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from memwatch_runtime.messages import FinishReason, Token
+from memwatch_runtime.text.reasoning import Reasoning
 from memwatch_runtime.text.tokenizer import Tokenizer
 
 
@@ -23,6 +24,7 @@ class Delta:
     #: The tokens whose text has now been sent, if log-probabilities were asked for.
     tokens: list[PlacedToken] = field(default_factory=list)
     finish: FinishReason | None = None
+    thinking: str = ""
 
 
 class TextStream:
@@ -35,7 +37,9 @@ class TextStream:
         *,
         continues_prompt: bool,
         special_tokens: bool = False,
+        reasoning: Reasoning | None = None,
     ) -> None:
+        self._reasoning = reasoning
         self._tokenizer, self._stops, self._special_tokens = tokenizer, stops, special_tokens
         #: The stop string that ended the stream.
         self.matched: str | None = None
@@ -55,6 +59,8 @@ class TextStream:
         self.matched = found.get(cut)
         delta = Delta(self._held[:cut], finish=finish)
         self._held, self._sent = self._held[cut:], self._sent + cut
+        if self._reasoning:
+            delta.thinking, delta.text = self._reasoning.push(delta.text, finish is not None)
         while self._placed:
             placed = self._placed[0]
             if not (placed.end <= self._sent or (finish and (not found or placed.start < self._sent))):
@@ -64,12 +70,17 @@ class TextStream:
 
     def _append(self, token: Token) -> None:
         start = self._sent + len(self._held)
-        if self._special_tokens or not self._tokenizer.is_special(token.token_id):
+        if self._is_shown(token.token_id):
             self._held += self._utf8.decode(self._tokenizer.token_bytes(token.token_id, first=self._first))
             self._first = False
         if token.logprob is not None:
             incomplete = bool(self._utf8.getstate()[0])
             self._placed.append(PlacedToken(token, start, self._sent + len(self._held) + incomplete))
+
+    def _is_shown(self, token_id: int) -> bool:
+        if self._special_tokens or not self._tokenizer.is_special(token_id):
+            return True
+        return self._reasoning is not None and self._tokenizer.spelling(token_id) in self._reasoning.markers
 
     def _safe_length(self) -> int:
         tails = (

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from memwatch.errors import MemwatchError
 from memwatch_models.families import read_json
 from memwatch_runtime.errors import ApiError
+from memwatch_runtime.text import kimi
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies spell printable bytes as themselves, and the rest as U+0100 onwards.
@@ -21,7 +22,11 @@ _TO_BYTES = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
         try:
-            self._template_owner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._template_owner: Any = (
+                kimi.load(folder)
+                if (folder / kimi.VOCABULARY).exists() and not (folder / "tokenizer.json").exists()
+                else AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            )
             self._backend: Any = self._template_owner.backend_tokenizer
         except Exception as error:  # Each tokenizer format fails in its own way.
             reason = str(error).strip().partition("\n")[0]
@@ -37,6 +42,8 @@ class Tokenizer:
         #: No text can have more characters for each of its tokens than this.
         self.longest_token = max(map(len, self._backend.get_vocab()))
         self.stop_ids = frozenset(_stop_ids(folder)) | {self._template_owner.eos_token_id} - {None}
+        #: Such as `bos_token`.
+        self.named_tokens: dict[str, str] = self._template_owner.special_tokens_map
         self._anchor = self.encode("a", special_tokens=False)[-1:]
         self._anchor_length = len(self._backend.decode(self._anchor, skip_special_tokens=False))
         if chat_template is not None:
@@ -67,6 +74,11 @@ class Tokenizer:
             raise ApiError(
                 400, f"the model's chat template refuses these messages: {error}", "messages"
             ) from error
+
+    def spelling(self, token_id: int) -> str:
+        if (spelling := self._backend.id_to_token(token_id)) is None:
+            raise MemwatchError(f"config.json names token {token_id}, which the tokenizer does not have")
+        return str(spelling)
 
     def is_special(self, token_id: int) -> bool:
         return token_id in self._special

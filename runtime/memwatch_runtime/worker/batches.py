@@ -8,43 +8,72 @@ import torch
 from torch import Tensor
 
 from memwatch_kernels.attention.base import PagedBatch
-from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS
-from memwatch_runtime.messages import Piece
+from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS, pages_for
+from memwatch_runtime.messages import Piece, Sight
 
 
 class Inputs(NamedTuple):
     tokens: Tensor
     #: [tokens, 3]: time, height and width.
     positions: Tensor
-    #: One for each layer group.
+    #: bool [tokens, 1], or empty without cross-attention.
+    after_image: Tensor
+    #: One for each layer group, and then one for any cross-attention.
     batches: list[PagedBatch]
 
     def to(self, device: torch.device) -> "Inputs":
-        tokens, positions = (x.to(device, non_blocking=True) for x in (self.tokens, self.positions))
-        return Inputs(tokens, positions, [batch.to(device) for batch in self.batches])
+        tokens, positions, after_image = (x.to(device, non_blocking=True) for x in self[:3])
+        return Inputs(tokens, positions, after_image, [batch.to(device) for batch in self.batches])
 
 
-def host_inputs(pieces: list[Piece]) -> Inputs:
+def host_inputs(pieces: list[Piece], cross: bool = False) -> Inputs:
     """Built in NumPy, whose calls cost a fraction of PyTorch's on arrays this small."""
     counts = [len(piece.tokens) for piece in pieces]
     query_starts = np.array([0, *accumulate(counts)], np.int32)
     kv_lengths = np.array([piece.start + len(piece.tokens) for piece in pieces], np.int32)
     sequence = np.repeat(np.arange(len(pieces)), counts)
     positions = np.arange(query_starts[-1]) + (kv_lengths - query_starts[1:])[sequence]
-    batches = []
+    ends, batches = (positions + 1).astype(np.int32), []
     for tables in zip(*(piece.page_tables for piece in pieces), strict=True):
         table = np.full((len(pieces), max(map(len, tables))), NULL_PAGE, np.int32)
         for row, pages in zip(table, tables, strict=True):
             row[: len(pages)] = pages
         pages_written = table[sequence, positions // PAGE_TOKENS].astype(np.int64)
-        arrays = (query_starts, kv_lengths, table, pages_written, positions % PAGE_TOKENS)
+        arrays = (query_starts, kv_lengths, table, pages_written, positions % PAGE_TOKENS, ends, table[:, :0])
         batches.append(PagedBatch(*map(torch.from_numpy, arrays)))
     tokens = np.array([token for piece in pieces for token in piece.tokens], np.int64)
     rotary = np.repeat(positions[:, None], 3, axis=1)
     for piece, start in zip(pieces, query_starts, strict=False):
         if piece.positions is not None:
             rotary[start : start + len(piece.tokens)] = piece.positions
-    return Inputs(torch.from_numpy(tokens), torch.from_numpy(rotary), batches)
+        for part in piece.embeddings:
+            slots = np.array(part.offsets) + start
+            tokens[slots] = 0  # Any will do, and an image's own may have no row in the table.
+            if part.together:
+                ends[slots] = ends[slots[-1]]
+    after_image = np.empty((0, 1), bool)
+    if cross:
+        sights = [x for piece in pieces for x in piece.sights or [Sight(len(piece.tokens), False, [])]]
+        after_image = np.repeat([[x.after_image] for x in sights], [x.tokens for x in sights], axis=0)
+        batches.append(cross_batch(sights))
+    return Inputs(torch.from_numpy(tokens), torch.from_numpy(rotary), torch.from_numpy(after_image), batches)
+
+
+def cross_batch(sights: list[Sight]) -> PagedBatch:
+    """Each is a sequence of its own. One that sees nothing has the null page, with no key in it."""
+    widths = [max(1, sum(pages_for(keys) for _, keys in sight.images)) for sight in sights]
+    table, fills = np.zeros((2, len(sights), max(widths)), np.int32)
+    for row, sight in enumerate(sights):
+        at = 0
+        for pages, keys in sight.images:
+            count = pages_for(keys)
+            table[row, at : at + count] = pages[:count]
+            fills[row, at : at + count] = np.arange(keys, 0, -PAGE_TOKENS).clip(max=PAGE_TOKENS)
+            at += count
+    counts, lengths = [sight.tokens for sight in sights], np.array(widths, np.int32) * PAGE_TOKENS
+    query_starts, nothing = np.array([0, *accumulate(counts)], np.int32), np.empty(0, np.int64)
+    arrays = (query_starts, lengths, table, nothing, nothing, np.repeat(lengths, counts), fills)
+    return PagedBatch(*map(torch.from_numpy, arrays))
 
 
 def filler(groups: int, length: int = 1) -> Piece:

@@ -55,9 +55,7 @@ class Leader:
         self._recovery = Recovery(self.scheduler.chunk_tokens, self.scheduler.images.pieces_a_step)
         #: Since the followers were last told.
         self._served = 0
-        self._states = [
-            np.frombuffer(allocator.states, np.uint8) for allocator in self.scheduler.pool.allocators
-        ]
+        self._states = [np.frombuffer(states, np.uint8) for states in self.scheduler.page_states]
         self._states_told = [states.copy() for states in self._states]
 
     def handle(self, message: ToWorker) -> None:
@@ -190,11 +188,9 @@ def follow(rank: Rank, group: Group, recorder: Recorder, activity: Activity, sen
     decode = msgspec.msgpack.Decoder(Order).decode
     while True:
         order = decode(group.receive())
-        for allocator, (pages, values) in zip(
-            rank.scheduler.pool.allocators, order.page_changes, strict=True
-        ):
+        for states, (pages, values) in zip(rank.scheduler.page_states, order.page_changes, strict=True):
             for page, state in zip(pages, values, strict=True):
-                allocator.states[page] = state
+                states[page] = state
         if order.served:
             recorder.count("served", order.served)
         rank.executor.execute(order.plan)

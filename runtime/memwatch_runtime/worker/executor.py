@@ -20,7 +20,7 @@ from memwatch_runtime.worker.vision import Vision
 _SMALLER = {
     "prefill": "Lower --chunked-prefill-size",
     "decode": "Lower --max-running-requests",
-    "encode": "Send smaller images or, for Qwen, lower --max-encoder-tokens",
+    "encode": "Send smaller images or, for Qwen and Kimi, lower --max-encoder-tokens",
 }
 Use = Callable[[Tensor], None]
 

@@ -1,5 +1,6 @@
 """Lets a step begin only if its predicted peak is within the budget."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ class Peaks:
     tokens: int
     rows: int
     encoder_bytes: int = 0
-    embeddings: int = 1
+    pixel_bytes: int = 1
 
 
 class NoRoomError(MemoryError):
@@ -65,8 +66,9 @@ class Governor:
         self._admit(int(peaks.step_bytes * share), pages * self._page_bytes + rounding)
 
     def admit_encoding(self, work: Encode) -> None:
-        embeddings = len(work.image.slots) // work.image.pieces * work.count
-        self._admit(self._peaks.encoder_bytes * embeddings // self._peaks.embeddings, 0)
+        pixel_bytes = math.prod(work.image.shape) // work.image.pieces * work.count
+        kv_bytes = len(work.pages) * self._pools[-1][0].nbytes * self._device.defaults.is_host
+        self._admit(self._peaks.encoder_bytes * pixel_bytes // self._peaks.pixel_bytes, kv_bytes)
 
     def relieve(self) -> None:
         """Gives back the free pages of the pool, on a device that can."""

@@ -23,8 +23,8 @@ def graph_sizes(max_running: int) -> list[int]:
 
 
 class DecodeGraphs:
-    def __init__(self, runner: Runner, device: Device, max_pages: int) -> None:
-        """`max_pages` is the longest page table that a request can have."""
+    def __init__(self, runner: Runner, device: Device, max_pages: int, max_cross_pages: int) -> None:
+        """Those are the longest page tables that a request can have."""
         self._runner, self._device, self.sizes = runner, device, graph_sizes(len(runner.logits))
         largest = self.sizes[-1]
 
@@ -32,14 +32,19 @@ class DecodeGraphs:
             return device.allocate("graphs", shape, dtype)
 
         longs, ints = partial(buffer, torch.int64, largest), partial(buffer, torch.int32)
-        self._buffers = Inputs(
-            longs(),
-            longs(3),
-            [
-                PagedBatch(ints(largest + 1), ints(largest), ints(largest, max_pages), longs(), longs())
-                for _ in runner.backends
-            ],
-        )
+
+        def batch(width: int, fills: bool) -> PagedBatch:
+            table, starts, counts = (
+                ints(largest, width),
+                ints(largest + 1),
+                ints(largest, width if fills else 1),
+            )
+            return PagedBatch(starts, ints(largest), table, longs(), longs(), ints(largest), counts)
+
+        self._groups = len(runner.backends) - runner.cross
+        batches = [batch(max_pages, False) for _ in range(self._groups)]
+        batches += [batch(max_cross_pages, True)] if runner.cross else []
+        self._buffers = Inputs(longs(), longs(3), buffer(torch.bool, largest, 1), batches)
         self._replays: dict[int, Callable[[], None]] = {}
 
     def capture(self) -> None:
@@ -63,10 +68,11 @@ class DecodeGraphs:
 
     def _load(self, pieces: list[Piece], size: int) -> Inputs:
         """Fills the buffers' first `size` rows, padding the batch, and plans attention over them."""
-        host = host_inputs(pieces + [filler(len(self._buffers.batches))] * (size - len(pieces)))
+        host = host_inputs(pieces + [filler(self._groups)] * (size - len(pieces)), self._runner.cross)
         resident = Inputs(
             _fill(self._buffers.tokens, host.tokens),
             _fill(self._buffers.positions, host.positions),
+            _fill(self._buffers.after_image, host.after_image),
             [
                 PagedBatch(*map(_fill, *pair))
                 for pair in zip(self._buffers.batches, host.batches, strict=True)

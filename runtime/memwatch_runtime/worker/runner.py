@@ -6,8 +6,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from memwatch_kernels.attention.base import Attention
-from memwatch_models.config import LayerGroup
+from memwatch_kernels.attention.base import Attention, store
+from memwatch_kernels.pages import PAGE_TOKENS
+from memwatch_models.config import ModelConfig
 from memwatch_models.decoder import Decoder
 from memwatch_models.sharding import Exchange
 from memwatch_runtime.messages import Piece
@@ -19,32 +20,33 @@ class Runner:
     def __init__(
         self,
         model: Decoder,
-        groups: Sequence[LayerGroup],
+        config: ModelConfig,
         backends: Sequence[Attention],
         logits: Tensor,
         activity: Activity,
     ) -> None:
         """`logits` has a row for each running request."""
         self.backends, self.logits = backends, logits
-        self._model, self._groups, self._moved = model, groups, activity.moved
+        self._model, self._moved, self.cross = model, activity.moved, bool(config.cross_layers)
+        self._groups = [group.layers for group in config.groups] + [config.cross_layers] * self.cross
         self._layers: dict[int, tuple[Attention, Tensor]] = {}
 
     def attach(self, pools: Sequence[Tensor]) -> None:
-        """One for each layer group: [pages, layers, keys or values, ...]."""
+        """One for each layer group, and then any cross-attention's: [pages, layers, keys or values, ...]."""
         self._layers = {
             layer: (backend, pool[:, place])
             for group, backend, pool in zip(self._groups, self.backends, pools, strict=True)
-            for place, layer in enumerate(group.layers)
+            for place, layer in enumerate(group)
         }
 
     def run(
-        self, pieces: list[Piece], images: Mapping[bytes, Tensor], depth: int | None = None
+        self, pieces: list[Piece], images: Mapping[bytes, Tensor], trial: bool = False
     ) -> Iterator[Tensor]:
         """The logits that score prompts, a buffer's worth at a time; then those of the pieces that sample.
 
         Each lasts until the next is asked for.
         """
-        host = host_inputs(pieces)
+        host = host_inputs(pieces, self.cross)
         inputs = host.to(self.logits.device)
         self.prepare(host, inputs)
         placed = list(
@@ -55,12 +57,19 @@ class Runner:
             for part in piece.embeddings:
                 rows = images[part.key][part.first : part.first + len(part.offsets)]
                 embeddings[[start + offset for offset in part.offsets]] = rows
-        hidden = self._model(embeddings, inputs.positions, self._attend, depth)
+        hidden = self._model(embeddings, inputs.positions, inputs.after_image, self._attend, trial)
         scored = [start + offset for start, piece in placed for offset in range(*piece.scored)]
         for at in range(0, len(scored), len(self.logits)):
             yield self._logits(hidden, scored[at : at + len(self.logits)])
         if sampled := [start + len(piece.tokens) - 1 for start, piece in placed if piece.samples]:
             yield self._logits(hidden, sampled)
+
+    def store_image(self, embeddings: Tensor, pages: list[int]) -> None:
+        """As the keys and values of each cross-attention layer."""
+        index = torch.arange(len(embeddings), device=embeddings.device)
+        place = index.new_tensor(pages)[index // PAGE_TOKENS], index % PAGE_TOKENS
+        for layer, new in self._model.cross_keys_and_values(embeddings):
+            store(new, *place, self._layers[layer][1])
 
     def exchanges(self, pieces: list[Piece]) -> list[Exchange]:
         """The collectives of `run`, in order."""
@@ -74,7 +83,9 @@ class Runner:
 
     def decode(self, inputs: Inputs) -> None:
         """Fills `logits` for one token of each sequence. Device work only, so that it can be captured."""
-        hidden = self._model(self._model.embed(inputs.tokens), inputs.positions, self._attend)
+        hidden = self._model(
+            self._model.embed(inputs.tokens), inputs.positions, inputs.after_image, self._attend
+        )
         self._model.logits(hidden, self.logits[: len(hidden)])
 
     def _logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
@@ -83,7 +94,7 @@ class Runner:
             hidden = hidden.index_select(0, torch.tensor(rows).to(hidden.device))
         return self._model.logits(hidden, self.logits[: len(rows)])
 
-    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attend(self, layer: int, q: Tensor, new: tuple[Tensor, ...]) -> Tensor:
         self._moved()
         backend, cache = self._layers[layer]
-        return backend(q, k, v, cache)
+        return backend(q, new, cache)

@@ -54,7 +54,8 @@ def _logprobs(logits: Tensor) -> Tensor:
 
 
 def _report(logprobs: Tensor, tokens: Tensor, counts: list[int]) -> list[Scored]:
-    chosen = logprobs.gather(1, tokens[:, None]).flatten().tolist()
+    known = tokens.clamp(max=logprobs.shape[1] - 1)  # An image's token may lie beyond the vocabulary.
+    chosen = logprobs.gather(1, known[:, None]).flatten().where(known == tokens, _IMPOSSIBLE).tolist()
     top = logprobs.topk(min(logprobs.shape[1], max(counts)))
     rows = zip(tokens.tolist(), chosen, top.indices.tolist(), top.values.tolist(), counts, strict=True)
     return [
@@ -67,7 +68,9 @@ def _penalise(logits: Tensor, row: int, request: Request) -> None:
     """Repetition counts the prompt too, as in transformers; the others only the output, as at OpenAI."""
     sampling = request.sampling
     if sampling.repetition_penalty != 1:
-        seen = torch.tensor(list(set(request.tokens)), device=logits.device)
+        seen = torch.tensor(
+            [x for x in set(request.tokens) if x < logits.shape[1]], dtype=torch.int64, device=logits.device
+        )
         scores, penalty = logits[row, seen], sampling.repetition_penalty
         logits[row, seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
     changes = dict(sampling.logit_bias)

@@ -1,5 +1,6 @@
 """Builds a rank, one measured step after another. Every rank of a replica takes the same steps."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import get_args
 
 import msgspec
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from memwatch import Recorder
 from memwatch.errors import MemwatchError
@@ -24,17 +25,20 @@ from memwatch_models.layers import Kit
 from memwatch_models.loader import Loader
 from memwatch_models.sharding import shard_of
 from memwatch_models.vision import vision_family
-from memwatch_models.vision.base import VisionFamily, load_tower
+from memwatch_models.vision.base import VisionFamily
+from memwatch_models.vision.tower import load_tower
 from memwatch_runtime.budget.ceiling import choose_ceiling
-from memwatch_runtime.budget.division import Needs, divide, too_small
+from memwatch_runtime.budget.division import Division, Needs, divide, too_small
 from memwatch_runtime.budget.estimate import estimate, with_slack
 from memwatch_runtime.budget.shapes import Shapes
 from memwatch_runtime.devices.base import Device, Region
 from memwatch_runtime.image_queue import ImageQueue
+from memwatch_runtime.kv import cross
 from memwatch_runtime.kv.pages import OWNERS
 from memwatch_runtime.kv.pool import KvGroup, KvPool
 from memwatch_runtime.messages import Load, Progress, Ready
 from memwatch_runtime.scheduler import Scheduler
+from memwatch_runtime.settings import MAX_IMAGES
 from memwatch_runtime.worker import trials
 from memwatch_runtime.worker.activity import Activity
 from memwatch_runtime.worker.custodian import Custodian
@@ -114,7 +118,7 @@ class Startup:
 
     def _build(self, family: VisionFamily | None, guess: Needs) -> Rank:
         device, shapes, recorder = self._device, self._shapes, self._recorder
-        model, vision, weights = self._load_weights(family)
+        model, tower, weights = self._load_weights(family)
         with self._step("attention", "workspace"):
             backend, backends = device.attention(
                 self._settings.attention_backend, shapes.attention, shapes.dtypes, shapes.max_running
@@ -126,11 +130,15 @@ class Startup:
                 self._group.spare = device.allocate(
                     "communication", (shapes.spare_bytes,), torch.uint8
                 ).zero_()
-            runner = Runner(model, self._config.groups, backends, logits, self._activity)
+            runner = Runner(model, self._config, backends, logits, self._activity)
             runner.attach([logits.new_zeros((1, *page), dtype=shapes.dtypes.kv) for page in shapes.pages])
+        vision = None
+        if family is not None and tower is not None:
+            compute = shapes.dtypes.compute
+            vision = Vision(family, tower, compute, runner, device, self._group, recorder, self._activity)
         with self._step("warm-up", "baseline/kernels"):
             peaks, estimated = self._try_steps(runner, vision, guess, grows_with_context=backend == "torch")
-        graphs, graph_bytes = self._try_graphs(runner) if shapes.graphs else (None, 0)
+        graphs, graph_bytes = self._try_graphs(runner, guess) if shapes.graphs else (None, 0)
 
         items = self._holdings() + Counter(graphs=graph_bytes)
         items["activations"] = with_slack(max(peaks.step_bytes, peaks.encoder_bytes))
@@ -141,6 +149,7 @@ class Startup:
         )
         with self._step("kv", "baseline/model"):
             pool, tensors = self._create_pool(division.pages)
+            images = self._create_image_queue(division, guess.image_tokens, tensors)
             runner.attach(tensors)
         if graphs is not None:
             with self._step("graphs", "graphs"):
@@ -148,7 +157,6 @@ class Startup:
         device.limit(self._ceiling.size)
         recorder.plan(str(device.torch_device), division.plan)
 
-        images = ImageQueue(division.image_capacity, device.defaults.image_pieces)
         scheduler = Scheduler(
             pool,
             images,
@@ -156,9 +164,7 @@ class Startup:
             shapes.chunk,
             lambda size: recorder.event("preemption", nbytes=size),
         )
-        governor = Governor(
-            peaks, tensors, [allocator.states for allocator in pool.allocators], device, recorder
-        )
+        governor = Governor(peaks, tensors, scheduler.page_states, device, recorder)
         executor = Executor(runner, graphs, vision, governor, device, self._group, recorder, self._activity)
         custodian = Custodian(self._group.global_rank, weights, device, recorder)
         return Rank(executor, scheduler, custodian, self._describe(backend, division.pages, images.capacity))
@@ -170,24 +176,24 @@ class Startup:
             yield
             self._device.settle()
 
-    def _load_weights(self, family: VisionFamily | None) -> tuple[Decoder, Vision | None, Weights]:
-        device, dtypes, vision = self._device, self._shapes.dtypes, None
+    def _load_weights(self, family: VisionFamily | None) -> tuple[Decoder, nn.Module | None, Weights]:
+        device, dtypes, tower = self._device, self._shapes.dtypes, None
         with self._step("weights", "baseline/model"):
             loaders = [Loader(self._source, partial(device.allocate, "weights"), dtypes.weights)]
-            model = Decoder(Kit(self._config, self._shapes.shard, device.ops, loaders[0]), dtypes.compute)
+            values = self._shapes.expert_values
+            workspace = device.allocate("workspace", (values,), dtypes.compute).zero_() if values else None
+            kit = Kit(self._config, self._shapes.shard, device.ops, loaders[0], workspace)
+            model = Decoder(kit, dtypes.compute)
             if family is not None:
                 loaders.append(
                     Loader(self._source, partial(device.allocate, "vision/weights"), dtypes.weights)
                 )
                 tower = load_tower(family.build_tower, device.ops, loaders[1], dtypes.compute)
-                vision = Vision(
-                    family, tower, dtypes.compute, device, self._group, self._recorder, self._activity
-                )
             self._source.check_all_used()
             tensors = [*device.tensors("weights"), *device.tensors("vision/weights")]
             return (
                 model,
-                vision,
+                tower,
                 Weights(loaders, tensors, self._checkpoint, self._config, self._activity.moved),
             )
 
@@ -198,21 +204,23 @@ class Startup:
         shapes = self._shapes
         measure = partial(trials.temporaries, device=self._device, recorder=self._recorder)
         trials.small_steps(runner, shapes)
-        step = measure(
-            "largest step", partial(trials.largest_step, runner, shapes, at_end_of_context=grows_with_context)
-        )
+        largest = partial(trials.largest_step, runner, shapes, guess.image_tokens * runner.cross)
+        step = measure("largest step", partial(largest, at_end_of_context=grows_with_context))
         encoder = measure("largest encode", vision.encode_largest) if vision else 0
         scale = max(1, shapes.step_tokens / (trials.MOST_TRIED_TOKENS + shapes.max_running))
         estimated = ["activations"] if step is None or encoder is None or scale > 1 else []
         step_bytes = guess.items["activations"] if step is None else int(step * scale)
         encoder_bytes = guess.items["activations"] if encoder is None else encoder
-        embeddings = len(vision.largest.image.slots) if vision else 1
-        return Peaks(step_bytes, shapes.step_tokens, shapes.max_running, encoder_bytes, embeddings), estimated
+        pixel_bytes = math.prod(vision.largest.image.shape) if vision else 1
+        return Peaks(
+            step_bytes, shapes.step_tokens, shapes.max_running, encoder_bytes, pixel_bytes
+        ), estimated
 
-    def _try_graphs(self, runner: Runner) -> tuple[DecodeGraphs, int]:
+    def _try_graphs(self, runner: Runner, guess: Needs) -> tuple[DecodeGraphs, int]:
         """Graphs hold the pool's addresses, so to learn their size first they are captured twice."""
         with self._step("trial graphs", "graphs"):
-            graphs = DecodeGraphs(runner, self._device, pages_for(self._shapes.context))
+            widths = pages_for(self._shapes.context), MAX_IMAGES * pages_for(guess.image_tokens)
+            graphs = DecodeGraphs(runner, self._device, *widths)
             graphs.capture()
             self._device.settle()
             held = self._device.held_bytes()
@@ -237,17 +245,25 @@ class Startup:
                 "tokens; "
                 "lower it, or raise --max-total-tokens"
             )
-        tensors = [
-            self._device.allocate("kv", (pages + 1, *page), self._shapes.dtypes.kv)
-            for page in self._shapes.pages
-        ]
-        pairs = zip(tensors, self._config.groups, strict=True)
-        pool = KvPool([KvGroup(pages, tensor[0].nbytes, group.window) for tensor, group in pairs])
-        for tensor, allocator in zip(tensors, pool.allocators, strict=True):
-            tensor[NULL_PAGE].zero_()
-            self._recorder.own_pool(tensor, OWNERS, allocator.states.copy)
+        shapes, windows = self._shapes, (group.window for group in self._config.groups)
+        pool = KvPool(list(map(KvGroup, shapes.page_counts(pages), shapes.page_bytes, windows)))
         self._recorder.gauges(pool.pages_by_state)
-        return pool, tensors
+        pairs = zip(pool.allocators, shapes.pages, strict=False)
+        return pool, [self._allocate_pages(allocator.states, page, OWNERS) for allocator, page in pairs]
+
+    def _create_image_queue(self, division: Division, image_tokens: int, pools: list[Tensor]) -> ImageQueue:
+        """Adds any pool of cross-attention KV to `pools`."""
+        pages = None
+        if self._config.cross_layers:
+            pages = cross.CrossPages(division.image_capacity // image_tokens * pages_for(image_tokens))
+            pools.append(self._allocate_pages(pages.states, self._shapes.pages[-1], cross.OWNERS))
+        return ImageQueue(division.image_capacity, self._device.defaults.image_pieces, pages)
+
+    def _allocate_pages(self, states: bytearray, page: tuple[int, ...], owners: tuple[str, ...]) -> Tensor:
+        tensor = self._device.allocate("kv", (len(states), *page), self._shapes.dtypes.kv)
+        tensor[NULL_PAGE].zero_()
+        self._recorder.own_pool(tensor, owners, states.copy)
+        return tensor
 
     def _describe(self, backend: str, pages: int, image_capacity: int) -> Ready:
         shapes, description, pool_tokens = self._shapes, self._device.description, pages * PAGE_TOKENS
@@ -260,6 +276,6 @@ class Startup:
         )
         summary = (
             f"{description}; {backend} attention; KV for {pool_tokens:,} tokens "
-            f"({format_bytes(pages * shapes.page_bytes)}); context {context:,}"
+            f"({format_bytes(shapes.kv_bytes(pages) - shapes.kv_bytes(0))}); context {context:,}"
         )
         return Ready(context, shapes.max_running, pool_tokens, image_capacity, summary)

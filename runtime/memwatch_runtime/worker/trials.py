@@ -6,14 +6,12 @@ from memwatch import Recorder
 from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS, pages_for
 from memwatch_runtime.budget.shapes import Shapes
 from memwatch_runtime.devices.base import Device
-from memwatch_runtime.messages import Piece, Prompt, Sampling
+from memwatch_runtime.messages import Piece, Prompt, Sampling, Sight
 from memwatch_runtime.request import Request
 from memwatch_runtime.worker.batches import filler
 from memwatch_runtime.worker.runner import Runner
 from memwatch_runtime.worker.sampler import sample, score
 
-# Every block has the same temporaries, and the second also has what the first left for it.
-_DEPTH = 2
 #: A longer step is not tried in full. Its needs are scaled up from this one's.
 MOST_TRIED_TOKENS = 8192
 _EVERYTHING = Sampling(
@@ -40,24 +38,27 @@ def temporaries(name: str, work: Callable[[], None], device: Device, recorder: R
 
 def small_steps(runner: Runner, shapes: Shapes) -> None:
     """Loads the kernels that requests will need, so that their cost is not taken for growth."""
-    groups = len(shapes.attention)
+    groups = len(shapes.config.groups)
     for pieces in ([filler(groups, 2 * PAGE_TOKENS)], [filler(groups)] * min(2, shapes.max_running)):
-        (logits,) = runner.run(pieces, {}, _DEPTH)
+        (logits,) = runner.run(pieces, {}, trial=True)
         sample(logits, [Request(-1, Prompt([0]), _EVERYTHING) for _ in pieces])
 
 
-def largest_step(runner: Runner, shapes: Shapes, *, at_end_of_context: bool) -> None:
+def largest_step(runner: Runner, shapes: Shapes, cross_keys: int, *, at_end_of_context: bool) -> None:
     """A whole chunk beside a full batch, with its prompt scored and every option of sampling."""
     rows, left = shapes.max_running, min(shapes.step_tokens, MOST_TRIED_TOKENS + shapes.max_running)
     context = min(shapes.context, shapes.most_kv_tokens)
-    tables, pieces = [[NULL_PAGE] * pages_for(context)] * len(shapes.attention), list[Piece]()
+    tables, pieces = [[NULL_PAGE] * pages_for(context)] * len(shapes.config.groups), list[Piece]()
     for others in reversed(range(rows)):
         length = min(context, left - others)
         start, scored = context - length if at_end_of_context else 0, (0, 0 if pieces else min(rows, length))
-        pieces.append(Piece(-1, start, [0] * length, tables, samples=True, scored=scored))
+        sights = [Sight(length, True, [([NULL_PAGE] * pages_for(cross_keys), cross_keys)])]
+        pieces.append(
+            Piece(-1, start, [0] * length, tables, True, scored=scored, sights=sights * at_end_of_context)
+        )
         left -= length
     scoring = True
-    for logits in runner.run(pieces, {}, _DEPTH):
+    for logits in runner.run(pieces, {}, trial=True):
         if scoring:
             score(logits, [0] * len(logits), [20] * len(logits))
         else:  # Equal logits make top-p sort the whole vocabulary.

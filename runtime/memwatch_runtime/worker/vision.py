@@ -7,12 +7,15 @@ from torch import Tensor, nn
 
 from memwatch import Recorder
 from memwatch.units import MIB
+from memwatch_kernels.pages import NULL_PAGE, pages_for
 from memwatch_models.sharding import Exchange
-from memwatch_models.vision.base import VisionFamily, shallow
+from memwatch_models.vision.base import VisionFamily
+from memwatch_models.vision.tower import shallow
 from memwatch_runtime.devices.base import Device
 from memwatch_runtime.messages import Encode, ImageRef
 from memwatch_runtime.worker.activity import Activity
 from memwatch_runtime.worker.group import Group
+from memwatch_runtime.worker.runner import Runner
 
 BROADCAST_BYTES = 4 * MIB
 
@@ -25,19 +28,25 @@ class Vision:
         family: VisionFamily,
         tower: nn.Module,
         dtype: torch.dtype,
+        runner: Runner,
         device: Device,
         group: Group,
         recorder: Recorder,
         activity: Activity,
     ) -> None:
-        self._family, self._tower, self._dtype = family, tower, dtype
+        self._family, self._tower, self._dtype, self._runner = family, tower, dtype, runner
         self._device, self._group = device.torch_device, group
         self._buffer = group.staging = device.staging_buffer(BROADCAST_BYTES)
         bounds = family.bounds()
         count = min(bounds.pieces, device.defaults.image_pieces)
         shape, slots = (count * bounds.shape[0], *bounds.shape[1:]), [0] * (count * bounds.tokens)
         #: The most that one step can encode.
-        self.largest = Encode(ImageRef(b"", slots, shape, count, bounds.grid), 0, count)
+        self.largest = Encode(
+            ImageRef(b"", slots, shape, count, bounds.grid),
+            0,
+            count,
+            [NULL_PAGE] * pages_for(len(slots)) * runner.cross,
+        )
         self.embeddings: dict[bytes, Tensor] = {}
         #: On the leader, the pixels of the images that are being encoded.
         self._pixels: dict[bytes, Tensor] = {}
@@ -58,6 +67,9 @@ class Vision:
     def encode(self, work: Encode) -> None:
         image = work.image
         encoded = self._family.encode(self._tower, self._upload(work), image.grid, self._dtype)
+        if work.pages:
+            self._runner.store_image(encoded, work.pages)
+            return
         rows = len(image.slots) // image.pieces
         if work.first == 0:  # A tensor of its own: a view would pin whatever the tower made it from.
             self.embeddings[image.key] = encoded.new_zeros(len(image.slots), encoded.shape[1])

@@ -15,7 +15,11 @@ from memwatch_models.weights import Checkpoint, RandomWeights, Source
 
 def open_source(folder: Path | None, config: ModelConfig, progress: Callable[[int, int], None]) -> Source:
     """With no folder, the seeded random weights."""
-    return RandomWeights(getattr(torch, config.dtype)) if folder is None else Checkpoint(folder, progress)
+    return (
+        RandomWeights(getattr(torch, config.dtype))
+        if folder is None
+        else Checkpoint(folder, config, progress)
+    )
 
 
 class Weights:

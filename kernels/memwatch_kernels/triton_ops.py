@@ -1,0 +1,116 @@
+"""`Ops` for a GPU. Each is one kernel that never waits for the host, so that a graph can capture it."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from memwatch_kernels.ops import TorchOps
+
+_GATE_BLOCK = 1024
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def grouped_linear(
+    x: tl.tensor,
+    weights: tl.tensor,
+    starts: tl.tensor,
+    out: tl.tensor,
+    FEATURES: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """A program takes a tile of one group's features, over however many rows that group has."""
+    group, features = tl.program_id(1).to(tl.int64), tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
+    end = tl.load(starts + group + 1)
+    for first in range(tl.load(starts + group), end, ROWS):
+        rows = first + tl.arange(0, ROWS)[:, None]
+        sums = tl.zeros([ROWS, TILE], tl.float32)
+        for block in range(0, SIZE, TILE):
+            at = block + tl.arange(0, TILE)
+            inputs = tl.load(x + rows * SIZE + at[None, :], (rows < end) & (at[None, :] < SIZE), 0.0)
+            inside = (features < FEATURES) & (at[:, None] < SIZE)
+            tile = tl.load(weights + (group * FEATURES + features) * SIZE + at[:, None], inside, 0.0)
+            sums += tl.dot(inputs, tile.to(inputs.dtype), input_precision="ieee")
+        tl.store(out + rows * FEATURES + features, sums, (rows < end) & (features < FEATURES))
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def rms_norm(
+    x: tl.tensor,
+    add: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    dims = tl.arange(0, PADDED)
+    at, inside = tl.program_id(0).to(tl.int64) * SIZE + dims, dims < SIZE
+    row = tl.load(x + at, inside, 0.0)
+    if ADD:
+        row += tl.load(add + at, inside, 0.0)
+        tl.store(x + at, row, inside)
+    wide = row.to(tl.float32)
+    scale = tl.load(weight + dims, inside, 0.0).to(tl.float32) + offset
+    tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide, 0) / SIZE + eps) * scale, inside)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def gate(
+    gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr
+) -> None:
+    row, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(gate_up + 2 * row * SIZE + dims, dims < SIZE, 0.0).to(tl.float32)
+    up = tl.load(gate_up + (2 * row + 1) * SIZE + dims, dims < SIZE, 0.0).to(tl.float32)
+    z = x * (1.59576912 + 0.0713548163 * x * x) if GELU else x
+    tl.store(out + row * SIZE + dims, x * tl.sigmoid(z) * up, dims < SIZE)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def rope(
+    x: tl.tensor, cos: tl.tensor, sin: tl.tensor, stride: tl.tensor, HALF: tl.constexpr, PADDED: tl.constexpr
+) -> None:
+    token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    at, inside = x + token * stride + tl.program_id(1) * 2 * HALF + dims, dims < HALF
+    c, s = tl.load(cos + token * HALF + dims, inside, 0.0), tl.load(sin + token * HALF + dims, inside, 0.0)
+    first, second = tl.load(at, inside, 0.0).to(tl.float32), tl.load(at + HALF, inside, 0.0).to(tl.float32)
+    tl.store(at, first * c - second * s, inside)
+    tl.store(at + HALF, second * c + first * s, inside)
+
+
+class TritonOps(TorchOps):
+    """The plain linear stays cuBLAS's."""
+
+    def grouped_linear(self, x: Tensor, weights: Tensor, starts: Tensor, out: Tensor) -> None:
+        groups, features, size = weights.shape
+        rows = 64 if len(x) > 16 * groups else 16
+        grouped_linear[triton.cdiv(features, 64), groups](
+            x, weights, starts, out, features, size, rows, 64, num_stages=2
+        )
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None, offset: float = 0.0
+    ) -> Tensor:
+        if not x.is_contiguous() or not (add is None or add.is_contiguous()):
+            return super().rms_norm(x, weight, eps, add, offset)
+        size, out = len(weight), x.new_empty(x.shape)
+        sizes = size, triton.next_power_of_2(size)
+        rms_norm[(x.numel() // size,)](
+            x, x if add is None else add, weight, out, eps, offset, *sizes, add is not None
+        )
+        return out
+
+    def gate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
+        out = gate_up.new_empty(len(gate_up), size := gate_up.shape[1] // 2)
+        gate[len(out), triton.cdiv(size, _GATE_BLOCK)](gate_up.contiguous(), out, size, _GATE_BLOCK, gelu)
+        return out
+
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
+        tokens, heads, size = x.shape
+        if x.stride()[1:] == (size, 1):
+            rope[tokens, heads](x, cos, sin, x.stride(0), size // 2, triton.next_power_of_2(size // 2))
+        else:
+            super().rope(x, cos, sin)

@@ -1,0 +1,59 @@
+"""Published checkpoints' older or private spellings, of configs and of weights, as the ones that we read."""
+
+import re
+from typing import Any
+
+from memwatch_models.config import ModelConfig
+
+_RENAMES = [
+    (re.compile(pattern), name)
+    for pattern, name in (
+        (r"^(model\.)?language_model\.(?=lm_head\.)", ""),
+        (r"^(model\.)?(text_model|language_model)\.(model\.)?", "model."),
+        (r"^model\.(?!layers\.|embed_tokens\.|norm\.)", ""),
+        (r"^(vision_tower|vision_model)\.vision_model\.", r"\1."),
+    )
+]
+# Constants that were once saved, SigLIP's pooling head, and Janus's image generation.
+_NEVER_READ = re.compile(r".*(inv_freq|position_ids)$|vision_(tower|model)\.head\.|vqmodel\.|generation_")
+_KIMI_TOWER = {
+    **{f"init_pos_emb_{side}": f"pos_emb_{side}" for side in ("height", "width")},
+    **{
+        spelling: name
+        for name in ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers")
+        for spelling in (name, f"vt_{name}")
+    },
+    **{x: x for x in ("patch_size", "merge_kernel_size", "pos_emb_height", "pos_emb_width")},
+    **{x: x for x in ("hidden_act", "rope_parameters")},
+}
+
+
+def weight_name(stored: str) -> str:
+    for pattern, name in _RENAMES:
+        stored = pattern.sub(name, stored)
+    return stored
+
+
+def is_never_read(name: str, config: ModelConfig) -> bool:
+    """DeepSeek stores the layers that draft tokens after its own."""
+    layer = re.match(r"model\.layers\.(\d+)\.", name)
+    drafts = config.latent is not None and layer is not None and int(layer[1]) >= len(config.windows)
+    return drafts or _NEVER_READ.match(name) is not None
+
+
+def for_transformers(raw: dict[str, Any]) -> dict[str, Any]:
+    """Moonshot's configs are written for code of its own, which is never run."""
+    if raw["model_type"] == "kimi_k2":
+        return raw | {"model_type": "deepseek_v3"}
+    if raw["model_type"] not in ("kimi_k25", "kimi_vl"):
+        return raw
+    given = raw.get("vision_config") or {}
+    tower = {name: given[spelling] for spelling, name in _KIMI_TOWER.items() if spelling in given}
+    text = (raw.get("text_config") or {}) | {"model_type": "deepseek_v3"}
+    changes = {"model_type": "kimi_k25", "text_config": text, "vision_config": tower}
+    changes["tie_word_embeddings"] = raw.get("tie_word_embeddings", text.get("tie_word_embeddings", False))
+    if "media_placeholder_token_id" in raw:
+        changes["image_token_id"] = raw["media_placeholder_token_id"]
+    if "projector_ln_eps" in given:
+        changes["projection_layer_norm_eps"] = given["projector_ln_eps"]
+    return raw | changes
