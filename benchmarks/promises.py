@@ -63,7 +63,9 @@ def resident(pid: int) -> Callable[[], int]:
     return lambda: int(process.memory_info().rss)
 
 
-def images_beside_scored_prompts(server: Server, prompt_tokens: int, vocabulary: int, rounds: int = 1) -> int:
+def images_beside_scored_prompts(
+    server: Server, prompt_tokens: int, vocabulary: int, rounds: int = 1, marker: str = "<image>"
+) -> int:
     """Each client sends an image of its own size and a long scored prompt, in either order.
 
     Returns how many requests were served. Raises if any was not.
@@ -76,7 +78,10 @@ def images_beside_scored_prompts(server: Server, prompt_tokens: int, vocabulary:
             Image.frombytes("RGB", (32, 32), rng.randbytes(3072)).resize(size).save(
                 file := io.BytesIO(), "JPEG"
             )
-            image = {"text": "<image>What is this?", "image_data": base64.b64encode(file.getvalue()).decode()}
+            image = {
+                "text": f"{marker}What is this?",
+                "image_data": base64.b64encode(file.getvalue()).decode(),
+            }
             prompt = {"input_ids": rng.choices(range(10, vocabulary), k=prompt_tokens)}
             for body in (image, prompt)[:: 1 if number % 2 else -1]:
                 reply = generate(server, **body, return_logprob=True, logprob_start_len=0, top_logprobs_num=5)

@@ -10,6 +10,8 @@ _RENAMES = [
     for pattern, name in (
         (r"^(model\.)?language_model\.(?=lm_head\.)", ""),
         (r"^(model\.)?(text_model|language_model)\.(model\.)?", "model."),
+        (r"^model\.blocks\.", "model.layers."),  # This and the next are how transformers saves Kimi.
+        (r"^vision_tower\.encoder\.patch_embed\.", "vision_tower.patch_embed."),
         (r"^model\.(?!layers\.|embed_tokens\.|norm\.)", ""),
         (r"^(vision_tower|vision_model)\.vision_model\.", r"\1."),
     )

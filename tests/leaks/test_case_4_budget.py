@@ -9,10 +9,11 @@ import pytest
 from benchmarks.promises import fill_the_pool, highest, images_beside_scored_prompts, resident
 from benchmarks.servers import serving
 from memwatch.findings import analyse
+from memwatch.probes.machine import Machine
 from memwatch.recording.runs import open_run
 from memwatch.units import MIB, parse_bytes
 from tests.support.clients import generate, workers
-from tests.support.heavy import VOCABULARY, heavy_vision_model
+from tests.support.heavy import VOCABULARY, heavy_kimi, heavy_vision_model
 from tests.support.programs import memwatch, plant, wait_for
 from tests.support.vision import as_base64, noise
 
@@ -62,6 +63,24 @@ def test_the_budget_holds_under_images_and_scored_prompts_and_is_not_wasted(serv
     assert {finding.kind for finding in analyse(open_run(server.folder / "memwatch-runs"))} <= {
         "kv_exhausted"
     }
+
+
+def test_kimi_keeps_to_its_fraction_under_eight_clients_with_images(vision_checkpoint, tmp_path):
+    """With the options of the report, but for a fraction that a small model can fill."""
+    model, fraction = (
+        heavy_kimi(vision_checkpoint("kimi_k25"), tmp_path / "model"),
+        780 * MIB / Machine().capacity().size,
+    )
+    options = "--trust-remote-code", "--reasoning-parser=kimi", f"--mem-fraction-static={fraction}"
+    with serving(model, "--device=cpu", "--load-format=dummy", *options) as server:
+        (worker,) = workers(server)
+        assert worker["owners"]["workspace"] > 20 * MIB
+        with highest(resident(worker["pid"])) as peak:
+            fill_the_pool(server, 200, VOCABULARY)
+            assert images_beside_scored_prompts(server, 500, VOCABULARY, marker="<|media_pad|>") == 16
+        assert peak[0] >= 0.85 * 780 * MIB
+        assert max(peak[0], workers(server)[0]["peak_bytes"]) <= 780 * MIB
+        assert {finding["kind"] for finding in server.memory()["findings"]} <= {"kv_exhausted"}
 
 
 def test_logits_and_an_encoder_above_the_plan_are_named(server):

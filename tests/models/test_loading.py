@@ -39,10 +39,11 @@ def load(folder, **settings):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gpt2"}, "model_type 'gpt2'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"model_type": "gpt2"}, "model_type 'gpt2'.*llama.*kimi_vl"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures.*LlamaForCausalLM.*mllama"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq.*bfloat16"),
+        ({"scoring_func": "softmax"}, "scoring_func"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),

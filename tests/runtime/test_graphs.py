@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.engines import engine_for, random_prompts, worst_logprob_error
+from tests.support.engines import engine_for, random_prompts, worst_error_with_images, worst_logprob_error
 
 
 @pytest.mark.parametrize("backend", ["auto", "triton", "flashinfer"])
@@ -30,6 +30,18 @@ def test_padded_decodes_over_fixed_buffers_match_transformers(request, checkpoin
         assert recorder.ledgers()[0].owners["graphs"] > 0
     assert captured == [6, 4, 2, 1] * 2  # First to measure them, and then over the real pool.
     assert replayed == {6, 4, 2, 1}
+
+
+@pytest.mark.parametrize("family", ["gemma3", "mllama", "kimi_k25"])
+def test_all_that_a_gpu_would_run_matches_transformers(vision_checkpoint, interpreted_triton, family):
+    from memwatch_kernels.triton_ops import TritonOps
+
+    def like_a_gpu(device):
+        device.defaults, device.ops = replace(device.defaults, graphs=True), TritonOps()
+
+    options = {"attention_backend": "triton", "max_running_requests": 4, "chunked_prefill_size": 20}
+    with engine_for(vision_checkpoint(family), like_a_gpu, **options) as (engine, _):
+        assert worst_error_with_images(engine, vision_checkpoint(family)) < 2e-4
 
 
 def test_disable_cuda_graph(checkpoint):

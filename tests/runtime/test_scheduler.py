@@ -7,6 +7,7 @@ import pytest
 
 from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS
 from memwatch_runtime.image_queue import ImageQueue
+from memwatch_runtime.kv.cross import CrossPages
 from memwatch_runtime.kv.pages import ACTIVE, CACHED, PageError
 from memwatch_runtime.kv.pool import KvGroup, KvPool
 from memwatch_runtime.messages import ImageRef, Prompt, Sampling
@@ -25,17 +26,18 @@ def next_token(tokens):
 class Simulation:
     """A slot's "KV" is a hash of all the tokens up to it, so a wrong or stale page is always noticed."""
 
-    def __init__(self, pages, windows=(None,), max_running=4, chunk=32):
+    def __init__(self, pages, windows=(None,), max_running=4, chunk=32, images="plain"):
         self.seen = Counter()
         self.pool = KvPool([KvGroup(pages, 1, window) for window in windows])
+        self.cross, self.cross_slots = CrossPages(2) if images == "cross" else None, {}
         self.scheduler = Scheduler(
             self.pool,
-            ImageQueue(CACHE_ROWS, 2),
+            ImageQueue(CACHE_ROWS, 2, self.cross),
             max_running,
             chunk,
             lambda _: self.seen.update(["preemption"]),
         )
-        self.limits = max_running, chunk
+        self.limits = max_running, max(chunk, IMAGE_ROWS * (images == "together"))
         self.slots = [{} for _ in windows]
         self.open = {}
         self.scores = defaultdict(list)
@@ -121,6 +123,7 @@ class Simulation:
         if work := plan.encode:
             assert work.first == self.encoded.get(work.image.key, 0)
             self.encoded[work.image.key] = work.first + work.count
+            self.cross_slots |= dict.fromkeys(work.pages, work.image.key)
         assert len(self.encoded) * IMAGE_ROWS <= CACHE_ROWS
         self.owed += wanted
         if not plan.pieces and not plan.encode and not searching:
@@ -141,8 +144,24 @@ class Simulation:
             for x in piece.embeddings
             for row, at in enumerate(x.offsets, x.first)
         }
-        assert given == {slot: row for slot, row in slots.items() if piece.start <= slot < end}
+        assert given == {
+            slot: row for slot, row in slots.items() if piece.start <= slot < end and not self.cross
+        }
+        assert all(x.first + len(x.offsets) == IMAGE_ROWS for x in piece.embeddings if x.together)
         tokens = [slots.get(index, token) for index, token in enumerate(tokens)]
+        if self.cross and slots:
+            keys = {slot: key for slot, (key, _) in slots.items()}
+            tokens[0] = (tokens[0], *keys.values())
+            seen = [
+                [self.cross_slots[page] for (page,), _ in x.images]
+                for x in piece.sights
+                for _ in range(x.tokens)
+            ]
+            latest = (
+                [key for slot, key in keys.items() if slot <= at][-1:] for at in range(piece.start, end)
+            )
+            assert seen == [images or list(keys.values()) for images in latest]
+            assert all(self.encoded[key] == IMAGE_PIECES for key in keys.values())
         for group, slots, table in zip(self.pool.groups, self.slots, piece.page_tables, strict=True):
             first = piece.start if write else max(0, piece.start + 1 - (group.window or end))
             for position in range(first, end):
@@ -160,11 +179,14 @@ def random_run(seed):
     rng = random.Random(seed)
     pages = rng.randint(3, 14)
     windows = rng.choice([(None,), (None,), (rng.randint(1, 50),), (None, rng.randint(1, 50))])
-    sim = Simulation(pages, windows, rng.randint(1, 6), rng.choice([1, 7, 16, 40, 500]))
+    kind = ("plain", "together", "cross")[seed % 3]
+    sim = Simulation(pages, windows, rng.randint(1, 6), rng.choice([1, 7, 16, 40, 500]), kind)
     stems = [rng.choices(range(7), k=pages * PAGE_TOKENS) for _ in range(2)]
-    if seed % 2:  # Every fifth request can never be computed, and no step can have more than 9 tokens.
+    if (
+        seed % 2
+    ):  # Every fifth request can never be computed, and no step can have more than an image's tokens.
         sim.has_no_memory = lambda plan: (
-            plan.token_count > 9 or any(x.request_id % 5 == 0 for x in plan.pieces)
+            plan.token_count > IMAGE_ROWS or any(x.request_id % 5 == 0 for x in plan.pieces)
         )
     for _ in range(150):
         roll = rng.random()
@@ -180,7 +202,9 @@ def random_run(seed):
                 if start + IMAGE_ROWS <= prompt_length and rng.random() < 0.4:
                     prompt[start : start + IMAGE_ROWS] = [IMAGE_TOKEN] * IMAGE_ROWS
                     slots = list(range(start, start + IMAGE_ROWS))
-                    images.append(ImageRef(bytes([rng.randrange(3)]), slots, (), IMAGE_PIECES, None))
+                    slots, keys = (slots[:1], (5, IMAGE_ROWS)) if kind == "cross" else (slots, None)
+                    key = bytes([rng.randrange(3)])
+                    images.append(ImageRef(key, slots, (), IMAGE_PIECES, None, keys, kind == "together"))
             after = rng.randrange(prompt_length) if rng.random() < 0.2 else None
             sim.submit(prompt, length - prompt_length, images, stop_token_ids=stops, score_prompt_after=after)
         elif roll < 0.2 and sim.open:

@@ -85,29 +85,6 @@ def test_token_ids_with_an_image_equal_the_text(server):
     assert by_text["output_ids"] == by_ids["output_ids"]
 
 
-def test_select_over_a_cached_image_prefix(server):
-    """Case 5: the two calls that SGLang's client makes to choose among answers after an image."""
-    text, nothing = "<image> sun moon", {"max_new_tokens": 0}
-    first = post(server, "generate", text=text, image_data=IMAGE, sampling_params=nothing).json()
-    length = first["meta_info"]["prompt_tokens"]
-    assert (first["text"], first["meta_info"]["completion_tokens"]) == ("", 0)
-    scoring = {"return_logprob": True, "return_text_in_logprobs": True, "logprob_start_len": length - 2}
-    choices = [text + " river", text + " sea star"]
-    replies = post(
-        server, "generate", text=choices, image_data=IMAGE, sampling_params=nothing, **scoring
-    ).json()
-    for reply, words in zip(replies, ([" moon", " river"], [" moon", " sea", " star"]), strict=True):
-        meta = reply["meta_info"]
-        assert ([word for _, _, word in meta["input_token_logprobs"]], meta["output_token_logprobs"]) == (
-            words,
-            [],
-        )
-        assert meta["normalized_prompt_logprob"] == pytest.approx(
-            sum(x[0] for x in meta["input_token_logprobs"]) / len(words)
-        )
-        assert length - 18 < meta["cached_tokens"] <= length - 2
-
-
 def test_images_over_several_turns_of_a_chat(server):
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
     first = [

@@ -49,6 +49,13 @@ VARIANTS = {
     },
     "qwen3": {"family": "qwen3", "num_attention_heads": 4, "num_key_value_heads": 2},
     "gemma3-text": {"family": "gemma3_text", **GEMMA3},
+    "kimi-vl-decoder": {
+        "family": "deepseek_v3",
+        **DEEPSEEK,
+        "q_lora_rank": None,
+        "n_group": 1,
+        "topk_group": 1,
+    },
     "deepseek-v3": {
         "family": "deepseek_v3",
         **DEEPSEEK,

@@ -63,7 +63,7 @@ def assert_plan_matches(server, model, *options):
     assert said["owners"]["kv"] == seen["plan"]["kv"]
     assert said["total_bytes"] == pytest.approx(
         sum(seen["plan"].values()) - seen["plan"]["headroom"], rel=0.1
-    )
+    ), (said["owners"], seen["plan"])
 
 
 def assert_accounted_and_pausable(server, check):

@@ -7,14 +7,19 @@ import torch
 
 from memwatch import Recorder
 from memwatch_models.families import read_config
+from memwatch_models.vision import vision_family
 from memwatch_runtime.devices import open_device
-from memwatch_runtime.messages import Load, Prompt, Sampling, Submit
+from memwatch_runtime.images.pictures import Picture
+from memwatch_runtime.messages import Load, NeedPixels, Pixels, Prompt, Sampling, Submit
+from memwatch_runtime.prompts import Prompts
 from memwatch_runtime.settings import EngineSettings, Topology
+from memwatch_runtime.text.tokenizer import Tokenizer
 from memwatch_runtime.worker.activity import Activity
 from memwatch_runtime.worker.engine import Leader
 from memwatch_runtime.worker.group import Group
 from memwatch_runtime.worker.startup import Startup
 from tests.support.checkpoints import VOCAB, reference_logits
+from tests.support.vision import marker, noise, reference_logprobs
 
 
 @contextmanager
@@ -60,4 +65,35 @@ def worst_logprob_error(engine, folder, prompts, max_tokens):
         expected = reference_logits(folder, prompt + ids(tokens))[len(prompt) - 1 : -1].log_softmax(1)
         ours = torch.tensor([[logprob for _, logprob in sorted(token.alternatives)] for token in tokens])
         worst = max(worst, float((ours - expected).abs().nan_to_num(1e9).max()))
+    return worst
+
+
+def worst_error_with_images(engine, folder):
+    """The same, for a batch of prompts with two images, none and one, which end at different times."""
+    config = read_config(folder)
+    family, image = vision_family(folder, config.vision, 4096), marker(config.family)
+    prompts, pixels, worst = Prompts(config, Tokenizer(folder), object(), 1024, 1024), {}, 0.0
+    cases = [
+        (f" sun{image} sea{image}", [noise(150, 70), noise(40, 90)]),
+        (" sea" * 9, []),
+        (image, [noise(30, 30)]),
+    ]
+    for index, (text, images) in enumerate(cases):
+        pictures = []
+        for each in images:
+            layout, array = family.process(each)
+            pixels[key := bytes([len(pixels)])] = array.tobytes()
+            pictures.append(Picture(b"", key, layout, None))
+        sampling = Sampling(9 - 2 * index, logprobs=config.vocab_size, logit_bias={2: -100})
+        engine.handle(Submit(index, prompts._input(text, pictures, "text", True).prompt, sampling))
+    while not engine.scheduler.idle:
+        engine.step()
+        for asked in [x for x in engine.sent if isinstance(x, NeedPixels)]:
+            engine.sent.remove(asked)
+            engine.handle(Pixels(asked.key, pixels[asked.key]))
+    for index, case in enumerate(cases):
+        tokens = [token for message in engine.sent for token in message.tokens if token.request_id == index]
+        prompt, expected = reference_logprobs(folder, *case, ids(tokens))
+        ours = torch.tensor([[logprob for _, logprob in sorted(token.alternatives)] for token in tokens])
+        worst = max(worst, float((ours - expected[len(prompt) - 1 : -1]).abs().nan_to_num(1e9).max()))
     return worst

@@ -119,7 +119,7 @@ RECIPES = {
         *(
             ["<|media_pad|>"],
             "<|media_pad|>",
-            DEEPSEEK | {"n_group": 1, "topk_group": 1, "q_lora_rank": None},
+            DEEPSEEK | {"n_group": 1, "topk_group": 1},
         ),
         {name: x for name, x in _VIT.items() if name != "image_size"}
         | {"patch_size": 14, "pos_emb_height": 6, "pos_emb_width": 6},

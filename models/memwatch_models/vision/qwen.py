@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from memwatch_models.config import VisionConfig
 from memwatch_models.vision.base import SLOT, Bounds, Layout, Processor, VisionFamily
 
+#: The processor refuses an image whose sides are further apart.
+_THINNEST = 200
+
 
 class QwenVl(VisionFamily):
     def __init__(self, folder: Path | None, config: VisionConfig, max_tokens: int) -> None:
@@ -36,6 +39,7 @@ class QwenVl(VisionFamily):
     def bounds(self) -> Bounds:
         tower, merge = self._config, self._config.spatial_merge_size
         most = max(1, self._areas["longest_edge"] // (tower.patch_size * merge) ** 2)
+        most = max(most, math.isqrt(_THINNEST * most))  # An image never shrinks to less than one row.
         rows = math.isqrt(most)
         columns = -(-most // rows)
         patches, values = rows * columns * merge**2, 3 * tower.temporal_patch_size * tower.patch_size**2
