@@ -47,7 +47,7 @@ def interpreted_triton():
 
 
 @pytest.fixture
-def flashinfer_standin(monkeypatch):
+def flashinfer_standin(monkeypatch, interpreted_triton):
     """Makes our FlashInfer back end for a shape, over the stand-in."""
     adapter = "memwatch_kernels.attention.flashinfer"
     monkeypatch.setitem(sys.modules, "flashinfer", importlib.import_module("tests.standins.flashinfer"))

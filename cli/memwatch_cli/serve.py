@@ -93,6 +93,9 @@ def serve(
     max_running_requests: options.MaxRunning = None,
     chunked_prefill_size: options.ChunkSize = None,
     disable_cuda_graph: options.NoGraphs = False,
+    disable_overlap_schedule: Annotated[
+        bool, options.engine("Plan a decode only once the last has ended.", "--disable-overlap-schedule")
+    ] = False,
     vision_cache_mib: options.VisionCache = None,
     max_encoder_tokens: options.EncoderTokens = _DEFAULTS.engine.max_encoder_tokens,
     watch: Annotated[
@@ -133,6 +136,7 @@ def serve(
         max_total_tokens=max_total_tokens,
         chunked_prefill_size=chunked_prefill_size,
         disable_cuda_graph=disable_cuda_graph,
+        disable_overlap_schedule=disable_overlap_schedule,
     )
     settings = ServerSettings(
         model=model or model_path or DEFAULT_MODEL,

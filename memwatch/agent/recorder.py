@@ -363,7 +363,9 @@ class Recorder:
                         self._journal.restore(batch)
             except OSError as error:
                 self._recording = False
-                _log.warning("memwatch has stopped recording: %s", error)
+                self.describe(recording_stopped=str(error))
+                if self._writer.is_first_to_fail():
+                    _log.warning("memwatch has stopped recording: %s", error)
 
 
 def _cause(finding: Finding) -> tuple[object, ...]:

@@ -40,13 +40,12 @@ class _DataOnly(pickle.Unpickler):
 
 
 def explain_snapshot(file: BinaryIO, name: str, engine: str | None = None) -> Explanation:
-    content = bytearray()
-    while piece := file.read(16 * MIB):
+    content, size = bytearray(), file.seek(0, io.SEEK_END) + file.seek(0) if file.seekable() else 0
+    while size <= _MAX_BYTES and (piece := file.read(16 * MIB)):
         content += piece
-        if len(content) > _MAX_BYTES:
-            raise MemwatchError(
-                f"{name} is over {format_bytes(_MAX_BYTES)}; record it with fewer max_entries"
-            )
+        size = len(content)
+    if size > _MAX_BYTES:
+        raise MemwatchError(f"{name} is over {format_bytes(_MAX_BYTES)}; record it with fewer max_entries")
     try:
         with _memory_limited(30 * len(content) + 256 * MIB):
             loaded = _DataOnly(io.BytesIO(content)).load()

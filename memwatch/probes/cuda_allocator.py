@@ -27,8 +27,12 @@ def initialised_torch() -> Any | None:
 
 
 def pinned_bytes(torch: Any) -> int:
-    """What PyTorch's pinned allocator has handed out, each block rounded up to a power of two."""
-    return int(torch.cuda.host_memory_stats().get("active_bytes.current", 0))
+    """What PyTorch's pinned allocator has handed out, each block rounded up to a power of two.
+
+    Before torch 2.13 that count never falls, so there it is all that the allocator holds.
+    """
+    figure = "active_bytes" if torch.__version__ >= "2.13" else "allocated_bytes"
+    return int(torch.cuda.host_memory_stats().get(f"{figure}.current", 0))
 
 
 def stack_of_block(block: dict[str, Any]) -> list[str]:

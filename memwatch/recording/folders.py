@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import logging
+import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from memwatch.recording.schema import SUFFIX
+from memwatch.units import GIB, format_bytes
 
 DEFAULT_ROOT = Path("memwatch-runs")
+#: Old runs are worth a warning from this size, or from this share of the room that they leave.
+_MUCH_BYTES, _MUCH_SHARE = GIB, 0.1
+_log = logging.getLogger("memwatch")
 
 
 def recordings_in(folder: Path) -> list[Path]:
@@ -22,6 +29,7 @@ def new_run_folder(wanted: Path | None = None) -> Path:
     parent.mkdir(parents=True, exist_ok=True)
     if wanted is not None and not recordings_in(wanted):
         return wanted
+    _warn_of_old_runs(parent)
     stamp = time.strftime("%Y%m%d-%H%M%S")
     for attempt in itertools.count(1):
         folder = parent / (stamp if attempt == 1 else f"{stamp}-{attempt}")
@@ -31,6 +39,19 @@ def new_run_folder(wanted: Path | None = None) -> Path:
             continue
         break
     return folder
+
+
+def _warn_of_old_runs(root: Path) -> None:
+    """None is ever deleted: the oldest may be the one that someone needs."""
+    with suppress(OSError):
+        runs, free = runs_under(root), shutil.disk_usage(root).free
+        size = sum(file.stat().st_size for run in runs for file in run.iterdir())
+        if size > min(_MUCH_BYTES, _MUCH_SHARE * free):
+            _log.warning(
+                "memwatch: %d earlier runs take %s in %s, whose disk has %s free. "
+                "Delete those you do not need.",
+                *(len(runs), format_bytes(size), root, format_bytes(free)),
+            )
 
 
 def runs_under(root: Path) -> list[Path]:

@@ -16,6 +16,7 @@ from memwatch.errors import MemwatchError
 from memwatch.ledger import Ledger
 from memwatch.probes import identity
 from memwatch.recording import schema
+from memwatch.recording.checks import checked
 from memwatch.recording.records import Event, Phase, Process, ProcessInfo, Sample, Status
 
 # A process that cannot be looked up, on another host say, counts as dead after this much silence.
@@ -71,13 +72,21 @@ def read_process(path: Path, *, latest_only: bool = False, rows: int | None = No
                 sample_rows, phase_rows = (_at_most(db, table, rows) for table in ("samples", "phases"))
             event_rows = _at_most(db, "events", _LEAST_EVENTS if latest_only else rows)
         # Parsed only now that the lock is released, because the writer waits for it.
-        samples = sorted((_sample(*row) for row in sample_rows), key=lambda sample: sample.time)
-        phases = sorted((_phase(*row) for row in phase_rows), key=lambda phase: phase.time)
-        events = sorted((Event(*row) for row in event_rows), key=lambda event: event.time)
+        samples = sorted((checked(_sample(*row)) for row in sample_rows), key=lambda sample: sample.time)
+        phases = sorted((checked(_phase(*row)) for row in phase_rows), key=lambda phase: phase.time)
+        events = sorted((checked(Event(*row)) for row in event_rows), key=lambda event: event.time)
         return Process(info, _status(info, samples), samples, phases, events)
     except OSError as error:
         raise MemwatchError(f"{path} cannot be read: {error.strerror}") from error
-    except (sqlite3.Error, ValueError, TypeError, KeyError, AttributeError) as error:
+    except (
+        sqlite3.Error,
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         raise MemwatchError(f"{path} is damaged: {error}") from error
 
 
@@ -135,7 +144,7 @@ def _info(db: sqlite3.Connection, path: Path) -> ProcessInfo:
     row = db.execute("SELECT info FROM process").fetchone()
     if row is None:
         raise MemwatchError(f"{path} is empty: its process ended before its first record")
-    return ProcessInfo.from_json(json.loads(row[0]))
+    return checked(ProcessInfo.from_json(json.loads(row[0])))
 
 
 def _sample(at: float, ledger: str, counters: str, phase: str | None) -> Sample:
@@ -156,9 +165,8 @@ def _phase(
     startup: int,
     shape: str,
 ) -> Phase:
-    return Phase(
-        float(at), name, device, float(seconds), int(count), peak, rise, bool(startup), json.loads(shape)
-    )
+    sizes = {key: int(size) for key, size in json.loads(shape).items()}  # NumPy's were stored as text.
+    return Phase(float(at), name, device, float(seconds), int(count), peak, rise, bool(startup), sizes)
 
 
 def _status(info: ProcessInfo, samples: list[Sample]) -> Status:

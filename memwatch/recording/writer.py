@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import errno
+import hashlib
 import json
 import os
+import socket
 import sqlite3
 from contextlib import closing, suppress
 from dataclasses import asdict
@@ -26,6 +29,16 @@ class Writer:
         self._max_bytes = max_bytes
         self._db: sqlite3.Connection | None = None
         self._info: ProcessInfo | None = None
+        self._failure_mark: socket.socket | None = None
+
+    def is_first_to_fail(self) -> bool:
+        """Of this machine's processes in the run. The mark is a socket's name, since that takes no disk."""
+        try:
+            self._failure_mark = socket.socket(socket.AF_UNIX)
+            self._failure_mark.bind(f"\0memwatch-{hashlib.sha256(bytes(self.path.parent)).hexdigest()}")
+        except OSError as error:
+            return error.errno != errno.EADDRINUSE
+        return True
 
     def write(self, batch: Batch, info: ProcessInfo) -> bool:
         """Stores all of a batch, or returns False if a reader holds the file. Raises `OSError`."""
@@ -60,8 +73,9 @@ class Writer:
             self._db.execute("PRAGMA shrink_memory")
 
     def close(self) -> None:
-        if self._db is not None:
-            self._db.close()
+        for opened in (self._db, self._failure_mark):
+            if opened is not None:
+                opened.close()
 
 
 def amend(path: Path, info: ProcessInfo) -> None:

@@ -40,6 +40,10 @@ class Sampling(Struct, frozen=True):
     score_prompt_after: int | None = None
     stop_token_ids: frozenset[int] = frozenset()
 
+    @property
+    def reads_history(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
 
 class ImageRef(Struct, frozen=True):
     """An image in a prompt. Its pixels follow only if a worker asks for them."""
@@ -334,6 +338,8 @@ class StepPlan(Struct, frozen=True):
     encode: Encode | None = None
     #: Give back the memory of free pages, before computing.
     relieve: bool = False
+    #: Its tokens are still being sampled, by the step before it. The leader has them on its device.
+    ahead: bool = False
 
     @property
     def token_count(self) -> int:

@@ -80,6 +80,12 @@ class Request:
         positions, sights = self._positions(start, end), self._sights(start, end, cross_tables)
         return Piece(self.id, start, tokens, page_tables, samples, positions, embeddings, scored, sights)
 
+    def piece_ahead(self, page_tables: list[list[int]], cross_tables: Mapping[bytes, list[int]]) -> Piece:
+        """For the token that is being sampled now, which the device will fill in."""
+        at = len(self.tokens)
+        positions, sights = self._positions(at, at + 1), self._sights(at, at + 1, cross_tables)
+        return Piece(self.id, at, [0], page_tables, True, positions, sights=sights)
+
     def _sights(self, start: int, end: int, tables: Mapping[bytes, list[int]]) -> list[Sight]:
         """A token sees the latest image, and those directly before that one.
 

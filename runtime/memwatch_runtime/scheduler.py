@@ -86,12 +86,32 @@ class Scheduler:
         work = self.images.plan(needed, (part.key for piece in pieces for part in piece.embeddings), limits)
         return StepPlan(pieces, work.forget, work.encode, limits.relieve), work.fetch
 
+    def plan_ahead(self, current: StepPlan) -> StepPlan | None:
+        """The decode after `current`, which is not yet committed. None unless it is sure to be a plain one.
+
+        A request that `current` stops is then computed once too often, and that token is dropped.
+        """
+        requests = [self.running[x.request_id] for x in current.pieces if x.request_id in self.running]
+        going_on = [x for x in requests if x.output_length + 1 < x.sampling.max_tokens]
+        is_full = len(going_on) == (len(current.pieces) if self._short_of_pages else self._max_running)
+        if (
+            not going_on
+            or len(requests) < len(self.running)
+            or (self.waiting and not is_full)
+            or any(request.sampling.reads_history for request in going_on)
+            or not all(self.pool.extend(request.id, len(request.tokens) + 1) for request in going_on)
+        ):
+            return None
+        cross = self.images.cross.tables if self.images.cross else {}
+        return StepPlan([x.piece_ahead(self.pool.tables(x.id), cross) for x in going_on], ahead=True)
+
     def commit(self, plan: StepPlan, sampled: Mapping[int, int | None]) -> dict[int, FinishReason]:
         """Takes in a step's tokens, None where sampling failed. Returns the requests that finished."""
         finished: dict[int, FinishReason] = {}
         self._stepped_at = time.monotonic()
         for piece in plan.pieces:
-            request = self.running[piece.request_id]
+            if (request := self.running.get(piece.request_id)) is None:
+                continue  # It ended while the step was on the device.
             request.moved_at = self._stepped_at
             token = sampled[request.id] if piece.samples else None
             if piece.samples and token is None:
@@ -172,18 +192,20 @@ class Scheduler:
 
     def _admit(self, budget: int, whole: int, pieces: list[Piece]) -> None:
         prefilling = [request for request in self.running.values() if request.pending > 1]
+        promised = sum(map(self._pages_to_come, prefilling))
+        being_filled = {self.pool.next_page(request.id, request.keys) for request in prefilling}
+        attended = {x.key: x for request in self.running.values() for x in request.attended}
         for request in list(islice(self.waiting.values(), self._max_running)):
             if not budget or len(self.running) >= self._max_running:
                 return
             prefix = self.pool.match(request.keys, request.cacheable)
-            start = len(prefix) * PAGE_TOKENS
-            if _would_repeat(request, start + PAGE_TOKENS, prefilling):
-                continue
-            promised = sum(pages_for(len(other.tokens)) - self.pool.span(other.id) for other in prefilling)
+            start, page = len(prefix) * PAGE_TOKENS, self.pool.page_after(prefix, request.keys)
+            if start + PAGE_TOKENS <= request.cacheable and page in being_filled:
+                continue  # It can share that page in a step or two.
             chunk = max([self.chunk_tokens, *(x.rows for x in request.prompt.images if x.together)])
-            attended = (x for other in (request, *self.running.values()) for x in other.attended)
+            attended |= {image.key: image for image in request.attended}
             if not self.pool.has_room(prefix, len(request.tokens), chunk, promised) or (
-                request.attended and not self.images.could_hold(attended)
+                request.attended and not self.images.could_hold(attended.values())
             ):
                 self._short_of_pages = True
                 return
@@ -192,15 +214,12 @@ class Scheduler:
             request.computed, request.moved_at = start, time.monotonic()
             if request.cached_tokens is None:
                 request.cached_tokens = start
-            prefilling.append(request)
             if count := self._computable(request, budget, budget == whole):
                 self.pool.extend(request.id, start + count)
                 pieces.append(self._piece(request, count))
                 budget -= min(budget, count)
+            promised += self._pages_to_come(request)
+            being_filled.add(page)
 
-
-def _would_repeat(request: Request, end: int, prefilling: list[Request]) -> bool:
-    """Whether another request is about to compute this one's next page, which it can then share."""
-    return end <= request.cacheable and any(
-        other.computed < end and other.keys[:end] == request.keys[:end] for other in prefilling
-    )
+    def _pages_to_come(self, request: Request) -> int:
+        return pages_for(len(request.tokens)) - self.pool.span(request.id)

@@ -36,6 +36,7 @@ class EngineSettings(Struct, frozen=True):
     max_total_tokens: int | None = None
     chunked_prefill_size: int | None = None
     disable_cuda_graph: bool = False
+    disable_overlap_schedule: bool = False
     vision_cache_mib: int | None = None
     max_encoder_tokens: int = 4096
 

@@ -57,7 +57,7 @@ def test_triton_kernels_compile_for_h100_within_any_card_s_shared_memory(tmp_pat
         from triton.compiler import ASTSource
         from memwatch_kernels import triton_ops as ops
         from memwatch_kernels.attention.base import AttentionShape
-        from memwatch_kernels.attention.triton import attend, constants, merge
+        from memwatch_kernels.attention.triton import attend, constants, merge, write
 
         def build(kernel, types, fixed):
             types = dict.fromkeys(kernel.arg_names, "i32") | types | dict.fromkeys(fixed, "constexpr")
@@ -81,6 +81,8 @@ def test_triton_kernels_compile_for_h100_within_any_card_s_shared_memory(tmp_pat
         types = {"parts": "*fp32", "log_totals": "*fp32", "out": "*bf16"}
         build(merge, types, {"SIZE": 80, "PADDED_SIZE": 128, "SPLITS": 16})
         narrow = lambda names: dict.fromkeys(names.split(), "*bf16")
+        types = narrow("k v cache") | {"pages": "*i64", "offsets": "*i64"}
+        build(write, types, {"WIDTH": 1024, "PADDED": 1024, "PAGE": 16, "VALUES": True})
         for rows in (16, 64):
             sizes = {"FEATURES": 2816, "SIZE": 2048, "ROWS": rows, "TILE": 64}
             build(ops.grouped_linear, narrow("x weights out") | {"starts": "*i64"}, sizes)
@@ -91,5 +93,5 @@ def test_triton_kernels_compile_for_h100_within_any_card_s_shared_memory(tmp_pat
     """
 
     shared = python(source, env={"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}).stdout.split()
-    assert len(shared) == 14
+    assert len(shared) == 15
     assert max(map(int, shared)) <= 99 * 1024  # The least of any card since Ampere.

@@ -47,7 +47,10 @@ def test_a_chat_has_reasoning_content_streamed_or_not(tmp_path):
     said = tokenizer.encode("◁think▷ sun moon◁/think▷ sea<|end|>")
     script = f"""
         from memwatch_runtime.worker import engine, sampler
-        engine.sample = lambda _, batch: [sampler.Choice({said}[x.output_length], None, []) for x in batch]
+        def scripted(logits, requests, ahead):
+            logits[0, {said}[requests[0].output_length]] = 999
+            return sampler.sample(logits, requests)
+        engine.sample = scripted
     """
     with serving(folder, "--device=cpu", "--reasoning-parser=kimi", env=plant(tmp_path, script)) as server:
 

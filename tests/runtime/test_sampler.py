@@ -17,7 +17,7 @@ def request(tokens=(0,), **settings):
 
 
 def pick(logits, one):
-    return sample(torch.tensor([logits]), [one])[0]
+    return sample(torch.tensor([logits]), [one]).choices()[0]
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,9 @@ def test_draws_follow_the_distribution_that_transformers_filters_leave(settings)
     ):
         scores = warper(settings[name])(None, scores) if name in settings else scores
     expected = scores.softmax(1)[0]
-    choices = sample(logits.repeat(draws, 1), [request(seed=seed, **settings) for seed in range(draws)])
+    choices = sample(
+        logits.repeat(draws, 1), [request(seed=seed, **settings) for seed in range(draws)]
+    ).choices()
     seen = torch.bincount(torch.tensor([choice.token_id for choice in choices]), minlength=600) / draws
     assert not seen[expected == 0].any()
     assert seen[expected > 10 / draws].all()
@@ -53,11 +55,11 @@ def test_draws_follow_the_distribution_that_transformers_filters_leave(settings)
 def test_a_seed_gives_the_same_token_in_any_batch_and_others_at_other_positions():
     logits = torch.randn(3, 1000, generator=torch.Generator().manual_seed(0))
     seeded = request(temperature=1.0, top_p=0.2, seed=7)
-    crowd = sample(logits.clone(), [request(), seeded, request(temperature=2.0, top_k=900)])
-    assert crowd[1] == sample(logits[1:2].clone(), [seeded])[0]
+    crowd = sample(logits.clone(), [request(), seeded, request(temperature=2.0, top_k=900)]).choices()
+    assert crowd[1] == sample(logits[1:2].clone(), [seeded]).choices()[0]
     assert crowd[0].token_id == logits[0].argmax()
     later = [request([0] * length, temperature=1.0, seed=7) for length in range(1, 21)]
-    assert len({choice.token_id for choice in sample(torch.zeros(20, 1000), later)}) > 15
+    assert len({choice.token_id for choice in sample(torch.zeros(20, 1000), later).choices()}) > 15
 
 
 @pytest.mark.parametrize(
@@ -87,4 +89,8 @@ def test_logprobs_are_the_model_s_own():
 @pytest.mark.parametrize("settings", [{}, {"temperature": 1.0, "top_p": 0.5, "logprobs": 1}])
 def test_output_that_is_not_finite_fails_its_own_request_only(settings):
     logits = torch.tensor([[0, math.nan], [0, 50.0], [math.inf, 0]])
-    assert [choice.token_id for choice in sample(logits, [request(**settings)] * 3)] == [None, 1, None]
+    assert [choice.token_id for choice in sample(logits, [request(**settings)] * 3).choices()] == [
+        None,
+        1,
+        None,
+    ]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from memwatch_kernels.pages import PAGE_TOKENS
+from memwatch_kernels.transfers import upload
 
 _NO_WINDOW = 2**31 - 1
 
@@ -63,7 +64,7 @@ class PagedBatch(NamedTuple):
     fills: Tensor
 
     def to(self, device: torch.device) -> "PagedBatch":
-        return PagedBatch(*(tensor.to(device, non_blocking=True) for tensor in self))
+        return PagedBatch(*(upload(tensor, device) for tensor in self))
 
 
 class Attention(Protocol):

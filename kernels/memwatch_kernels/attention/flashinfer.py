@@ -6,7 +6,8 @@ import flashinfer
 import torch
 from torch import Tensor
 
-from memwatch_kernels.attention.base import AttentionShape, PagedBatch, store
+from memwatch_kernels.attention.base import AttentionShape, PagedBatch
+from memwatch_kernels.attention.triton import store
 from memwatch_kernels.pages import PAGE_TOKENS
 
 # The other back end, "fa3", is picked by default on Hopper and lacks the masks that images need.
@@ -16,7 +17,7 @@ _BACKEND = "fa2"
 def workspace_bytes(shape: AttentionShape, multiprocessors: int, max_batch: int) -> int:
     """Room for split-KV attention's partial outputs and their log-sums. Overflow is an error."""
     prefill_rows = shape.heads // shape.kv_heads * (2 * multiprocessors + shape.kv_heads) * 128
-    graph_decode_rows = shape.heads * max_batch * 16
+    graph_decode_rows = shape.heads * max_batch * (16 + shape.heads // shape.kv_heads)
     return max(128 << 20, max(prefill_rows, graph_decode_rows) * (shape.head_size + 2) * 4)
 
 
@@ -60,7 +61,7 @@ class FlashInferAttention:
             self._uploaded.record(torch.cuda.current_stream(self._workspace.device))
 
     def __call__(self, q: Tensor, new: tuple[Tensor, ...], cache: Tensor) -> Tensor:
-        store(new, self._batch.pages, self._batch.offsets, cache)
+        store(new, self._batch, cache)
         out: Tensor = self._active.run(q.contiguous(), (cache[:, 0], cache[:, 1]))
         return out
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from memwatch_kernels.attention.base import AttentionShape, PagedBatch, store
+from memwatch_kernels.attention.base import AttentionShape, PagedBatch
 from memwatch_kernels.pages import PAGE_TOKENS
 
 _PROGRAMS_TO_FILL_A_GPU = 256
@@ -125,6 +125,36 @@ def merge(
     tl.store(out + row * SIZE + dims, tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0), dims < SIZE)
 
 
+@triton.jit  # type: ignore[untyped-decorator]
+def write(
+    k: tl.tensor,
+    v: tl.tensor,
+    cache: tl.tensor,
+    pages: tl.tensor,
+    offsets: tl.tensor,
+    k_stride: tl.tensor,
+    v_stride: tl.tensor,
+    page_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    PAGE: tl.constexpr,
+    VALUES: tl.constexpr,
+) -> None:
+    token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    at = cache + tl.load(pages + token) * page_stride + tl.load(offsets + token) * WIDTH + dims
+    tl.store(at, tl.load(k + token * k_stride + dims, dims < WIDTH), dims < WIDTH)
+    if VALUES:
+        tl.store(at + PAGE * WIDTH, tl.load(v + token * v_stride + dims, dims < WIDTH), dims < WIDTH)
+
+
+def store(new: tuple[Tensor, ...], batch: PagedBatch, cache: Tensor) -> None:
+    """Keys and values in one kernel."""
+    if new:
+        k, v, width = new[0], new[-1], new[0][0].numel()
+        strides, sizes = (k.stride(0), v.stride(0), cache.stride(0)), (width, _padded(width), PAGE_TOKENS)
+        write[(len(k),)](k, v, cache, batch.pages, batch.offsets, *strides, *sizes, len(new) > 1)
+
+
 def _padded(size: int) -> int:
     return max(16, int(triton.next_power_of_2(size)))
 
@@ -161,7 +191,7 @@ class TritonAttention:
 
     def __call__(self, q: Tensor, new: tuple[Tensor, ...], cache: Tensor) -> Tensor:
         batch, shape, splits = self._batch, self._shape, self._splits
-        store(new, batch.pages, batch.offsets, cache)
+        store(new, batch, cache)
         out = q.new_empty(*q.shape[:2], shape.value_size)
         parts = out if splits == 1 else q.new_empty((splits, *out.shape), dtype=torch.float32)
         log_totals = q.new_empty((splits, *q.shape[:2]), dtype=torch.float32)

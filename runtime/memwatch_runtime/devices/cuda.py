@@ -1,6 +1,8 @@
 """An NVIDIA GPU as a device. Every call names its index: the current device is per thread."""
 
 import math
+import os
+import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -51,6 +53,8 @@ def choose_backend(asked: BackendName, shape: AttentionShape, dtype: torch.dtype
     obstacle = None
     if find_spec("flashinfer") is None:
         obstacle = "it is not installed; install memwatch's `cuda` extra"
+    elif find_spec("flashinfer_jit_cache") is None and not _has_nvcc():
+        obstacle = "it has no compiled kernels, and there is no nvcc to compile them"
     elif dtype == torch.float32:
         obstacle = "it has no float32 kernels"
     elif shape.latent or shape.mask != "causal":
@@ -64,6 +68,11 @@ def choose_backend(asked: BackendName, shape: AttentionShape, dtype: torch.dtype
     if asked in ("cpu", "torch"):
         raise MemwatchError(f"--attention-backend {asked} is for --device cpu")
     return "triton"
+
+
+def _has_nvcc() -> bool:
+    homes = filter(None, (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"))
+    return any(map(shutil.which, ["nvcc", *(f"{home}/bin/nvcc" for home in homes)]))
 
 
 class CudaDevice:
@@ -80,6 +89,7 @@ class CudaDevice:
         self.torch_device = torch.device("cuda", index)
         recorder.watch_cuda(index)  # Which also makes it this thread's device.
         torch.backends.cudnn.allow_tf32 = False  # Or a float32 tower's convolutions would keep only 10 bits.
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It keeps a plan for every size of image, for good.
         self._properties = torch.cuda.get_device_properties(index)
         self.description = f"cuda:{index}, {self._properties.name}"
         from memwatch_kernels.triton_ops import TritonOps  # Every CUDA build of torch brings Triton.

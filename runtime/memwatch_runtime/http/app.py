@@ -17,14 +17,16 @@ from memwatch.units import MIB
 from memwatch_runtime.controls import Controls
 from memwatch_runtime.dispatcher import Dispatcher
 from memwatch_runtime.errors import ApiError
-from memwatch_runtime.http.control import control_routes
+from memwatch_runtime.http.control import TagsRequest, UpdateRequest, control_routes
 from memwatch_runtime.http.control_guard import require_control
+from memwatch_runtime.http.document import describe_bodies
 from memwatch_runtime.http.guards import Bodies, RequireKey
 from memwatch_runtime.http.inspection import inspection_routes
 from memwatch_runtime.http.monitoring import monitoring_routes
 from memwatch_runtime.http.openai import OpenAiApi
 from memwatch_runtime.http.reply import Reply, error_response, json_response, unless_hung_up
-from memwatch_runtime.http.sglang import SglangApi
+from memwatch_runtime.http.schema import ChatRequest, CompletionRequest
+from memwatch_runtime.http.sglang import GenerateRequest, SglangApi
 from memwatch_runtime.messages import Ready
 from memwatch_runtime.prompts import Prompts
 from memwatch_runtime.ranks.protocol import Answer
@@ -32,6 +34,14 @@ from memwatch_runtime.settings import ServerSettings
 
 _TEXT_BODY_BYTES, _IMAGE_BODY_BYTES = 8 * MIB, 32 * MIB
 _HEALTH_SECONDS = 20
+_BODIES = {
+    "/v1/completions": CompletionRequest,
+    "/v1/chat/completions": ChatRequest,
+    "/generate": GenerateRequest,
+    "/release_memory_occupation": TagsRequest,
+    "/resume_memory_occupation": TagsRequest,
+    "/update_weights_from_disk": UpdateRequest,
+}
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,10 @@ class Service:
 
 
 def create_app(service: Service) -> FastAPI:
-    app, settings = FastAPI(title="memwatch", docs_url=None, redoc_url=None), service.settings
+    app, settings = (
+        FastAPI(title="memwatch", version=__version__, docs_url=None, redoc_url=None),
+        service.settings,
+    )
     if settings.api_key is not None:
         app.add_middleware(RequireKey, keys=list(filter(None, (settings.api_key, settings.admin_api_key))))
     model: dict[str, Any] = {"model_path": settings.model, "tokenizer_path": settings.model}
@@ -85,6 +98,7 @@ def create_app(service: Service) -> FastAPI:
         first = error.errors()[0]
         return refuse(ApiError(400, f"{first['loc'][-1]}: {first['msg']}", first["loc"][-1]))
 
+    describe_bodies(app, _BODIES)
     return app
 
 

@@ -11,6 +11,8 @@ from memwatch_runtime.errors import ApiError
 from memwatch_runtime.messages import Sampling
 
 MAX_CHOICES = 128
+# Each list or object takes some 60 bytes once parsed, and as few as 3 in a body.
+_MAX_BRACKETS = 500_000
 
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -157,6 +159,8 @@ Body = TypeVar("Body", bound=Struct)
 
 
 def parse(body: bytes, kind: type[Body]) -> Body:
+    if body.count(b"[") + body.count(b"{") > _MAX_BRACKETS:
+        raise ApiError(400, f"the body has more than {_MAX_BRACKETS:,} opening brackets")
     try:
         fields = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

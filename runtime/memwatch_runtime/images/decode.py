@@ -28,9 +28,14 @@ def decode(file: bytes) -> Image.Image:
         with suppress(SyntaxError, ValueError, struct.error):  # Unreadable EXIF spoils no pixel.
             ImageOps.exif_transpose(image, in_place=True)
         image = _eight_bits(image)
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+        image = image if image.mode == mode else image.convert(mode)  # Which would copy it regardless.
+        if mode == "RGB":
+            return image
+        (white := Image.new("RGB", image.size, "white")).paste(image, mask=image)
+        return white
+    except MemoryError as error:
+        raise ApiError(503, "there is no memory to decode the image", code="out_of_memory") from error
     except UnidentifiedImageError as error:
         raise ApiError(400, f"the image is damaged, or is none of {', '.join(FORMATS)}") from error
     except Image.DecompressionBombError as error:

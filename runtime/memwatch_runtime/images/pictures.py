@@ -23,6 +23,8 @@ if TYPE_CHECKING:  # It imports torch, which the front end of a text model does 
 # Each thread has one decoded image at a time. Those that feed workers never queue behind new arrivals.
 _THREADS = 2
 _FETCHING_REQUESTS = 4
+#: Hashed at a time, which spares a copy of the whole.
+_ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +66,8 @@ class Pictures:
     def _examine(self, file: bytes) -> Picture:
         image = decode(file)
         digest = hashlib.sha256(b"%d %d " % image.size)
-        digest.update(image.tobytes())
+        for top in range(0, image.height, _ROWS):
+            digest.update(image.crop((0, top, image.width, min(image.height, top + _ROWS))).tobytes())
 
         def pixels() -> Awaitable[bytes]:
             return asyncio.wrap_future(self._preparing.submit(self._pixels, file))

@@ -7,7 +7,7 @@ from functools import partial
 
 from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS, pages_for
 from memwatch_runtime.kv.pages import ACTIVE, CACHED, PageAllocator, PageError
-from memwatch_runtime.kv.prefix import Node, PrefixTree, page_key
+from memwatch_runtime.kv.prefix import Key, Node, PrefixTree, page_key
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,13 @@ class KvPool:
     def span(self, request: int) -> int:
         """How many pages' worth of tokens the request has room for."""
         return len(self._leases[request].tables[0])
+
+    def next_page(self, request: int, tokens: Sequence[int]) -> tuple[Node, Key]:
+        """The place in the prefix cache that the request will fill next."""
+        return self._leases[request].node, page_key(tokens, self._leases[request].published)
+
+    def page_after(self, prefix: list[Node], tokens: Sequence[int]) -> tuple[Node, Key]:
+        return prefix[-1] if prefix else self._tree.root, page_key(tokens, len(prefix))
 
     def flush(self) -> None:
         """Frees every cached page."""

@@ -137,12 +137,17 @@ def _ending(status: int, for_memory: bool | None) -> str:
 
 def _environment(address: str | None) -> dict[str, str]:
     """gloo and NCCL would otherwise listen on whatever address the host's name has."""
+    # FlashInfer runs `ninja`, which pip has put beside this Python.
+    inherited = {
+        **os.environ,
+        "PATH": os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)]),
+    }
     if address is None:
-        return {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        return {**inherited, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     names = [
         name for name, found in psutil.net_if_addrs().items() if any(x.address == address for x in found)
     ]
     return {
         **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if names else (), "".join(names[:1])),
-        **os.environ,
+        **inherited,
     }

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from memwatch_kernels.attention.base import PagedBatch
 from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS, pages_for
+from memwatch_kernels.transfers import upload
 from memwatch_runtime.messages import Piece, Sight
 
 
@@ -22,7 +23,9 @@ class Inputs(NamedTuple):
     batches: list[PagedBatch]
 
     def to(self, device: torch.device) -> "Inputs":
-        tokens, positions, after_image = (x.to(device, non_blocking=True) for x in self[:3])
+        if device.type == "cpu":
+            return self
+        tokens, positions, after_image = (upload(x, device) for x in self[:3])
         return Inputs(tokens, positions, after_image, [batch.to(device) for batch in self.batches])
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from memwatch import Recorder
+from memwatch_kernels.transfers import upload
 from memwatch_runtime.messages import (
     Abort,
     AskStatus,
@@ -34,7 +35,7 @@ from memwatch_runtime.messages import (
 from memwatch_runtime.recovery import Recovery
 from memwatch_runtime.worker.activity import Activity
 from memwatch_runtime.worker.group import Group
-from memwatch_runtime.worker.sampler import Choice, sample, score
+from memwatch_runtime.worker.sampler import Choice, Sampled, sample, score
 from memwatch_runtime.worker.startup import Rank
 
 Send = Callable[[FromWorker], None]
@@ -44,8 +45,15 @@ Send = Callable[[FromWorker], None]
 class _Results:
     """Kept apart from the requests until every rank is known to have finished the step."""
 
-    choices: list[Choice] = field(default_factory=list)
+    plan: StepPlan
+    sampled: Sampled | None = None
+    choices: list[Choice] | None = None
     scores: defaultdict[int, list[Scored]] = field(default_factory=lambda: defaultdict(list))
+
+    def wait(self) -> list[Choice]:
+        if self.choices is None:
+            self.choices = self.sampled.choices() if self.sampled else []
+        return self.choices
 
 
 class Leader:
@@ -53,6 +61,8 @@ class Leader:
         self.scheduler, self.executor, self._rank = rank.scheduler, rank.executor, rank
         self._group, self._recorder, self._activity, self._send = group, recorder, activity, send
         self._recovery = Recovery(self.scheduler.chunk_tokens, self.scheduler.images.pieces_a_step)
+        #: A decode that the device may still be computing. The next is planned and queued meanwhile.
+        self._in_flight: _Results | None = None
         #: Since the followers were last told.
         self._served = 0
         self._states = [np.frombuffer(states, np.uint8) for states in self.scheduler.page_states]
@@ -83,26 +93,53 @@ class Leader:
 
     def step(self) -> bool:
         """Returns False if nothing could be computed, and so nothing will until the next message."""
-        scheduler, searching = self.scheduler, self._recovery.is_searching
-        evicted_before = scheduler.pool.evicted_bytes
-        plan, wanted = scheduler.plan(self._recovery.limits())
+        evicted_before = self.scheduler.pool.evicted_bytes
+        moved = self._step() if self._in_flight is None else self._step_ahead(self._in_flight)
+        if evicted := self.scheduler.pool.evicted_bytes - evicted_before:
+            self._recorder.event("eviction", nbytes=evicted)
+        return moved
+
+    def _step(self) -> bool:
+        searching, graphs = self._recovery.is_searching, self.executor.graphs
+        plan, wanted = self.scheduler.plan(self._recovery.limits())
         for key in wanted:
             self._send(NeedPixels(key))
-        if evicted := scheduler.pool.evicted_bytes - evicted_before:
-            self._recorder.event("eviction", nbytes=evicted)
-        results = _Results()
+        results = _Results(plan)
+        overlaps = self._rank.overlaps and not searching and graphs is not None and graphs.covers(plan)
         self._tell_followers(plan)
-        if phase := self.executor.execute(plan, self._collector(plan, results)):
+        if phase := self.executor.execute(plan, self._collector(results, None if overlaps else results)):
             self._recover(plan, phase)
             return True
         self._recovery.passed(plan)
         if not plan.pieces and plan.encode is None:
             return searching
-        self._commit(plan, results)
+        if overlaps and results.sampled:
+            self._in_flight = results
+        else:
+            self._commit(results)
         return True
 
-    def _collector(self, plan: StepPlan, results: _Results) -> Callable[[Tensor], None]:
-        running = self.scheduler.running
+    def _step_ahead(self, current: _Results) -> bool:
+        self._in_flight = None
+        if current.sampled and (plan := self.scheduler.plan_ahead(current.plan)):
+            tokens, rows = (
+                current.sampled.tokens,
+                {x.request_id: i for i, x in enumerate(current.plan.pieces)},
+            )
+            if len(plan.pieces) < len(rows):
+                tokens = tokens[upload([rows[piece.request_id] for piece in plan.pieces], tokens.device)]
+            results = _Results(plan)
+            self._tell_followers(plan)
+            # If it runs out of memory, an ordinary step computes the same again, and recovers.
+            if self.executor.execute(plan, self._collector(results, current), tokens) is None:
+                self._recovery.passed(plan)
+                self._in_flight = results
+        self._commit(current)
+        return True
+
+    def _collector(self, results: _Results, awaited: _Results | None) -> Callable[[Tensor], None]:
+        """It waits for `awaited` too, so that the device's time is counted in the step's."""
+        plan, running = results.plan, self.scheduler.running
         unscored = deque(
             (running[piece.request_id], piece.start + offset + 1)
             for piece in plan.pieces
@@ -111,7 +148,10 @@ class Leader:
 
         def use(logits: Tensor) -> None:
             if not unscored:
-                results.choices = sample(logits, [running[x.request_id] for x in plan.pieces if x.samples])
+                requests = [running[piece.request_id] for piece in plan.pieces if piece.samples]
+                results.sampled = sample(logits, requests, plan.ahead)
+                if awaited:
+                    awaited.wait()
                 return
             rows = [unscored.popleft() for _ in logits]
             targets = [request.tokens[index] for request, index in rows]
@@ -121,17 +161,16 @@ class Leader:
 
         return use
 
-    def _commit(self, plan: StepPlan, results: _Results) -> None:
-        running, choices = self.scheduler.running, results.choices
+    def _commit(self, results: _Results) -> None:
+        plan, running = results.plan, self.scheduler.running
         for request_id, scores in results.scores.items():
             running[request_id].scored += len(scores)
             self._send(Scores(request_id, scores))
-        requests = [running[piece.request_id] for piece in plan.pieces if piece.samples]
-        finished = self.scheduler.commit(
-            plan, {r.id: c.token_id for r, c in zip(requests, choices, strict=True)}
-        )
+        ids = (piece.request_id for piece in plan.pieces if piece.samples)
+        chosen = {running[x]: choice for x, choice in zip(ids, results.wait(), strict=True) if x in running}
+        finished = self.scheduler.commit(plan, {x.id: choice.token_id for x, choice in chosen.items()})
         tokens = []
-        for request, (token, logprob, alternatives) in zip(requests, choices, strict=True):
+        for request, (token, logprob, alternatives) in chosen.items():
             place = (request.output_length - (token is not None), request.cached_tokens or 0)
             tokens.append(
                 Token(request.id, token or 0, finished.get(request.id), logprob, alternatives, *place)
@@ -162,6 +201,8 @@ class Leader:
         scheduler, plan = self.scheduler, StepPlan([])
         if not scheduler.idle:
             raise RuntimeError(f"{type(control).__name__} came while requests were open")
+        if self._in_flight is not None:
+            self._step_ahead(self._in_flight)
         if control.empties_caches:
             scheduler.pool.flush()
             plan = StepPlan([], scheduler.images.clear())

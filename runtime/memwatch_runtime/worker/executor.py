@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from memwatch import MemwatchError, Recorder
@@ -41,8 +42,10 @@ class Executor:
         self._governor, self._device, self._group = governor, device, group
         self._recorder, self._activity = recorder, activity
 
-    def execute(self, plan: StepPlan, use: Use = lambda logits: None) -> str | None:
-        """Hands `use` the logits, in the order of `Runner.run`.
+    def execute(
+        self, plan: StepPlan, use: Use = lambda logits: None, tokens: Tensor | None = None
+    ) -> str | None:
+        """Hands `use` the logits, in the order of `Runner.run`. A leader gives a plan ahead its `tokens`.
 
         Returns the phase in which any rank ran out of memory. That phase, and any after it, came to nothing.
         """
@@ -58,7 +61,7 @@ class Executor:
             ):
                 return "encode"
             name = "decode" if plan.is_decode else "prefill"
-            return name if plan.pieces and not self._compute(name, plan, use) else None
+            return name if plan.pieces and not self._compute(name, plan, use, tokens) else None
         finally:
             self._activity.doing = "scheduling"
 
@@ -72,14 +75,18 @@ class Executor:
             vision.encoded(work)
         return done
 
-    def _compute(self, name: str, plan: StepPlan, use: Use) -> bool:
+    def _compute(self, name: str, plan: StepPlan, use: Use, tokens: Tensor | None) -> bool:
         self._activity.begin(name)
         shape = {"requests": len(plan.pieces), "tokens": plan.token_count}
         admit = partial(self._governor.admit_step, plan)
         if self.graphs is not None and self.graphs.covers(plan):
             # A graph allocates nothing, so only the leader's sampling can fail, and no rank waits for that.
             return self._attempt(
-                name, "activations", shape, lambda: None, partial(self._replay, self.graphs, plan, use)
+                name,
+                "activations",
+                shape,
+                lambda: None,
+                partial(self._replay, self.graphs, plan, use, tokens),
             )
 
         def run() -> None:
@@ -90,9 +97,11 @@ class Executor:
             name, "activations", shape, admit, run, partial(self.runner.exchanges, plan.pieces)
         )
 
-    def _replay(self, graphs: DecodeGraphs, plan: StepPlan, use: Use) -> None:
+    def _replay(self, graphs: DecodeGraphs, plan: StepPlan, use: Use, tokens: Tensor | None) -> None:
         try:
-            logits = graphs.run(plan)
+            if plan.ahead and tokens is None:
+                tokens = self.runner.logits.new_zeros(len(plan.pieces), dtype=torch.int64)
+            logits = graphs.run(plan, None if tokens is None else self._group.all_reduce(tokens))
         except Exception as error:
             if self._group.size > 1 and is_out_of_memory(error):
                 raise StrandedError(str(error)) from error

@@ -60,9 +60,12 @@ class DecodeGraphs:
     def covers(self, plan: StepPlan) -> bool:
         return plan.is_decode and len(plan.pieces) <= self.sizes[-1]
 
-    def run(self, plan: StepPlan) -> Tensor:
+    def run(self, plan: StepPlan, tokens: Tensor | None = None) -> Tensor:
+        """`tokens`, which are on the device, take the place of the plan's."""
         size = self.sizes[bisect_left(self.sizes, len(plan.pieces))]
-        self._load(plan.pieces, size)
+        inputs = self._load(plan.pieces, size)
+        if tokens is not None:
+            inputs.tokens[: len(tokens)] = tokens
         self._replays[size]()
         return self._runner.logits[: len(plan.pieces)]
 
@@ -84,5 +87,7 @@ class DecodeGraphs:
 
 def _fill(buffer: Tensor, values: Tensor) -> Tensor:
     """Returns the rows that were written, at the buffer's full width. Stale columns are never read."""
-    buffer[tuple(map(slice, values.shape))].copy_(values, non_blocking=True)
+    buffer[tuple(map(slice, values.shape))].copy_(
+        values.pin_memory() if buffer.is_cuda else values, non_blocking=True
+    )
     return buffer[: len(values)]

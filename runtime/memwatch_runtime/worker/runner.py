@@ -8,6 +8,7 @@ from torch import Tensor
 
 from memwatch_kernels.attention.base import Attention, store
 from memwatch_kernels.pages import PAGE_TOKENS
+from memwatch_kernels.transfers import upload
 from memwatch_models.config import ModelConfig
 from memwatch_models.decoder import Decoder
 from memwatch_models.sharding import Exchange
@@ -91,7 +92,7 @@ class Runner:
     def _logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
         self._moved()
         if len(rows) < len(hidden):
-            hidden = hidden.index_select(0, torch.tensor(rows).to(hidden.device))
+            hidden = hidden.index_select(0, upload(rows, hidden.device))
         return self._model.logits(hidden, self.logits[: len(rows)])
 
     def _attend(self, layer: int, q: Tensor, new: tuple[Tensor, ...]) -> Tensor:

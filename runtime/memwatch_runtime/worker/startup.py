@@ -58,6 +58,7 @@ class Rank:
     scheduler: Scheduler
     custodian: Custodian
     ready: Ready
+    overlaps: bool
 
 
 class Startup:
@@ -167,7 +168,8 @@ class Startup:
         governor = Governor(peaks, tensors, scheduler.page_states, device, recorder)
         executor = Executor(runner, graphs, vision, governor, device, self._group, recorder, self._activity)
         custodian = Custodian(self._group.global_rank, weights, device, recorder)
-        return Rank(executor, scheduler, custodian, self._describe(backend, division.pages, images.capacity))
+        ready = self._describe(backend, division.pages, images.capacity)
+        return Rank(executor, scheduler, custodian, ready, not self._settings.disable_overlap_schedule)
 
     @contextmanager
     def _step(self, name: str, owner: str) -> Iterator[None]:

@@ -9,6 +9,7 @@ from memwatch_runtime.devices.base import Device
 from memwatch_runtime.messages import Piece, Prompt, Sampling, Sight
 from memwatch_runtime.request import Request
 from memwatch_runtime.worker.batches import filler
+from memwatch_runtime.worker.graphs import graph_sizes
 from memwatch_runtime.worker.runner import Runner
 from memwatch_runtime.worker.sampler import sample, score
 
@@ -39,9 +40,12 @@ def temporaries(name: str, work: Callable[[], None], device: Device, recorder: R
 def small_steps(runner: Runner, shapes: Shapes) -> None:
     """Loads the kernels that requests will need, so that their cost is not taken for growth."""
     groups = len(shapes.config.groups)
-    for pieces in ([filler(groups, 2 * PAGE_TOKENS)], [filler(groups)] * min(2, shapes.max_running)):
+    for pieces in (
+        [filler(groups, 2 * PAGE_TOKENS)],
+        *([filler(groups)] * size for size in graph_sizes(shapes.max_running)),
+    ):
         (logits,) = runner.run(pieces, {}, trial=True)
-        sample(logits, [Request(-1, Prompt([0]), _EVERYTHING) for _ in pieces])
+        sample(logits[:2], [Request(-1, Prompt([0]), _EVERYTHING) for _ in pieces[:2]]).choices()
 
 
 def largest_step(runner: Runner, shapes: Shapes, cross_keys: int, *, at_end_of_context: bool) -> None:

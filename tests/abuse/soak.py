@@ -1,0 +1,97 @@
+"""Mixed and hostile requests on two ranks: `python -m tests.abuse.soak [REQUESTS]`. CI runs a short one."""
+
+import http.client
+import json
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+from benchmarks.promises import highest, resident
+from benchmarks.servers import serving
+from memwatch.leaks.endpoint import Endpoint, RefusedError
+from memwatch.leaks.traffic import Traffic
+from memwatch.units import MIB
+from tests.support.clients import generate, workers
+from tests.support.programs import memwatch
+from tests.support.vision_models import write_vision_checkpoint
+
+BUDGET, PAGES, CLIENTS = 640 * MIB, 96, 12
+
+
+def kinds_of_request(server, name):
+    """Each raises if it gets a wrong answer, or none within a minute."""
+    endpoint, rng = Endpoint(server.url, seconds=60), random.Random(0)
+    traffic = Traffic(endpoint, name, {"max_tokens": 200, "ignore_eos": True})
+
+    def slow_reader():
+        with closing(
+            http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)
+        ) as connection:
+            connection.request(
+                "POST", "/v1/completions", json.dumps(traffic.body(stream=True, max_tokens=30))
+            )
+            if (response := connection.getresponse()).status != 200:
+                raise RefusedError("", response.status, response.read().decode())
+            read = b""
+            while part := response.read(100):
+                read += part
+                time.sleep(0.005)
+            assert read.endswith(b"data: [DONE]\n\n")
+
+    def long_prompt():
+        prompt = rng.choices(range(10, 500), k=rng.randint(100, 600))
+        endpoint.call("/v1/completions", traffic.body(prompt=prompt, max_tokens=40, ignore_eos=True))
+
+    mine = {"slow reader": slow_reader, "long prompt": long_prompt}
+    return traffic.generation() | traffic.images() | traffic.memwatch_only() | mine
+
+
+def soak(model, count):
+    options = "--device=cpu", "--tp-size=2", f"--memory-budget={BUDGET}", f"--max-total-tokens={16 * PAGES}"
+    with serving(model, *options) as server:
+        kinds, control = kinds_of_request(server, str(model)), Endpoint(server.url, seconds=90)
+        names = random.Random(0).choices(list(kinds), k=count)
+        for at in range(100, count, 250):
+            names[at] = "pause" if at % 500 == 100 else "flush"
+        kinds["flush"] = lambda: control.call("/flush_cache?timeout=2")
+        kinds["pause"] = lambda: [control.call(path) for path in ("/sleep?timeout=60", "/wake_up")]
+        answer, pids = generate(server, text=" sun")["output_ids"], [x["pid"] for x in workers(server)]
+
+        def send(name):
+            try:
+                kinds[name]()
+            except RefusedError as error:
+                if name == "flush" and error.status == 400:
+                    return "flush, refused while busy"
+                if error.status != 503 or not ("pause" in str(error) or name.startswith("hang-up")):
+                    raise
+                time.sleep(0.05)
+                return "refused while paused"
+            return name.partition(":")[0]
+
+        readers = [resident(pid) for pid in pids]
+        with highest(lambda: max(read() for read in readers)) as peak, ThreadPoolExecutor(CLIENTS) as pool:
+            outcomes = Counter(pool.map(send, names))
+        assert generate(server, text=" sun")["output_ids"] == answer
+        control.call("/flush_cache?timeout=30")
+        memory = server.memory()
+        assert [x["counters"]["kv_pages_free"] for x in memory["processes"][:2]] == [PAGES, PAGES]
+        assert b"memwatch_open_requests 0.0" in control.call("/metrics", method="GET")
+        assert max(peak[0], *(x["peak_bytes"] for x in workers(server))) <= BUDGET
+        assert "Traceback" not in server.log
+        report = json.loads(memwatch("report", "--format=json", cwd=server.folder).stdout)
+    # The pool is small on purpose, so that requests are preempted.
+    assert {x["kind"] for x in report["findings"]} <= {"kv_exhausted"}, report["findings"]
+    return outcomes, peak[0], report
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_vision_checkpoint(Path(folder), "idefics3")
+        outcomes, peak, report = soak(model, int(sys.argv[1]) if sys.argv[1:] else 20_000)
+    print(dict(outcomes), f"At most {peak / MIB:.0f} of {BUDGET // MIB} MiB", *report["growth"], sep="\n")
