@@ -1,6 +1,7 @@
 """The front end's life: start the workers, load the tokenizer, serve, and stop. It never touches CUDA."""
 
 import asyncio
+import ctypes
 import os
 import platform
 import signal
@@ -17,6 +18,7 @@ from memwatch import MemwatchError, Recorder, __version__
 from memwatch.recording.folders import new_run_folder
 from memwatch.recording.live import process_from_reading
 from memwatch.recording.records import Run
+from memwatch.units import MIB
 from memwatch_runtime.console import StartupConsole
 from memwatch_runtime.messages import Progress
 from memwatch_runtime.port import open_port, reserve_port
@@ -25,6 +27,8 @@ from memwatch_runtime.ranks.protocol import hello
 from memwatch_runtime.ranks.remote import launch
 from memwatch_runtime.settings import ServerSettings, check_fits
 
+_M_MMAP_THRESHOLD = -3
+
 
 def serve(settings: ServerSettings) -> None:
     """Returns after SIGINT or SIGTERM. Raises `MemwatchError` if it cannot start, or a worker fails."""
@@ -32,6 +36,8 @@ def serve(settings: ServerSettings) -> None:
     # One thread tokenises, and transformers' advice about models that we do not run is only noise.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # glibc would raise this by itself, and each thread would then keep the largest image that it has seen.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MIB)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         port = (
             stack.enter_context(reserve_port(settings.host, settings.port))

@@ -10,8 +10,10 @@ import psutil
 import pytest
 from PIL import Image
 
+from benchmarks.promises import resident
 from benchmarks.servers import COMMAND, HTTP, serving
 from memwatch.units import GIB, MIB
+from tests.support.programs import wait_for
 from tests.support.vision import as_base64, noise, saved
 
 ONE_TOKEN = {"sampling_params": {"max_new_tokens": 1}}
@@ -53,9 +55,11 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_server(server, case):
-    status, body = CASES[case]
+    (status, body), held = CASES[case], resident(server.process.pid)
+    before = held()
     response = HTTP.post(f"{server.url}/generate", json=body(), timeout=60)
     assert (response.status_code, "Traceback" in server.log) == (status, False), response.text
+    wait_for(lambda: held() < before + 100 * MIB)
 
 
 def capped(*arguments, **options):
