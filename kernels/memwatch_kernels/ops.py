@@ -1,14 +1,34 @@
 """A decoder's operations in PyTorch: the reference for our kernels, and what they fall back on."""
 
+from collections.abc import Callable
 from itertools import pairwise
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from memwatch_kernels.attention.base import Attention
+
 # Narrow weights are widened this many elements at a time, so that no full-size copy ever exists.
 _WIDEN_ELEMENTS = 1 << 20
+
+
+class PlainBlock(NamedTuple):
+    """The weights of a block that is a norm, self-attention, a norm and a SiLU MLP."""
+
+    norms: list[Tensor]
+    #: Of the queries and of the keys, or two Nones.
+    head_norms: list[Tensor | None]
+    #: With their biases: QKV, out, gate and up, down.
+    linears: list[tuple[Tensor, Tensor | None]]
+    head_size: int
+    eps: float
+
+
+#: (residual, the last block's update, RoPE's angles, back end, cache) to this block's update, which may
+#: overwrite the last. It does nothing and returns None with a back end that it cannot work with.
+Fused = Callable[[Tensor, Tensor | None, tuple[Tensor, Tensor], Attention, Tensor], Tensor | None]
 
 
 class Ops(Protocol):
@@ -35,6 +55,9 @@ class Ops(Protocol):
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         """Rotates x [tokens, heads, size] in place by float32 cos and sin [tokens, size / 2]."""
+
+    def fuse(self, block: PlainBlock) -> Fused | None:
+        """The block as one operation, if there is a faster one. Its weights must stay where they are."""
 
 
 class TorchOps:
@@ -72,3 +95,6 @@ class TorchOps:
         cos, sin = cos[:, None], sin[:, None]
         first, second = x.chunk(2, dim=2)
         x.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2))
+
+    def fuse(self, block: PlainBlock) -> Fused | None:
+        return None

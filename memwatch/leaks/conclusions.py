@@ -35,7 +35,11 @@ _LEVELS = {
         "no Python object grows with it",
         "Look for a missing free in a library that this request uses.",
     ),
-    MAPPINGS: ("anonymous mappings", "no Python object grows with them", "Look for an mmap with no munmap."),
+    MAPPINGS: (
+        "anonymous mappings",
+        "no Python object grows with them",
+        "Look for an mmap with no munmap, or for kernels that are compiled for each new shape and kept.",
+    ),
     SHARED: ("shared memory", "no Python object grows with it", "Close each mapping once it is read."),
     PINNED: ("pinned memory", "no Python object grows with it", "Reuse one pinned buffer."),
     GPU: ("GPU tensors", "only native code holds them", "Look for a C++ extension that keeps tensors."),

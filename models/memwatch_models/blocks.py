@@ -6,6 +6,7 @@ Each returns what must still be added to `residual`: the next norm does that as 
 import torch
 from torch import Tensor
 
+from memwatch_kernels.ops import Fused, PlainBlock
 from memwatch_models.experts import MixtureOfExperts
 from memwatch_models.latent import LatentAttention
 from memwatch_models.layers import FanIn, FanOut, GatedMlp, Kit, RmsNorm, SelfAttention, Step, head_widths
@@ -32,8 +33,29 @@ class Block:
             [RmsNorm(kit, f"{name}.{x}_layernorm", config.hidden_size) for x in names]
             for names in (before, after)
         )
+        self._layer, self._fused = layer, self._fuse(kit)
+
+    def _fuse(self, kit: Kit) -> Fused | None:
+        attention, mlp = self.attention, self.mlp
+        if (
+            kit.shard.size > 1
+            or self.after
+            or not (isinstance(attention, SelfAttention) and isinstance(mlp, GatedMlp))
+        ):
+            return None
+        head_norms: list[Tensor | None] = [norm.weight for norm in attention.qk_norms]
+        linears = [(x.weight, x.bias) for x in (attention.qkv, attention.out, mlp.gate_up, mlp.down)]
+        norms, config = [norm.weight for norm in self.before], kit.config
+        return kit.ops.fuse(
+            PlainBlock(norms, head_norms or [None, None], linears, config.head_size, config.norm_eps)
+        )
 
     def __call__(self, residual: Tensor, update: Tensor | None, step: Step) -> Tensor:
+        if (
+            self._fused
+            and (out := self._fused(residual, update, step.angles, *step.paged(self._layer))) is not None
+        ):
+            return out
         update = self._add_up(self.attention(self.before[0](residual, update), step))
         update = self.after[0](update) if self.after else update
         update = self._add_up(self.mlp(self.before[1](residual, update)))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from memwatch_models.blocks import Block, CrossBlock
-from memwatch_models.layers import Attend, Kit, RmsNorm, Step
+from memwatch_models.layers import Kit, Paged, RmsNorm, Step
 from memwatch_models.rope import Rotary
 from memwatch_models.sharding import Exchange, vocab_widths
 from memwatch_models.weights import Part
@@ -55,14 +55,14 @@ class Decoder:
         return found.mul_(self._gain) if self._gain else found
 
     def __call__(
-        self, embeddings: Tensor, positions: Tensor, after_image: Tensor, attend: Attend, trial: bool = False
+        self, embeddings: Tensor, positions: Tensor, after_image: Tensor, paged: Paged, trial: bool = False
     ) -> Tensor:
         """Each token's final hidden state.
 
         Overwrites `embeddings`. A `trial` runs two blocks of each kind.
         """
         angles = [rotary(positions) for rotary in self.rotaries]
-        step, update = Step(angles[0], angles[-1], attend, after_image), None
+        step, update = Step(angles[0], angles[-1], paged, after_image), None
         for block in self._sample if trial else self.blocks:
             update = block(embeddings, update, step)
         return self.norm(embeddings, update)

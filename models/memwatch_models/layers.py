@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from memwatch_kernels.attention.base import Attention
 from memwatch_kernels.ops import Ops
 from memwatch_models.config import ModelConfig
 from memwatch_models.loader import Loader
 from memwatch_models.sharding import Shard, scaled
 from memwatch_models.weights import Part
 
-#: (layer, queries, any new keys and values): stores those in that layer's pages, and attends.
-Attend = Callable[[int, Tensor, tuple[Tensor, ...]], Tensor]
+#: From a layer to its attention back end, planned for this step, and its pages.
+Paged = Callable[[int], tuple[Attention, Tensor]]
 
 
 class Kit(NamedTuple):
@@ -32,9 +33,13 @@ class Step(NamedTuple):
     #: RoPE's cos and sin: for full attention, and for the layers that have a window.
     angles: tuple[Tensor, Tensor]
     window_angles: tuple[Tensor, Tensor]
-    attend: Attend
+    paged: Paged
     #: For cross-attention, bool [tokens, 1]: whether an image has come by then.
     after_image: Tensor
+
+    def attend(self, layer: int, q: Tensor, new: tuple[Tensor, ...]) -> Tensor:
+        attention, cache = self.paged(layer)
+        return attention(q, new, cache)
 
 
 class FanOut:
@@ -101,12 +106,12 @@ class SelfAttention:
         self.qk_norms = [RmsNorm(kit, f"{name}.{x}_norm", size) for x in "qk" if config.qk_norm]
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        q, k, v = self.qkv(x).view(x.shape[0], -1, self._size).split_with_sizes(self._heads, 1)
+        heads = self.qkv(x).view(x.shape[0], -1, self._size)
+        q, k, v = heads.split_with_sizes(self._heads, 1)
         if self.qk_norms:
             q, k = self.qk_norms[0](q.contiguous()), self.qk_norms[1](k.contiguous())
-        angles = step.window_angles if self._window else step.angles
-        self._ops.rope(q, *angles)
-        self._ops.rope(k, *angles)
+        for turning in (q, k) if self.qk_norms else (heads[:, : -self._heads[2]],):
+            self._ops.rope(turning, *(step.window_angles if self._window else step.angles))
         return self.out(step.attend(self._layer, q, (k, v)).flatten(1))
 
 

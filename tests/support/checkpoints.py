@@ -34,6 +34,7 @@ DEEPSEEK |= {
 VARIANTS = {
     "llama": {"family": "llama", "tie_word_embeddings": True},
     "llama-biases": {"family": "llama", "attention_bias": True, "mlp_bias": True, "stored": torch.float32},
+    "llama-narrow-biases": {"family": "llama", "attention_bias": True, "mlp_bias": True},
     "llama3-rope": {"family": "llama", "rope_parameters": {"rope_type": "llama3", **_LLAMA3, **_SHORT}},
     "linear-rope": {
         "family": "llama",

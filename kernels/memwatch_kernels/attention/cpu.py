@@ -34,6 +34,7 @@ class CpuAttention:
             *(shape.heads, shape.kv_heads, shape.head_size, shape.value_size, shape.reach),
             *(bool(shape.latent), shape.mask == "cross", shape.scale),
         )
+        self.plan_address = ctypes.addressof(self._plan)
 
     def __call__(self, q: Tensor, new: tuple[Tensor, ...], cache: Tensor) -> Tensor:
         if q.dtype is not torch.float32:
@@ -41,8 +42,5 @@ class CpuAttention:
         out = q.new_empty(*q.shape[:2], self._shape.value_size)
         inputs = [n for x in (q, *new) for n in (x.data_ptr(), x.stride(0))] + [0, 0] * (2 - len(new))
         pool = (cache.data_ptr(), cache.stride(0), TYPES[cache.dtype])
-        if self._library.attention(
-            ctypes.addressof(self._plan), *inputs, *pool, out.data_ptr(), self._threads
-        ):
-            raise MemoryError("no memory for attention's task list")
+        self._library.attention(self.plan_address, *inputs, *pool, out.data_ptr(), self._threads)
         return out

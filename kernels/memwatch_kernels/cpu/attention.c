@@ -3,31 +3,13 @@
    A row is one query head of one token. The rows that share a KV head are handled together, so each
    page is read once for them all. */
 #include <math.h>
-#include <stdlib.h>
 
-#include "simd.h"
+#include "team.h"
 
 #define PAGE 16 /* Tokens. As in pages.py. */
 #define MAX_SIZE 576
 #define ROWS (2 * LANES)
 #define FLOOR -1e30f /* Below any score, and finite, so that a wholly masked page gives no NaN. */
-
-typedef struct { /* Mirrored in library.py. */
-    const int32_t *query_starts, *kv_lengths, *page_table;
-    const i64 *pages, *offsets;
-    const int32_t *ends, *fills;
-    i64 sequences, table_width, heads, kv_heads, size, value_size, window, latent, cross;
-    float scale;
-} Plan;
-
-typedef struct {
-    const Plan *plan;
-    const float *q;
-    float *out;
-    const char *cache; /* [page][keys, any values][PAGE][kv_heads][size] */
-    i64 q_stride, page_stride;
-    int type;
-} Layer;
 
 typedef struct {
     i64 sequence, kv_head, first_row, rows;
@@ -185,28 +167,30 @@ static void store(const Layer *layer, i64 token, i64 values, const float *from) 
     else for (i64 i = 0; i < count; i++) ((uint16_t *)to)[i] = narrow(from[i], layer->type);
 }
 
-/* Stores any new keys and values, then attends. Strides are in elements. Returns 1 without memory. */
-EXPORT int attention(const Plan *p, const float *q, i64 q_stride, const float *k, i64 k_stride, const float *v,
-                     i64 v_stride, char *cache, i64 page_stride, int type, float *out, int threads) {
-    const Layer layer = {p, q, out, cache, q_stride, page_stride, type};
-    i64 tokens = p->query_starts[p->sequences], group = p->heads / p->kv_heads, count = 0;
-    Task *tasks = malloc(sizeof(Task) * p->kv_heads * (tokens * group / ROWS + p->sequences));
-    if (!tasks) return 1;
-    for (i64 head = 0; head < p->kv_heads; head++)
-        for (i64 s = 0; s < p->sequences; s++) {
-            i64 rows = (p->query_starts[s + 1] - p->query_starts[s]) * group;
-            for (i64 row = 0; row < rows; row += ROWS) tasks[count++] = (Task){s, head, row, MIN(ROWS, rows - row)};
-        }
-#pragma omp parallel num_threads(threads)
-    {
+void attention_team(const Layer *layer) {
+    const Plan *p = layer->plan;
+    i64 group = p->heads / p->kv_heads, tiles = 0;
 #pragma omp for
-        for (i64 token = 0; token < tokens; token++) {
-            if (k) store(&layer, token, 0, k + token * k_stride);
-            if (v) store(&layer, token, 1, v + token * v_stride);
-        }
-#pragma omp for schedule(dynamic) nowait
-        for (i64 i = 0; i < count; i++) (tasks[i].rows > LANES ? wide : slim)(&layer, tasks[i]);
+    for (i64 token = 0; token < p->query_starts[p->sequences]; token++) {
+        if (layer->k) store(layer, token, 0, layer->k + token * layer->k_stride);
+        if (layer->v) store(layer, token, 1, layer->v + token * layer->v_stride);
     }
-    free(tasks);
-    return 0;
+#define ROWS_OF(s) ((p->query_starts[(s) + 1] - p->query_starts[s]) * group)
+#define TILES_OF(s) ((ROWS_OF(s) + ROWS - 1) / ROWS)
+    for (i64 s = 0; s < p->sequences; s++) tiles += TILES_OF(s);
+#pragma omp for schedule(dynamic)
+    for (i64 task = 0; task < p->kv_heads * tiles; task++) {
+        i64 s = 0, tile = task % tiles;
+        for (; tile >= TILES_OF(s); s++) tile -= TILES_OF(s);
+        i64 rows = MIN(ROWS, ROWS_OF(s) - tile * ROWS);
+        (rows > LANES ? wide : slim)(layer, (Task){s, task / tiles, tile * ROWS, rows});
+    }
+}
+
+/* Stores any new keys and values, then attends. */
+EXPORT void attention(const Plan *p, const float *q, i64 q_stride, const float *k, i64 k_stride, const float *v,
+                      i64 v_stride, char *cache, i64 page_stride, int type, float *out, int threads) {
+    const Layer layer = {p, q, k, v, q_stride, k_stride, v_stride, out, cache, page_stride, type};
+#pragma omp parallel num_threads(threads)
+    attention_team(&layer);
 }

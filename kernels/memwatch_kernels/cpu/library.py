@@ -18,6 +18,7 @@ _SIGNATURES = {
     "gate": "ppllii",
     "rope": "plppllli",
     "attention": "pplplplplipi",
+    "block": "ppplipppppi",
 }
 
 
@@ -32,6 +33,10 @@ class AttentionPlan(ctypes.Structure):
         *((name, c_int64) for name in ("window", "latent", "cross")),
         ("scale", c_float),
     )
+
+
+class BlockWeights(ctypes.Structure):
+    _fields_ = (("weights", c_int64 * 24), ("hidden", c_int64), ("inner", c_int64), ("eps", c_float))
 
 
 def best_library() -> Path | None:

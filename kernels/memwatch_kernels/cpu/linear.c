@@ -6,7 +6,7 @@
 #include <omp.h>
 #include <stdlib.h>
 
-#include "simd.h"
+#include "team.h"
 
 #define PANEL (2 * LANES)          /* Rows of x in a panel. */
 #define TILE (LANES == 16 ? 12 : 6) /* Rows of w against it: 2 * TILE sums fill the registers. */
@@ -93,21 +93,22 @@ static void transpose(const float *x, i64 rows, i64 k, i64 from, i64 to, float *
         for (i64 c = from; c < to; c++) panel[c * PANEL + i] = i < rows ? x[i * k + c] : 0;
 }
 
-/* k must be a multiple of 16. Returns 1 if there is no memory for the panels. */
-EXPORT int linear(const float *x, const uint16_t *w, int type, const void *bias, int bias_type, float *y,
-                  i64 m, i64 n, i64 k, int threads) {
-    Problem p = {x, w, y, n, k};
-    i64 tail = m % PANEL, m_dot = tail <= PANEL * 3 / 4 ? m - tail : m;
-    i64 block = MAX(4, BLOCK_BYTES / (4 * k * PANEL)) * PANEL;
-    i64 panel_floats = MIN(block, (m_dot + PANEL - 1) / PANEL * PANEL) * k;
-    float *scratch = m_dot ? malloc(4 * (panel_floats + threads * TILE * k) + 64) : NULL;
-    if (m_dot && !scratch) return 1;
-    float *panels = (float *)(((uintptr_t)scratch + 63) & ~(uintptr_t)63);
+/* How many of m rows go through panels, and how many at a time. */
+INLINE i64 panel_rows(i64 m) { return m % PANEL <= PANEL * 3 / 4 ? m - m % PANEL : m; }
+INLINE i64 block_rows(i64 k) { return MAX(4, BLOCK_BYTES / (4 * k * PANEL)) * PANEL; }
 
-#pragma omp parallel num_threads(threads)
-    for (i64 first = 0; first < m; first += block) {
-        float *tile = panels + panel_floats + omp_get_thread_num() * TILE * k;
-        i64 end = MIN(m, first + block), dot_from = MIN(end, MAX(first, m_dot));
+/* Enough for any smaller k too. */
+i64 linear_scratch_floats(i64 m, i64 k, int threads) {
+    i64 rows = (panel_rows(m) + PANEL - 1) / PANEL * PANEL;
+    return rows ? threads * TILE * k + MIN(rows * k, MAX(BLOCK_BYTES / 4, 4 * PANEL * k)) : 0;
+}
+
+/* k must be a multiple of 16. */
+void linear_team(const float *x, Weight w, Weight bias, float *y, i64 m, i64 n, i64 k, float *scratch) {
+    Problem p = {x, w.at, y, n, k};
+    float *tile = scratch + omp_get_thread_num() * TILE * k, *panels = scratch + omp_get_num_threads() * TILE * k;
+    for (i64 first = 0; first < m; first += block_rows(k)) {
+        i64 end = MIN(m, first + block_rows(k)), dot_from = MIN(end, MAX(first, panel_rows(m)));
         if (first < dot_from) {
 #pragma omp for collapse(2)
             for (i64 i = first; i < dot_from; i += PANEL)
@@ -117,12 +118,21 @@ EXPORT int linear(const float *x, const uint16_t *w, int type, const void *bias,
         /* Guided: long runs of rows for the prefetcher first, then short ones to even the threads out. */
 #pragma omp for schedule(guided, TILES_A_TASK)
         for (i64 j = 0; j < n; j += TILE) {
-            if (type == BF16) tile_of(p, panels, tile, first, dot_from, end, j, BF16);
+            if (w.type == BF16) tile_of(p, panels, tile, first, dot_from, end, j, BF16);
             else tile_of(p, panels, tile, first, dot_from, end, j, F16);
-            for (i64 c = j; bias && c < MIN(n, j + TILE); c++)
-                for (i64 i = first; i < end; i++) y[i * n + c] += load_one(bias, c, bias_type);
+            for (i64 c = j; bias.at && c < MIN(n, j + TILE); c++)
+                for (i64 i = first; i < end; i++) y[i * n + c] += load_one(bias.at, c, bias.type);
         }
     }
+}
+
+/* Returns 1 if there is no memory for the panels. */
+EXPORT int linear(const float *x, const void *w, int type, const void *bias, int bias_type, float *y, i64 m, i64 n,
+                  i64 k, int threads) {
+    float *scratch = malloc(4 * linear_scratch_floats(m, k, threads) + 64);
+    if (!scratch) return 1;
+#pragma omp parallel num_threads(threads)
+    linear_team(x, (Weight){w, type}, (Weight){bias, bias_type}, y, m, n, k, aligned(scratch));
     free(scratch);
     return 0;
 }

@@ -5,8 +5,9 @@ import ctypes
 import torch
 from torch import Tensor
 
+from memwatch_kernels.cpu.block import FusedBlock
 from memwatch_kernels.cpu.library import TYPES, VECTOR
-from memwatch_kernels.ops import TorchOps
+from memwatch_kernels.ops import Fused, PlainBlock, TorchOps
 
 
 class CpuOps(TorchOps):
@@ -62,6 +63,9 @@ class CpuOps(TorchOps):
             return
         arguments = (x.data_ptr(), stride, cos.data_ptr(), sin.data_ptr())
         self._library.rope(*arguments, tokens, heads, size // 2, self._threads)
+
+    def fuse(self, block: PlainBlock) -> Fused | None:
+        return FusedBlock(block, self._library) if FusedBlock.supports(block) else None
 
 
 def _plain(x: Tensor, row_length: int) -> bool:

@@ -58,7 +58,7 @@ class Runner:
             for part in piece.embeddings:
                 rows = images[part.key][part.first : part.first + len(part.offsets)]
                 embeddings[[start + offset for offset in part.offsets]] = rows
-        hidden = self._model(embeddings, inputs.positions, inputs.after_image, self._attend, trial)
+        hidden = self._model(embeddings, inputs.positions, inputs.after_image, self._paged, trial)
         scored = [start + offset for start, piece in placed for offset in range(*piece.scored)]
         for at in range(0, len(scored), len(self.logits)):
             yield self._logits(hidden, scored[at : at + len(self.logits)])
@@ -85,7 +85,7 @@ class Runner:
     def decode(self, inputs: Inputs) -> None:
         """Fills `logits` for one token of each sequence. Device work only, so that it can be captured."""
         hidden = self._model(
-            self._model.embed(inputs.tokens), inputs.positions, inputs.after_image, self._attend
+            self._model.embed(inputs.tokens), inputs.positions, inputs.after_image, self._paged
         )
         self._model.logits(hidden, self.logits[: len(hidden)])
 
@@ -95,7 +95,6 @@ class Runner:
             hidden = hidden.index_select(0, upload(rows, hidden.device))
         return self._model.logits(hidden, self.logits[: len(rows)])
 
-    def _attend(self, layer: int, q: Tensor, new: tuple[Tensor, ...]) -> Tensor:
+    def _paged(self, layer: int) -> tuple[Attention, Tensor]:
         self._moved()
-        backend, cache = self._layers[layer]
-        return backend(q, new, cache)
+        return self._layers[layer]

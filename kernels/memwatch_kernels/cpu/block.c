@@ -1,0 +1,43 @@
+/* A whole Llama or Qwen block in one parallel region. A decode's kernels take microseconds each, which is what
+   it costs to return to Python and to wake the threads again. */
+#include <stdlib.h>
+
+#include "team.h"
+
+static void turn_team(const Block *b, const Plan *p, float *qkv, const float *cos, const float *sin, i64 tokens) {
+    i64 turning = p->heads + p->kv_heads, half = p->size / 2;
+#pragma omp for
+    for (i64 token = 0; token < tokens; token++)
+        for (i64 head = 0; head < turning; head++) {
+            float *x = qkv + (token * (turning + p->kv_heads) + head) * p->size;
+            Weight norm = b->head_norms[head >= p->heads];
+            if (norm.at) rms_norm_row(x, norm, 0, x, p->size, b->eps);
+            rope_head(x, cos + token * half, sin + token * half, half);
+        }
+}
+
+/* Adds any `update`, and then attention's, to `residual`. The MLP's goes to `out`. Returns 1 without memory. */
+EXPORT int block(const Block *b, const Plan *p, char *cache, i64 page_stride, int type, const float *cos,
+                 const float *sin, float *residual, const float *update, float *out, int threads) {
+    i64 m = p->query_starts[p->sequences], hidden = b->hidden, inner = b->inner;
+    i64 queries = p->heads * p->size, keys = p->kv_heads * p->size, fused = queries + 2 * keys;
+    i64 wide_size = MAX(fused, 2 * inner), narrow_size = MAX(hidden, MAX(queries, inner));
+    void *memory = malloc(4 * (m * (wide_size + narrow_size) + linear_scratch_floats(m, narrow_size, threads)) + 64);
+    if (!memory) return 1;
+    float *wide = aligned(memory), *narrow = wide + m * wide_size, *scratch = narrow + m * narrow_size;
+    const Layer layer = {p, wide, wide + queries, wide + queries + keys, fused, fused, fused, narrow, cache, page_stride, type};
+#pragma omp parallel num_threads(threads)
+    {
+        rms_norm_team(residual, update, b->norms[0], 0, narrow, m, hidden, b->eps);
+        linear_team(narrow, b->qkv[0], b->qkv[1], wide, m, fused, hidden, scratch);
+        turn_team(b, p, wide, cos, sin, m);
+        attention_team(&layer);
+        linear_team(narrow, b->out[0], b->out[1], out, m, hidden, queries, scratch);
+        rms_norm_team(residual, out, b->norms[1], 0, narrow, m, hidden, b->eps);
+        linear_team(narrow, b->gate_up[0], b->gate_up[1], wide, m, 2 * inner, hidden, scratch);
+        gate_team(wide, narrow, m, inner, 0);
+        linear_team(narrow, b->down[0], b->down[1], out, m, hidden, inner, scratch);
+    }
+    free(memory);
+    return 0;
+}

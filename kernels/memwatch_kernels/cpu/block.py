@@ -1,0 +1,49 @@
+"""A plain decoder block as one call. The layers that it stands for are its reference."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from memwatch_kernels.attention.base import Attention
+from memwatch_kernels.attention.cpu import CpuAttention
+from memwatch_kernels.cpu.library import TYPES, VECTOR, BlockWeights
+from memwatch_kernels.ops import PlainBlock
+
+
+class FusedBlock:
+    def __init__(self, block: PlainBlock, library: ctypes.CDLL) -> None:
+        tensors = [*block.norms, *block.head_norms, *(x for pair in block.linears for x in pair)]
+        pairs = [(0, 0) if x is None else (x.data_ptr(), TYPES[x.dtype]) for x in tensors]
+        self._weights = BlockWeights(sum(pairs, ()), *block.linears[-1][0].shape, block.eps)
+        self._address, self._call, self._threads = (
+            ctypes.addressof(self._weights),
+            library.block,
+            torch.get_num_threads(),
+        )
+
+    @staticmethod
+    def supports(block: PlainBlock) -> bool:
+        matrices = (weight for weight, _ in block.linears)
+        return block.head_size % (2 * VECTOR) == 0 and all(
+            TYPES[x.dtype] and x.shape[1] % VECTOR == 0 for x in matrices
+        )
+
+    def __call__(
+        self,
+        residual: Tensor,
+        update: Tensor | None,
+        angles: tuple[Tensor, Tensor],
+        attention: Attention,
+        cache: Tensor,
+    ) -> Tensor | None:
+        if not isinstance(attention, CpuAttention):
+            return None
+        out = torch.empty_like(residual) if update is None else update
+        if self._call(
+            *(self._address, attention.plan_address, cache.data_ptr(), cache.stride(0), TYPES[cache.dtype]),
+            *(angles[0].data_ptr(), angles[1].data_ptr(), residual.data_ptr()),
+            *(None if update is None else update.data_ptr(), out.data_ptr(), self._threads),
+        ):
+            raise MemoryError(f"no memory for a block's activations, over {len(residual)} tokens")
+        return out

@@ -1,0 +1,46 @@
+/* The kernels as every thread of a parallel region calls them. Each shares out its work, and ends in a barrier. */
+#pragma once
+#include "simd.h"
+
+typedef struct { /* Mirrored in library.py, as the next two are. */
+    const int32_t *query_starts, *kv_lengths, *page_table;
+    const i64 *pages, *offsets;
+    const int32_t *ends, *fills;
+    i64 sequences, table_width, heads, kv_heads, size, value_size, window, latent, cross;
+    float scale;
+} Plan;
+
+typedef struct {
+    const void *at; /* NULL if there is none. */
+    i64 type;
+} Weight;
+
+typedef struct {
+    Weight norms[2], head_norms[2];
+    Weight qkv[2], out[2], gate_up[2], down[2]; /* Each a matrix and a bias. */
+    i64 hidden, inner;
+    float eps;
+} Block;
+
+typedef struct {
+    const Plan *plan;
+    const float *q, *k, *v;
+    i64 q_stride, k_stride, v_stride; /* Strides are in elements. */
+    float *out;
+    char *cache; /* [page][keys, any values][PAGE][kv_heads][size] */
+    i64 page_stride;
+    int type;
+} Layer;
+
+/* Within a block that has 64 bytes to spare. Unlike aligned_alloc, it leaves no splinters in the heap. */
+INLINE float *aligned(void *block) { return (float *)(((uintptr_t)block + 63) & ~(uintptr_t)63); }
+
+i64 linear_scratch_floats(i64 m, i64 k, int threads);
+void linear_team(const float *x, Weight w, Weight bias, float *y, i64 m, i64 n, i64 k, float *scratch);
+void attention_team(const Layer *layer);
+void rms_norm_team(float *x, const float *add, Weight weight, float offset, float *y, i64 rows, i64 size, float eps);
+void gate_team(const float *gate_up, float *y, i64 rows, i64 size, int gelu);
+
+/* For one thread. */
+void rms_norm_row(const float *x, Weight weight, float offset, float *y, i64 size, float eps);
+void rope_head(float *x, const float *cos, const float *sin, i64 half);
