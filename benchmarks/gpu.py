@@ -7,17 +7,51 @@ The weights are random and the tokenizer is generated, so it needs no network.
 
 import argparse
 import tempfile
+import time
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
 from transformers import AutoConfig
 
 from benchmarks.offline_model import write_offline_model
-from benchmarks.servers import serving
-from benchmarks.throughput import compare
-from benchmarks.workloads import WORKLOADS
-from memwatch.units import format_bytes
+from benchmarks.servers import Server, serving
+from benchmarks.throughput import Row, compare, interleaved, ratio, table
+from benchmarks.workloads import WORKLOADS, Workload, tokens_per_second
+from memwatch.units import GIB, format_bytes
+
+
+def read_bytes_a_second(device: str) -> float:
+    """The best of 20 sums over 2 GiB."""
+    values, times = torch.ones(GIB // 2, device=device), []
+    for _ in range(20):
+        started = time.perf_counter()
+        values.sum().item()
+        times.append(time.perf_counter() - started)
+    return values.nbytes / min(times)
+
+
+def decode_against_bandwidth(server: Server, device: str, table_bytes: int, rounds: int) -> Row:
+    """Each token reads every weight once, apart from the embedding table."""
+    weights, stream = (
+        server.memory()["ledgers"][0]["owners"]["weights"] - table_bytes,
+        Workload(1, 1, 0, 8, 512),
+    )
+    rates = interleaved(
+        "decode",
+        {
+            "memwatch": lambda number: tokens_per_second(server.url, stream, f"decode{number}"),
+            "limit": lambda _: read_bytes_a_second(device) / weights,
+        },
+        rounds,
+    )
+    return (
+        "decode of one stream",
+        "the device's bandwidth",
+        "at least 0.75",
+        *ratio(rates["memwatch"], rates["limit"], "tokens/s"),
+    )
 
 
 def main() -> None:
@@ -51,7 +85,10 @@ def main() -> None:
         ours = stack.enter_context(serving(*common))
         variants = ("--watch=off", "--disable-cuda-graph")
         others = {flag: stack.enter_context(serving(*common, flag)).url for flag in variants}
-        print(compare(ours, others, [*WORKLOADS], options.rounds, "gpu"))
+        decode = decode_against_bandwidth(
+            ours, options.device, 2 * config.vocab_size * config.hidden_size, options.rounds
+        )
+        print(table([*compare(ours, others, [*WORKLOADS], options.rounds, "gpu"), decode]))
         ledger = ours.memory()["ledgers"][0]
         sizes = ledger["owners"] | {
             "unattributed": ledger["unattributed_bytes"],

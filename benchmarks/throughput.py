@@ -1,4 +1,4 @@
-"""Measures memwatch beside `--watch off` and beside any peers, in interleaved rounds.
+"""Measures memwatch against its targets, beside any peers, in interleaved rounds.
 
 python -m benchmarks.throughput --peer llama.cpp=http://127.0.0.1:8080 [-- SERVE OPTIONS]
 """
@@ -8,42 +8,89 @@ import secrets
 import statistics
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from importlib.util import find_spec
 
+from benchmarks import readiness
 from benchmarks.servers import Server, serving
 from benchmarks.workloads import WORKLOADS, Workload, tokens_per_second
 
 _WARM_UP = Workload(streams=2, requests=2, shared_tokens=0, own_tokens=64, output_tokens=8)
+_AGAINST_LLAMA_CPP = {"single": "at least 1.0", "batch": "at least 1.25", "prefix": "at least 2.2"}
+OFF, TRACE = "--watch off", "--watch trace"
+#: The work, what it is set against, the target, the two sides' medians, and the result of each round.
+Row = tuple[str, str, str, str, str]
 
 
-def compare(ours: Server, others: Mapping[str, str], workloads: Sequence[str], rounds: int, seed: str) -> str:
-    """A Markdown table. Each ratio is taken within a round, because a machine's speed drifts."""
+def interleaved(
+    what: str, sides: Mapping[str, Callable[[int], float]], rounds: int
+) -> dict[str, list[float]]:
+    """Nobody always goes first. Every round is printed."""
+    results: dict[str, list[float]] = {name: [] for name in sides}
+    for number in range(rounds):
+        first = number % len(sides)
+        for name in [*sides][first:] + [*sides][:first]:
+            results[name].append(sides[name](number))
+        latest = ", ".join(f"{name} {values[-1]:.1f}" for name, values in results.items())
+        print(f"{what}, round {number + 1}: {latest}", file=sys.stderr)
+    return results
+
+
+def ratio(ours: Sequence[float], theirs: Sequence[float], unit: str) -> tuple[str, str]:
+    """Taken within each round, because a machine's speed drifts."""
+    medians = f"{statistics.median(ours):.1f} : {statistics.median(theirs):.1f} {unit}"
+    return medians, spread([a / b for a, b in zip(ours, theirs, strict=True)], 2)
+
+
+def compare(
+    ours: Server, others: Mapping[str, str], workloads: Sequence[str], rounds: int, seed: str
+) -> Iterator[Row]:
     urls = {"memwatch": ours.url, **others}
     for url in urls.values():
         tokens_per_second(url, _WARM_UP, seed)
-    header = ["Workload", *(f"{name}, tokens/s" for name in urls), *(f"Ratio to {name}" for name in others)]
-    rows = [[*header, "Recorder CPU / step time"], ["---"] * (len(header) + 1)]
+
+    def measure(workload: str, url: str, shares: list[float], number: int) -> float:
+        before = _counters(ours)
+        rate = tokens_per_second(url, WORKLOADS[workload], f"{seed}{workload}{number}")
+        if url == ours.url:
+            spent = _counters(ours) - before
+            shares.append(100 * spent["recorder_cpu_ns"] / spent["phase_ns"])
+        return rate
+
     for workload in workloads:
-        rates: dict[str, list[float]] = {name: [] for name in urls}
-        spent: Counter[str] = Counter()
-        for number in range(rounds):
-            first = number % len(urls)  # Nobody always goes first.
-            for name in [*urls][first:] + [*urls][:first]:
-                before = _counters(ours)
-                rates[name].append(
-                    tokens_per_second(urls[name], WORKLOADS[workload], f"{seed}{workload}{number}")
+        shares: list[float] = []
+        rates = interleaved(workload, {x: partial(measure, workload, urls[x], shares) for x in urls}, rounds)
+        for name in others:
+            if name == TRACE:
+                yield (
+                    f"{workload}, `{TRACE}`",
+                    f"`{OFF}`",
+                    "at least 0.8",
+                    *ratio(rates[TRACE], rates[OFF], "tokens/s"),
                 )
-                if name == "memwatch":
-                    spent += _counters(ours) - before
-            latest = ", ".join(f"{name} {values[-1]:.1f}" for name, values in rates.items())
-            print(f"{workload}, round {number + 1}: {latest}", file=sys.stderr)
-        ratios = [[a / b for a, b in zip(rates["memwatch"], rates[name], strict=True)] for name in others]
-        cells = [
-            *(spread(values, 0) for values in rates.values()),
-            *(spread(values, 2) for values in ratios),
-        ]
-        rows.append([workload, *cells, f"{spent['recorder_cpu_ns'] / spent['phase_ns']:.2%}"])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+            else:
+                target = _AGAINST_LLAMA_CPP[workload] if "llama" in name else ""
+                against = f"`{name}`" if name.startswith("--") else name
+                yield workload, against, target, *ratio(rates["memwatch"], rates[name], "tokens/s")
+        yield f"{workload}, recorder's CPU time", "step time", "at most 1%", "", f"{spread(shares, 2)} %"
+
+
+def ready_to_serve(rounds: int) -> Row:
+    row = "ready to serve", "`transformers serve`", "at most 0.7"
+    if find_spec("accelerate") is None:
+        return *row, "", "not run: it needs `accelerate`"
+    sides: dict[str, Callable[[int], float]] = {
+        "memwatch": lambda _: readiness.seconds_to_first_answer(readiness.OURS),
+        "transformers": lambda _: readiness.seconds_to_first_answer(readiness.TRANSFORMERS),
+    }
+    seconds = interleaved("ready", sides, rounds)
+    return *row, *ratio(seconds["memwatch"], seconds["transformers"], "s")
+
+
+def table(rows: Iterable[Row]) -> str:
+    head = [("Work", "Against", "Target", "Medians", "Ratio: median (least to most)"), ("---",) * 5]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (*head, *rows))
 
 
 def _counters(server: Server) -> Counter[str]:
@@ -72,12 +119,14 @@ def main() -> None:
     parser.add_argument(
         "--seed", default=secrets.token_hex(4), help="default: new, so that no peer has it cached"
     )
-    parser.add_argument("serve", nargs="*", help="options for both memwatch servers")
+    parser.add_argument("serve", nargs="*", help="options for all the memwatch servers")
     options = parser.parse_args()
-    with serving(*options.serve) as ours, serving(*options.serve, "--watch=off") as unwatched:
-        others = {"--watch off": unwatched.url, **dict(options.peer)}
-        print(compare(ours, others, options.workload or [*WORKLOADS], options.rounds, options.seed))
-    print(f"\nMedian (least to most) of {options.rounds} rounds, seed {options.seed}.")
+    start = partial(serving, *options.serve)
+    with start() as ours, start("--watch=off") as unwatched, start("--watch=trace") as traced:
+        others = {**dict(options.peer), OFF: unwatched.url, TRACE: traced.url}
+        rows = list(compare(ours, others, options.workload or [*WORKLOADS], options.rounds, options.seed))
+    print(table(rows if options.workload else [*rows, ready_to_serve(options.rounds)]))
+    print(f"\n{options.rounds} rounds, seed {options.seed}. `make gpu-check` has the decode on a GPU.")
 
 
 if __name__ == "__main__":

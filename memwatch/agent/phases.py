@@ -26,7 +26,7 @@ _SHARED_SECONDS = 0.1
 
 @dataclass(eq=False, slots=True)
 class Measurement:
-    """One run of a phase."""
+    """One run of a phase, or `count` that followed one another."""
 
     name: str
     owner: str | None
@@ -34,6 +34,7 @@ class Measurement:
     startup: bool
     time: float = 0.0
     seconds: float = 0.0
+    count: int = 1
     #: By device: the gauge's level at the start, and its peak. None where it cannot be read.
     levels: dict[str, list[int] | None] = field(default_factory=dict)
     start_in_use_bytes: dict[str, int] = field(default_factory=dict)
@@ -42,7 +43,9 @@ class Measurement:
         rows = []
         for device, levels in self.levels.items():
             peak, rise = (levels[1], levels[1] - levels[0]) if levels else (None, None)
-            rows.append(Phase(self.time, name, device, self.seconds, 1, peak, rise, self.startup, self.shape))
+            rows.append(
+                Phase(self.time, name, device, self.seconds, self.count, peak, rise, self.startup, self.shape)
+            )
         return rows
 
 
@@ -71,12 +74,11 @@ class Phases:
         if phase.owner is not None and not phase.startup:  # The books follow a start-up step themselves.
             phase.start_in_use_bytes = self._recent_in_use()
         self._open.append(phase)
-        phase.time, phase.seconds = time.time(), -time.monotonic()
+        phase.time = time.time()
 
     def end(self, phase: Measurement) -> list[Ledger]:
         """Returns the ledger at the phase's peak, for each device on which it set a new high."""
         self._ended_at = time.monotonic()
-        phase.seconds += self._ended_at
         try:
             given_back = {}
             for device, (level, _) in self._fold().items():

@@ -34,6 +34,8 @@ from memwatch.recording.writer import DEFAULT_MAX_BYTES, Writer
 #: Often enough that `kill -9` loses under a second.
 SAMPLE_SECONDS = 0.7
 _MAX_FINDINGS = 32
+#: Repeats of a phase are measured together for this long.
+_STRETCH_SECONDS = 0.25
 #: Traced allocations are listed this often, unless that would take more than this share of the time.
 _LISTING_SECONDS, _LISTING_SHARE = 2, 0.02
 _log = logging.getLogger("memwatch")
@@ -71,6 +73,8 @@ class Recorder:
         self._info = self._identify(role, rank)
         self._books = Books(budgets or {}, will_claim=self._info.watched == "library")
         self._phases = Phases(self._books)
+        #: A repeating phase that has ended, and whose peak is yet to be read.
+        self._between_repeats: Measurement | None = None
         self._journal = Journal()
         self._counters: Counter[str] = Counter()
         self._gauges: Callable[[], Mapping[str, int]] = dict
@@ -160,7 +164,7 @@ class Recorder:
         `remedies` replaces the general advice, by the finding's kind.
         """
         with self._lock:
-            ledgers = {ledger.device: ledger for ledger in self._phases.read()}
+            ledgers = {ledger.device: ledger for ledger in self.ledgers()}
             on_host = type(error) is MemoryError or "CPUAllocator" in str(error)
             named = re.search(r"\bGPU (\d+)", str(error))
             on_gpu = named and ledgers.get(f"cuda:{named[1]}")
@@ -189,6 +193,16 @@ class Recorder:
         Temporaries count under `owner` while the step runs. What outlives the step does not.
         """
         return self._measured(Measurement(name, owner, shape, startup=False))
+
+    def repeating_phase(
+        self, name: str, owner: str | None = None, **shape: int
+    ) -> AbstractContextManager[None]:
+        """The same, at a fraction of the cost, for a short step in a loop that does little else.
+
+        Up to a quarter of a second of steps of one shape share a peak, which takes in what happens between
+        them, and after the last until another phase, a reading or the next sample.
+        """
+        return self._measured(Measurement(name, owner, shape, startup=False), repeats=True)
 
     def event(self, kind: str, message: str = "", *, nbytes: int | None = None) -> None:
         """Marks the timeline. The text is stored, so keep users' data out of it."""
@@ -224,6 +238,7 @@ class Recorder:
     def ledgers(self) -> list[Ledger]:
         """A fresh reading: the host, then each CUDA device in use."""
         with self._lock:
+            self._end_repeats()
             return self._phases.read()
 
     def ledger(self, device: str) -> Ledger:
@@ -290,27 +305,50 @@ class Recorder:
         return os.getpid() == self._info.pid
 
     @contextmanager
-    def _measured(self, phase: Measurement, *, always: bool = False) -> Iterator[None]:
+    def _measured(self, phase: Measurement, *, always: bool = False, repeats: bool = False) -> Iterator[None]:
         if not (self._recording or always) or not self._is_ours():
             yield
             return
         cpu_ns = time.thread_time_ns()
         with self._lock:
-            if phase.owner is not None:
-                self._books.claims.declare(phase.owner)
-            self._phases.begin(phase)
-        cpu_ns = time.thread_time_ns() - cpu_ns
+            last = self._between_repeats
+            if (
+                repeats
+                and last is not None
+                and (last.name, last.owner, last.shape) == (phase.name, phase.owner, phase.shape)
+                and last.seconds < _STRETCH_SECONDS
+            ):
+                phase, self._between_repeats = last, None
+                phase.count += 1
+            else:
+                self._end_repeats()
+                if phase.owner is not None:
+                    self._books.claims.declare(phase.owner)
+                self._phases.begin(phase)
+        cpu_ns, started = time.thread_time_ns() - cpu_ns, time.monotonic()
         try:
             yield
         finally:
-            cpu_ns -= time.thread_time_ns()
+            seconds, cpu_ns = time.monotonic() - started, cpu_ns - time.thread_time_ns()
             with self._lock:
-                for ledger in self._phases.end(phase):
-                    self._journal.add_sample(Sample(time.time(), ledger, self._counts(), phase.name[:80]))
-                self._journal.add_measurement(phase)
+                phase.seconds += seconds
+                if repeats and self._between_repeats is None:
+                    self._between_repeats = phase
+                else:
+                    self._end(phase)
                 if not phase.startup:
-                    self._counters["phase_ns"] += int(phase.seconds * 1e9)
+                    self._counters["phase_ns"] += int(seconds * 1e9)
                 self._counters["recorder_cpu_ns"] += cpu_ns + time.thread_time_ns()
+
+    def _end_repeats(self) -> None:
+        if (phase := self._between_repeats) is not None:
+            self._between_repeats = None
+            self._end(phase)
+
+    def _end(self, phase: Measurement) -> None:
+        for ledger in self._phases.end(phase):
+            self._journal.add_sample(Sample(time.time(), ledger, self._counts(), phase.name[:80]))
+        self._journal.add_measurement(phase)
 
     def _sample_until_closed(self) -> None:
         cpu_ns, due = 0, time.monotonic()
@@ -342,7 +380,7 @@ class Recorder:
             return
         with self._lock:
             try:
-                ledgers = self._phases.read()
+                ledgers = self.ledgers()
             except Exception as error:  # After a CUDA fault, say. What was recorded must still be written.
                 self.event("reading_failed", type(error).__name__)
                 return

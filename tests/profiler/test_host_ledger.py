@@ -183,6 +183,22 @@ def test_a_phase_s_peak_is_kept_with_its_owner_though_no_sample_saw_it(tmp_path)
     assert "activations" not in end.owners
 
 
+def test_repeats_share_a_record_but_lose_neither_a_peak_nor_a_leak(tmp_path):
+    source = """
+        import sys, memwatch
+        with memwatch.record(sys.argv[1]) as recorder:
+            for size in (0, 0, 200, 0, 0, 60):
+                with recorder.repeating_phase("step", "activations", rows=1):
+                    kept = b"x" * (size << 20)
+                    kept = kept if size == 60 else None
+            print(recorder.ledger("cpu").unattributed_bytes)
+    """
+    leaked = int(python(source, tmp_path).stdout)
+    (process,) = open_run(tmp_path).processes
+    (steps,) = process.phase_totals("cpu")
+    assert (steps.count, steps.rise_bytes, leaked, len(process.phases) < 6) == (6, mib(200), mib(60), True)
+
+
 def test_a_phase_owns_its_temporaries_only_while_it_runs(tmp_path):
     gc.collect()
     with record(tmp_path) as recorder:

@@ -10,10 +10,10 @@
 
 #define PANEL (2 * LANES)          /* Rows of x in a panel. */
 #define TILE (LANES == 16 ? 12 : 6) /* Rows of w against it: 2 * TILE sums fill the registers. */
-#define DOT_W 3
+#define DOT_W (TILE / 2)
 #define DOT_X 4
 #define TILES_A_TASK 8
-#define BLOCK_BYTES (1 << 20) /* Panels that are swept for each tile, so they should stay in cache. */
+#define BLOCK_BYTES (1 << 19) /* Panels that are swept for each tile, so they should stay in cache. */
 
 typedef struct {
     const float *x;
@@ -37,8 +37,10 @@ INLINE void dot(Problem p, i64 m, i64 n, const int xs, const int ws, const int t
             UNROLL for (int j = 0; j < ws; j++) acc[j][i] += weights[j] * row;
         }
     }
-    UNROLL for (int i = 0; i < xs; i++)
-        UNROLL for (int j = 0; j < ws; j++) p.y[(m + i) * p.n + n + j] = sum(acc[j][i]);
+    UNROLL for (int j = 0; j < ws; j++) {
+        __m128 sums = sum_each(acc[j]);
+        UNROLL for (int i = 0; i < xs; i++) p.y[(m + i) * p.n + n + j] = sums[i];
+    }
 }
 
 INLINE void dot_rows(Problem p, i64 m, i64 m_end, i64 n, const int ws, const int type) {

@@ -27,6 +27,10 @@ typedef int32_t ivec __attribute__((vector_size(LANES * 4), aligned(4), may_alia
 INLINE vec splat(float x) { return _mm512_set1_ps(x); }
 INLINE vec vmax(vec a, vec b) { return _mm512_max_ps(a, b); }
 INLINE float sum(vec v) { return _mm512_reduce_add_ps(v); }
+INLINE __m256 halves(vec v) {
+    return (__m256){v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]} +
+           (__m256){v[8], v[9], v[10], v[11], v[12], v[13], v[14], v[15]};
+}
 INLINE ivec widen(const void *p) { return (ivec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)); }
 INLINE vec from_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 #else
@@ -37,6 +41,7 @@ INLINE float sum(vec v) {
     x += _mm_movehl_ps(x, x);
     return _mm_cvtss_f32(x + _mm_movehdup_ps(x));
 }
+INLINE __m256 halves(vec v) { return v; }
 INLINE ivec widen(const void *p) { return (ivec)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
 INLINE vec from_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
 #endif
@@ -88,4 +93,13 @@ INLINE vec exp_nonpositive(vec x) {
     p = p * r + 1.f;
     p = p * r + 1.f;
     return choose(tiny, splat(0), p * (vec)(((ivec)shifted + 127) << 23));
+}
+
+/* The sums of four vectors, in a third of the operations that they would take apart. */
+INLINE __m128 sum_each(const vec v[4]) {
+    __m256 a = halves(v[0]), b = halves(v[1]), c = halves(v[2]), d = halves(v[3]);
+    __m256 ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
+    __m256 cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
+    __m256 all = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
+    return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
 }

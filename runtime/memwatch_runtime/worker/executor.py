@@ -146,7 +146,8 @@ class Executor:
 
         done = guarded(admit)
         if done:
-            with self._recorder.phase(name, owner, **shape):
+            phase = self._recorder.repeating_phase if name == "decode" else self._recorder.phase
+            with phase(name, owner, **shape):
                 done = guarded(work)
         if not done:
             self._device.settle()
