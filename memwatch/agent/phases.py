@@ -60,6 +60,8 @@ class Phases:
         self._in_use_at = self._ended_at = float("-inf")
 
     def begin(self, phase: Measurement) -> None:
+        if phase.owner is not None:
+            self._books.claims.declare(phase.owner)
         gauges = self._fold()
         for device, meter in self._books.meters.items():
             phase.levels[device] = None

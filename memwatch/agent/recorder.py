@@ -10,7 +10,7 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from memwatch.agent.inspector import Inspector
 from memwatch.agent.journal import Journal
 from memwatch.agent.meters import Paused
 from memwatch.agent.phases import Measurement, Phases
+from memwatch.agent.stopwatch import Stopwatch
 from memwatch.leaks.lows import Lows
 from memwatch.ledger import HOST, Ledger
 from memwatch.plans import Plan
@@ -34,8 +35,6 @@ from memwatch.recording.writer import DEFAULT_MAX_BYTES, Writer
 #: Often enough that `kill -9` loses under a second.
 SAMPLE_SECONDS = 0.7
 _MAX_FINDINGS = 32
-#: Repeats of a phase are measured together for this long.
-_STRETCH_SECONDS = 0.25
 #: Traced allocations are listed this often, unless that would take more than this share of the time.
 _LISTING_SECONDS, _LISTING_SHARE = 2, 0.02
 _log = logging.getLogger("memwatch")
@@ -73,10 +72,9 @@ class Recorder:
         self._info = self._identify(role, rank)
         self._books = Books(budgets or {}, will_claim=self._info.watched == "library")
         self._phases = Phases(self._books)
-        #: A repeating phase that has ended, and whose peak is yet to be read.
-        self._between_repeats: Measurement | None = None
         self._journal = Journal()
         self._counters: Counter[str] = Counter()
+        self._stopwatch = Stopwatch(self._phases, self._lock, self._counters, self._keep)
         self._gauges: Callable[[], Mapping[str, int]] = dict
         self._lows: defaultdict[str, Lows] = defaultdict(Lows)
         self._writing = threading.RLock()
@@ -238,7 +236,7 @@ class Recorder:
     def ledgers(self) -> list[Ledger]:
         """A fresh reading: the host, then each CUDA device in use."""
         with self._lock:
-            self._end_repeats()
+            self._stopwatch.end_repeats()
             return self._phases.read()
 
     def ledger(self, device: str) -> Ledger:
@@ -304,49 +302,14 @@ class Recorder:
         """False in a forked child, whose copies of the lock and the files are the parent's."""
         return os.getpid() == self._info.pid
 
-    @contextmanager
-    def _measured(self, phase: Measurement, *, always: bool = False, repeats: bool = False) -> Iterator[None]:
-        if not (self._recording or always) or not self._is_ours():
-            yield
-            return
-        cpu_ns = time.thread_time_ns()
-        with self._lock:
-            last = self._between_repeats
-            if (
-                repeats
-                and last is not None
-                and (last.name, last.owner, last.shape) == (phase.name, phase.owner, phase.shape)
-                and last.seconds < _STRETCH_SECONDS
-            ):
-                phase, self._between_repeats = last, None
-                phase.count += 1
-            else:
-                self._end_repeats()
-                if phase.owner is not None:
-                    self._books.claims.declare(phase.owner)
-                self._phases.begin(phase)
-        cpu_ns, started = time.thread_time_ns() - cpu_ns, time.monotonic()
-        try:
-            yield
-        finally:
-            seconds, cpu_ns = time.monotonic() - started, cpu_ns - time.thread_time_ns()
-            with self._lock:
-                phase.seconds += seconds
-                if repeats and self._between_repeats is None:
-                    self._between_repeats = phase
-                else:
-                    self._end(phase)
-                if not phase.startup:
-                    self._counters["phase_ns"] += int(seconds * 1e9)
-                self._counters["recorder_cpu_ns"] += cpu_ns + time.thread_time_ns()
+    def _measured(
+        self, phase: Measurement, *, always: bool = False, repeats: bool = False
+    ) -> AbstractContextManager[None]:
+        is_wanted = (self._recording or always) and self._is_ours()
+        return self._stopwatch.timing(phase, repeats) if is_wanted else nullcontext()
 
-    def _end_repeats(self) -> None:
-        if (phase := self._between_repeats) is not None:
-            self._between_repeats = None
-            self._end(phase)
-
-    def _end(self, phase: Measurement) -> None:
-        for ledger in self._phases.end(phase):
+    def _keep(self, phase: Measurement, peaks: list[Ledger]) -> None:
+        for ledger in peaks:
             self._journal.add_sample(Sample(time.time(), ledger, self._counts(), phase.name[:80]))
         self._journal.add_measurement(phase)
 
