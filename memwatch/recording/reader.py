@@ -74,7 +74,10 @@ def read_process(path: Path, *, latest_only: bool = False, rows: int | None = No
         # Parsed only now that the lock is released, because the writer waits for it.
         samples = sorted((checked(_sample(*row)) for row in sample_rows), key=lambda sample: sample.time)
         phases = sorted((checked(_phase(*row)) for row in phase_rows), key=lambda phase: phase.time)
-        events = sorted((checked(Event(*row)) for row in event_rows), key=lambda event: event.time)
+        events = sorted(
+            (checked(Event(*row[:3], _integer(row[3]), row[4])) for row in event_rows),
+            key=lambda event: event.time,
+        )
         return Process(info, _status(info, samples), samples, phases, events)
     except OSError as error:
         raise MemwatchError(f"{path} cannot be read: {error.strerror}") from error
@@ -144,14 +147,25 @@ def _info(db: sqlite3.Connection, path: Path) -> ProcessInfo:
     row = db.execute("SELECT info FROM process").fetchone()
     if row is None:
         raise MemwatchError(f"{path} is empty: its process ended before its first record")
-    return checked(ProcessInfo.from_json(json.loads(row[0])))
+    stored = json.loads(row[0])
+    return checked(ProcessInfo.from_json(stored | {"rank": _integer(stored["rank"])}))
+
+
+def _integer(given: Any) -> int | None:
+    """For what a program passed to its recorder. A NumPy number was stored as text, or as its bytes."""
+    with suppress(TypeError, ValueError, OverflowError):
+        number = int.from_bytes(given, "little") if isinstance(given, bytes) else int(given)
+        return number if abs(number) < 2**60 else None
+    return None
 
 
 def _sample(at: float, ledger: str, counters: str, phase: str | None) -> Sample:
-    read = Ledger.from_json({"total_bytes": None, "owners": {}, **json.loads(ledger)})
+    stored = {"total_bytes": None, "owners": {}, **json.loads(ledger)}
+    read = Ledger.from_json(stored | {"budget_bytes": _integer(stored.get("budget_bytes"))})
+    counts = {name: count for name, x in json.loads(counters).items() if (count := _integer(x)) is not None}
     if not all(isinstance(size, int) for size in (read.total_bytes or 0, *read.owners.values())):
         raise ValueError("a size is not an integer")
-    return Sample(float(at), read, dict(json.loads(counters)), phase)
+    return Sample(float(at), read, counts, phase)
 
 
 def _phase(
@@ -165,8 +179,9 @@ def _phase(
     startup: int,
     shape: str,
 ) -> Phase:
-    sizes = {key: int(size) for key, size in json.loads(shape).items()}  # NumPy's were stored as text.
-    return Phase(float(at), name, device, float(seconds), int(count), peak, rise, bool(startup), sizes)
+    return Phase(
+        float(at), name, device, float(seconds), int(count), peak, rise, bool(startup), json.loads(shape)
+    )
 
 
 def _status(info: ProcessInfo, samples: list[Sample]) -> Status:

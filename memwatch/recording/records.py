@@ -156,7 +156,7 @@ class Phase:
     rise_bytes: int | None
     startup: bool = False
     #: The caller's description of the run that peaked highest.
-    shape: dict[str, int] = field(default_factory=dict)
+    shape: dict[str, Any] = field(default_factory=dict)
 
     def merge(self, other: Phase) -> Phase:
         rises = [rise for rise in (self.rise_bytes, other.rise_bytes) if rise is not None]

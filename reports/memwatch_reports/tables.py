@@ -126,9 +126,10 @@ PHASE_COLUMNS = ("phase", "count", "time", "peak", "rise", "at its peak")
 
 
 def phase_row(phase: Phase) -> tuple[str, ...]:
-    shape = (
-        "start-up" if phase.startup else ", ".join(f"{name} {value:,}" for name, value in phase.shape.items())
+    named = (
+        f"{name} {x:,}" if isinstance(x, int | float) else f"{name} {x}" for name, x in phase.shape.items()
     )
+    shape = "start-up" if phase.startup else ", ".join(named)
     sizes = (format_bytes(phase.peak_bytes), format_bytes(phase.rise_bytes))
     return phase.name, f"{phase.count:,}", format_seconds(phase.seconds), *sizes, shape
 

@@ -60,6 +60,7 @@ class Scheduler:
         if request_id in self.running:
             self._release(self.running[request_id])
             return True
+        self._short_of_pages = False  # Those behind it may fit.
         return self.waiting.pop(request_id, None) is not None
 
     def plan(self, limits: Limits = _UNLIMITED) -> tuple[StepPlan, list[bytes]]:

@@ -159,3 +159,13 @@ def test_moonshot_s_own_layouts_answer_as_transformers_does_and_run_no_code(
         assert ("is not needed" in server.log, (tmp_path / "ran").exists()) == (True, False)
     prompt, expected = reference_logprobs(original, text, [image], reply["output_ids"])
     assert_scores_match(reply, expected, prompt, 0)
+
+
+def test_cross_attention_leaves_room_for_the_context_that_was_asked_for(tmp_path):
+    (tmp_path / "config.json").write_text(
+        json.dumps(PUBLISHED["meta-llama/Llama-3.2-11B-Vision-Instruct"]["config"])
+    )
+    done = CliRunner().invoke(
+        app, ["plan", str(tmp_path), "--device-memory=48GiB", "--context-length=131072"]
+    )
+    assert (done.exit_code, "200.5 MiB an image" in " ".join(done.stdout.split())) == (0, True)

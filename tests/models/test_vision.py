@@ -1,5 +1,7 @@
 """Each vision family against transformers, through a real server on one rank and on two."""
 
+import json
+
 import pytest
 
 from benchmarks.servers import serving
@@ -64,3 +66,14 @@ def test_kimi_scales_to_its_limits_and_pads_with_black(vision_checkpoint, size, 
     ours = vision_family(None, read_config(vision_checkpoint("kimi_k25")).vision, limit // 4)
     layout, patches = ours.process(noise(*size).point(lambda _: 200))
     assert (layout.grid, patches[0].min(), patches[-1, :, -1, -1].max()) == (grid, 200, 0)
+
+
+def test_llava_takes_siglip_s_processor_and_refuses_an_image_that_it_would_stretch_enormously(
+    vision_checkpoint, tmp_path
+):
+    config = read_config(folder := vision_checkpoint("llava")).vision
+    with pytest.raises(ValueError, match="50,000,000 pixels"):
+        vision_family(folder, config, 4096).process(noise(1, 60_000))
+    settings = {"image_processor_type": "SiglipImageProcessor", "size": {"height": 32, "width": 32}}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    assert vision_family(tmp_path, config, 4096).process(noise(50, 90))[1].shape == (1, 3, 32, 32)

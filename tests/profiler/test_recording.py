@@ -16,7 +16,7 @@ from memwatch.recording.runs import open_run
 from memwatch.recording.writer import Writer
 from memwatch.units import GIB, KIB
 from memwatch_reports import as_json, perfetto
-from tests.support.programs import python
+from tests.support.programs import memwatch, python
 from tests.support.records import START, busy_worker, gpu_ledger, process, write
 
 
@@ -171,3 +171,19 @@ def test_a_format_1_recording_opens_whole(request, tmp_path):
     """The stored file must open in every later release. Never regenerate it."""
     shutil.copy(request.path.with_name("format-1.sqlite"), tmp_path)
     assert open_run(tmp_path).processes == [busy_worker(facts={"model": "format-1"})]
+
+
+def test_whatever_a_program_passed_for_an_integer_its_recording_opens(tmp_path):
+    source = """
+        import sys, memwatch, numpy as np
+        with memwatch.record(sys.argv[1], rank="3", budgets={"cpu": np.int64(2**33)}) as recorder:
+            recorder.event("copy", nbytes=np.prod([2, 3]))
+            recorder.gauges(lambda: {"pages": np.int64(4)})
+            with recorder.phase("step", mode="train", size=(2, 3), tokens=None):
+                pass
+    """
+    python(source, tmp_path)
+    (read,) = open_run(tmp_path).processes
+    last = read.samples[-1]
+    assert (read.info.rank, last.ledger.budget_bytes, read.events[0].nbytes) == (3, 2**33, 6)
+    assert (last.counters["pages"], "mode train" in memwatch("report", tmp_path).stdout) == (4, True)

@@ -310,3 +310,13 @@ def test_a_page_held_by_no_request_is_named(decoding):
     sim.scheduler.abort(request.id)
     with pytest.raises(PageError, match="1 pages are held, but nothing is running"):
         sim.pool.check(0)
+
+
+def test_no_step_is_planned_ahead_past_a_request_that_an_abort_has_unblocked():
+    sim = Simulation(6)
+    _, large, _ = sim.submit([1] * 20, 50), sim.submit([2] * 90), sim.submit([3])
+    sim.step()
+    plan, _ = sim.scheduler.plan()
+    assert sim.scheduler.plan_ahead(plan) is not None
+    sim.abort(large)
+    assert sim.scheduler.plan_ahead(plan) is None

@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 from memwatch import MemwatchError
 from memwatch_runtime.errors import ApiError
+from memwatch_runtime.http.schema import Message
 from memwatch_runtime.messages import Token
 from memwatch_runtime.text.stream import TextStream
 from memwatch_runtime.text.tokenizer import Tokenizer
@@ -95,3 +96,11 @@ def test_a_model_without_a_tokenizer_is_refused(checkpoint, tmp_path, variant):
     (tmp_path / "config.json").write_bytes((checkpoint(variant) / "config.json").read_bytes())
     with pytest.raises(MemwatchError, match="tokenizer"):
         Tokenizer(tmp_path)
+
+
+def test_a_vision_model_s_template_may_print_a_message_whole(checkpoint, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text(
+        "{{ messages[0].content | trim }}|{{ messages[0].content[0].type }}"
+    )
+    message = Message("system", "Be brief. ").for_template(vision=True)
+    assert Tokenizer(checkpoint(), template).render_chat([message], {}) == "Be brief.|text"

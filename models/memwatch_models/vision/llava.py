@@ -15,17 +15,33 @@ from torch import Tensor, nn
 from memwatch_models.config import VisionConfig
 from memwatch_models.vision.base import SLOT, Bounds, Layout, OneSquare, Processor, tile_temporaries, vit
 
+_MOST_PIXELS = 50_000_000
+
 
 class Llava(OneSquare):
     def __init__(self, folder: Path | None, config: VisionConfig, max_tokens: int, kind: Any = None) -> None:
         from transformers.models.llava.image_processing_pil_llava import LlavaImageProcessorPil
+        from transformers.models.siglip.image_processing_pil_siglip import SiglipImageProcessorPil
 
         self._config = config.for_transformers()
         tower = self._config.vision_config
         self._side = tower.image_size // tower.patch_size
         self._skipped = int(self._config.vision_feature_select_strategy == "default")
         tokens = self._side**2 + (tower.model_type == "clip_vision_model") - self._skipped
-        super().__init__(Processor(folder, kind or LlavaImageProcessorPil), tower, tokens)
+        stored = (
+            "".join(path.read_text("utf-8") for path in folder.glob("*processor_config.json"))
+            if folder
+            else ""
+        )
+        usual = SiglipImageProcessorPil if "SiglipImageProcessor" in stored else LlavaImageProcessorPil
+        super().__init__(Processor(folder, kind or usual), tower, tokens)
+
+    def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
+        short, long = sorted(image.size)
+        pads = getattr(self._processor.settings, "do_pad", False)
+        if (long**2 if pads else self._tower.image_size**2 * long // short) > _MOST_PIXELS:
+            raise ValueError(f"before it is cut to a square, it would have over {_MOST_PIXELS:,} pixels")
+        return super().process(image, **options)
 
     def build_tower(self) -> nn.Module:
         from transformers.models.llava.modeling_llava import LlavaMultiModalProjector

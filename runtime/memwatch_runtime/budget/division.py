@@ -122,7 +122,7 @@ def _least_images(needs: Needs, shapes: Shapes) -> int:
 
 
 def _ample_images(ceiling: Ceiling, needs: Needs, shapes: Shapes) -> int:
-    room = ceiling.size - sum(_items(needs, shapes, 0, 0).values())
+    room = ceiling.size - sum(_items(needs, shapes, _least_pages(shapes, _USELESS_TOKENS), 0).values())
     if not shapes.config.cross_layers:
         return _rows_in(min(_VISION_CACHE_BYTES, int(room * _VISION_CACHE_SHARE)), needs, shapes)
     size = int(room * _CROSS_SHARE)

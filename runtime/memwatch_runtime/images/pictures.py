@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
+from memwatch import MemwatchError
 from memwatch_runtime.errors import ApiError
 from memwatch_runtime.images.decode import decode
 from memwatch_runtime.images.sources import Sources
@@ -61,7 +62,12 @@ class Pictures:
 
     def warm_up(self) -> None:
         Image.init()
-        self._layout((64, 64))
+        try:
+            self._layout((64, 64))
+        except ApiError as error:
+            raise MemwatchError(
+                f"the image processor does not suit config.json: {error.__cause__}"
+            ) from error
 
     def _examine(self, file: bytes) -> Picture:
         image = decode(file)
