@@ -75,7 +75,7 @@ def read_process(path: Path, *, latest_only: bool = False, rows: int | None = No
         samples = sorted((checked(_sample(*row)) for row in sample_rows), key=lambda sample: sample.time)
         phases = sorted((checked(_phase(*row)) for row in phase_rows), key=lambda phase: phase.time)
         events = sorted(
-            (checked(Event(*row[:3], _integer(row[3]), row[4])) for row in event_rows),
+            (checked(_event(*row)) for row in event_rows),
             key=lambda event: event.time,
         )
         return Process(info, _status(info, samples), samples, phases, events)
@@ -182,6 +182,10 @@ def _phase(
     return Phase(
         float(at), name, device, float(seconds), int(count), peak, rise, bool(startup), json.loads(shape)
     )
+
+
+def _event(at: float, kind: str, count: int, nbytes: Any, message: str) -> Event:
+    return Event(at, kind, count, _integer(nbytes), message)
 
 
 def _status(info: ProcessInfo, samples: list[Sample]) -> Status:

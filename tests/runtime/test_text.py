@@ -100,7 +100,7 @@ def test_a_model_without_a_tokenizer_is_refused(checkpoint, tmp_path, variant):
 
 def test_a_vision_model_s_template_may_print_a_message_whole(checkpoint, tmp_path):
     (template := tmp_path / "chat.jinja").write_text(
-        "{{ messages[0].content | trim }}|{{ messages[0].content[0].type }}"
+        "{{ messages[0].content | trim }}|{{ messages[-1].content[0].type }}"
     )
     message = Message("system", "Be brief. ").for_template(vision=True)
-    assert Tokenizer(checkpoint(), template).render_chat([message], {}) == "Be brief.|text"
+    assert Tokenizer(checkpoint(), template).render_chat([message] * 2, {}) == "Be brief.|text"

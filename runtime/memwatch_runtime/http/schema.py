@@ -116,16 +116,6 @@ class Part(Struct):
     image_url: ImageUrl | str | None = None
 
 
-class _Parts(list[dict[str, Any]]):
-    """Prints as its text.
-
-    Llama 3.2 Vision's template walks a user's parts, but prints a system message whole.
-    """
-
-    def __str__(self) -> str:
-        return "\n".join(part.get("text", "") for part in self)
-
-
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Part]
@@ -150,7 +140,7 @@ class Message(Struct):
         listed = [
             {"type": "text", "text": x.text} if x.type == "text" else {"type": "image"} for x in self.parts
         ]
-        content = _Parts(listed) if vision else str(_Parts(listed))
+        content = listed if vision else "\n".join(part.text or "" for part in self.parts)
         role = "system" if self.role == "developer" else self.role
         extras = {name: text for name in ("name", "reasoning_content") if (text := getattr(self, name))}
         return {"role": role, "content": content} | extras

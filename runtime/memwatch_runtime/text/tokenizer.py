@@ -69,11 +69,16 @@ class Tokenizer:
         }:
             raise ApiError(400, f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
         try:
-            return str(render(messages, tokenize=False, add_generation_prompt=True, **variables))
+            text = str(render(messages, tokenize=False, add_generation_prompt=True, **variables))
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise ApiError(
                 400, f"the model's chat template refuses these messages: {error}", "messages"
             ) from error
+        # Llama 3.2 Vision's template walks the parts of other messages, but prints the system's whole.
+        if isinstance(parts := messages[0]["content"], list) and parts and str(parts) in text:
+            first = messages[0] | {"content": "\n".join(part.get("text", "") for part in parts)}
+            return self.render_chat([first, *messages[1:]], variables)
+        return text
 
     def spelling(self, token_id: int) -> str:
         if (spelling := self._backend.id_to_token(token_id)) is None:
