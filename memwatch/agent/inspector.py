@@ -16,7 +16,7 @@ from memwatch.errors import UnreadableError
 from memwatch.ledger import ALLOCATOR_FREE, HOST, Ledger
 from memwatch.probes import python_heap, sites
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe, initialised_torch, pinned_bytes
-from memwatch.probes.heap import HeapProbe
+from memwatch.probes.heap import HeapProbe, give_back_free_heap
 from memwatch.probes.host import HostProbe, shared_memory_ranges
 from memwatch.probes.machine import Machine
 from memwatch.probes.tracing import Tracer
@@ -59,6 +59,7 @@ class Inspector:
             _collect()  # It empties the free lists too, whose objects tracemalloc would go on following.
             stack, size, _ = next(iter(sites.traced_blocks()), ([], 0, 0))
             grown, big = self._census.take(largest=largest)
+        give_back_free_heap()  # Or the census's own tables would stay resident.
         return {
             "grown": [asdict(holder) for holder in grown],
             "largest": [asdict(holder) for holder in big],
@@ -73,6 +74,7 @@ class Inspector:
 
     def forget(self) -> None:
         self._census.forget()
+        give_back_free_heap()
 
 
 def _collect() -> None:

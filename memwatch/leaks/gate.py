@@ -60,6 +60,7 @@ def check(command: Sequence[str], run_dir: Path, options: Options, say: Callable
 
         def kinds() -> list[Kind]:
             taken, refused = accepted(_requests(endpoint, control, options), options.only, rest)
+            rest()  # If those very requests have brought it down, that is no refusal.
             not_covered.extend(refused)
             return kinds_of(taken, refused)
 

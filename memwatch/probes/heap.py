@@ -95,5 +95,10 @@ class HeapProbe:
         self._memory.close()
 
 
+def give_back_free_heap() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def _length(ranges: list[tuple[int, int]]) -> int:
     return sum(end - start for start, end in ranges)

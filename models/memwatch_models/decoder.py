@@ -51,7 +51,7 @@ class Decoder:
             rows = tokens - self._first_token
             ours = rows.clamp(0, len(self.embedding) - 1)
             found = self.embedding.index_select(0, ours).to(self._dtype)
-            self._shard.all_reduce(found.masked_fill_((rows != ours)[:, None], 0))
+            found = self._shard.all_reduce(found.masked_fill_((rows != ours)[:, None], 0))
         return found.mul_(self._gain) if self._gain else found
 
     def __call__(

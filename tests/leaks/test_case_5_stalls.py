@@ -102,15 +102,16 @@ def test_a_stopped_rank_is_named_with_its_last_phase_and_why_there_is_no_stack(c
 
 def test_a_rank_that_hangs_in_a_layer_gives_its_stack(checkpoint, tmp_path):
     fault = """
-        import time
+        import os, time
         from memwatch_models.layers import GatedMlp
         call = GatedMlp.__call__
         def stuck_here(layer, x):
-            time.sleep(999 * (len(x) == 1))
+            time.sleep(999 * os.path.exists("hang"))
             return call(layer, x)
         GatedMlp.__call__ = stuck_here
     """
     with serving(checkpoint(), *WATCHED, "--tp-size=2", env=plant(tmp_path, fault, rank=1)) as server:
+        (server.folder / "hang").touch()
         finding = assert_wedged(server)
     assert (finding["rank"], "in stuck_here" in finding["stack"][0]) == (1, True)
 

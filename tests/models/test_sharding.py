@@ -23,8 +23,9 @@ def test_every_head_is_on_one_rank_beside_its_kv_head(checkpoint, heads, kv_head
     config = msgspec.structs.replace(read_config(checkpoint()), heads=heads, kv_heads=kv_heads)
     for size in range(1, heads + 1):
         shards = [shard_of(config, rank, size) for rank in range(size)]
-        for part, whole in (("heads", heads), ("inner", config.intermediate_size), ("vocab", VOCAB)):
-            assert [index for shard in shards for index in getattr(shard, part)] == list(range(whole))
+        parts = zip(*((x.heads, x.inner(256), x.vocab(VOCAB)) for x in shards), strict=True)
+        for spans, whole in zip(parts, (heads, 256, VOCAB), strict=True):
+            assert [index for span in spans for index in span] == list(range(whole))
         for shard in shards:
             group = len(shard.heads) // len(shard.kv_heads)
             assert [head // (heads // kv_heads) for head in shard.heads] == [
@@ -39,8 +40,8 @@ def test_shards_give_transformers_logits_and_hold_only_their_part(checkpoint, va
     folder, (tokens,) = checkpoint(variant), random_prompts(40)
     config, barrier, posted = read_config(folder), threading.Barrier(size, timeout=30), [None] * size
 
-    def attend(layer, *qkv):
-        heads_first = (x.transpose(0, 1) for x in qkv)
+    def attend(q, new, cache):
+        heads_first = (x.transpose(0, 1) for x in (q, *new))
         out = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
         return out.transpose(0, 1)
 
@@ -54,7 +55,7 @@ def test_shards_give_transformers_logits_and_hold_only_their_part(checkpoint, va
 
         held = []
         load = Loader(
-            Checkpoint(folder),
+            Checkpoint(folder, config),
             lambda shape, dtype: held.append(torch.zeros(shape, dtype=dtype)) or held[-1],
             None,
         )
@@ -62,7 +63,8 @@ def test_shards_give_transformers_logits_and_hold_only_their_part(checkpoint, va
             Kit(config, shard_of(config, rank, size, lambda x: sum(gather(x)), gather), TorchOps(), load),
             torch.float32,
         )
-        hidden = model(model.embed(torch.tensor(tokens)), torch.arange(40)[:, None].repeat(1, 3), attend)
+        positions = torch.arange(40)[:, None].repeat(1, 3)
+        hidden = model(model.embed(torch.tensor(tokens)), positions, None, lambda layer: (attend, None))
         return model.logits(hidden, torch.empty(40, VOCAB)), sum(tensor.nbytes for tensor in held)
 
     with ThreadPoolExecutor(size) as pool:
