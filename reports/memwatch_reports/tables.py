@@ -13,6 +13,8 @@ from memwatch_reports.owners import in_order
 
 _FIGURES = ("total_bytes", "peak_bytes", "unattributed_bytes")
 _ALL_IN_FULL, _FEATURED = 18, 8
+#: A budget of more than this many times the total is left off a picture, which it would flatten.
+FAR_BUDGET = 3
 
 
 class Row(NamedTuple):

@@ -10,6 +10,7 @@ from rich.text import Text
 from memwatch.ledger import HOST, UNATTRIBUTED
 from memwatch.units import MIB, format_bytes
 from memwatch_reports.owners import colour, in_order
+from memwatch_reports.tables import FAR_BUDGET
 from memwatch_reports.terminal import plain
 
 TREND_POINTS = 8
@@ -64,7 +65,7 @@ def render(
         table.add_row(
             plain(_short(ledger, max(16, names)), "bold red" if ledger["pid"] in named else ""),
             plain(ledger["device"]),
-            _bar(ledger, ledger["budget_bytes"] or largest[ledger["device"] == HOST], bar),
+            _bar(ledger, largest[ledger["device"] == HOST], bar),
             format_bytes(ledger["total_bytes"]),
             format_bytes(ledger["budget_bytes"]) if ledger["budget_bytes"] else Text("-", "dim"),
             Text("silent", "bold red") if stale else _trend(trends.get(place(ledger), ())),
@@ -105,15 +106,18 @@ def _families(ledger: Json) -> dict[str, int]:
     return {owner: sizes[owner] for owner in in_order(sizes)}
 
 
-def _bar(ledger: Json, whole: int, cells: int) -> Text:
-    sizes = _families(ledger)
+def _bar(ledger: Json, largest: int, cells: int) -> Text:
+    """Against its budget or, if it has none or that is far off, the `largest` total of its kind."""
+    sizes, budget = _families(ledger), ledger["budget_bytes"] or 0
+    is_far = budget > FAR_BUDGET * largest
+    whole, cells = (largest, cells - 2) if is_far or not budget else (budget, cells)
     bar, held, whole = Text(), 0, max(1, whole, sum(sizes.values()))
     for owner, size in sizes.items():
         held += size
         bar.append("█" * (round(held / whole * cells) - len(bar)), colour(owner))
     if held and not bar:
         bar.append("▏", colour(max(sizes, key=sizes.__getitem__)))
-    return bar.append("·" * (cells - len(bar)) * bool(ledger["budget_bytes"]), "dim")
+    return bar.append("·" * (cells - len(bar)) * bool(budget) + "·»" * is_far, "dim")
 
 
 def _legend(ledgers: Sequence[Json]) -> Text:
@@ -124,7 +128,7 @@ def _legend(ledgers: Sequence[Json]) -> Text:
         if size * 100 > (ledger["total_bytes"] or 0)
     ]
     return Text("  ").join(
-        Text.assemble(("■\u00a0", colour(owner)), plain(owner, "dim")) for owner in in_order(owners)
+        Text.assemble(("■", colour(owner)), plain(owner, "dim")) for owner in in_order(owners)
     )
 
 

@@ -50,6 +50,12 @@ def test_it_draws_stacked_owners_the_total_the_budget_and_events_for_each_rank(s
         assert drawn == [5, 1, 1, 2]
 
 
+def test_a_budget_that_is_far_off_does_not_flatten_the_chart(show):
+    page = show(process([gpu_ledger(budget_bytes=900 * GIB)] * 2))
+    assert page.evaluate("document.querySelector('.chart').layout.yaxis.range[1]") < 50
+    assert "900.00 GiB" in page.locator(".figures").inner_text()
+
+
 def test_hovering_gives_the_ledger_and_events_of_that_moment(show):
     page = show(busy_worker())
     page.mouse.move(*point(page, 20 / 59))

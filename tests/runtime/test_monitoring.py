@@ -86,7 +86,7 @@ def test_top_fits_80_columns_by_url_and_by_folder(server):
     assert "--api-key" in memwatch("top", server.url).stderr
     for source in ([server.url, "--api-key=k3y"], []):
         screen = memwatch("top", *source, cwd=server.folder, env={"COLUMNS": "80"}).stdout
-        assert re.search(r"worker rank 1 +cpu +[█▏]+·* +[\d.]+ MiB +[\d.]+ .iB +\S+ +0%", screen)
+        assert re.search(r"worker rank 1 +cpu +█{9,}·*» +[\d.]+ MiB +[\d.]+ .iB +\S+ +0%", screen)
         assert max(map(len, screen.splitlines())) <= 80
 
 

@@ -34,6 +34,15 @@ class _Card:
         return in_order(drawn - self.peak.ledger.owners.keys() - self.last.ledger.owners.keys())
 
     @property
+    def drawn_budget(self) -> int | None:
+        budget = self.last.ledger.budget_bytes
+        return (
+            budget
+            if budget and budget <= tables.FAR_BUDGET * (self.peak.ledger.total_bytes or budget)
+            else None
+        )
+
+    @property
     def total_name(self) -> str:
         return "resident set" if self.device == HOST else "driver's total"
 
@@ -88,7 +97,7 @@ def _chart(run: Run, card: _Card) -> dict[str, Any]:
         "owners": [{"name": name, "colour": colour(name), "bytes": sizes} for name, sizes in series.items()],
         "total": [x.total_bytes for x in ledgers],
         "totalName": card.total_name,
-        "budget": card.last.ledger.budget_bytes,
+        "budget": card.drawn_budget,
         "events": [
             {
                 "time": round(event.time - run.started, 3),
