@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 RANK_VARIABLES = ("RANK", "LOCAL_RANK")
 _ENGINE = re.compile(r"(sglang|VLLM|ray)::[\w.:]+")
 _WORKER = re.compile(r"sglang::scheduler|VLLM::Worker")
+CORE = "VLLM::EngineCore"
 _AXES = ("DP", "PP", "TP")
 
 
@@ -38,6 +39,10 @@ def is_an_engine_s(title: str) -> bool:
     return bool(_ENGINE.match(title))
 
 
+def is_a_worker_s(title: str) -> bool:
+    return bool(_WORKER.match(title))
+
+
 def rank_in(environment: Mapping[str, str]) -> int | None:
     values = (environment.get(name, "") for name in RANK_VARIABLES)
     return next((int(value) for value in values if value.isdecimal() and len(value) < 7), None)
@@ -48,9 +53,9 @@ def ranks_by_title(titles: Mapping[int, str]) -> dict[int, int]:
 
     Each title has only a place on some axes, so all are needed.
     """
-    workers = {pid: title for pid, title in titles.items() if _WORKER.match(title)}
+    workers = {pid: title for pid, title in titles.items() if is_a_worker_s(title)}
     # Without workers, vLLM's core runs the model itself.
-    workers = workers or {pid: title for pid, title in titles.items() if title.startswith("VLLM::EngineCore")}
+    workers = workers or {pid: title for pid, title in titles.items() if title.startswith(CORE)}
     places = {
         pid: [int(found[1]) if (found := re.search(rf"(?<!MOE)_{axis}(\d+)", title)) else 0 for axis in _AXES]
         for pid, title in workers.items()

@@ -64,6 +64,7 @@ def stand_in_for(command: Sequence[str], run_dir: Path, watch: str, metrics_url:
     with Watcher(run_dir, child.pid, metrics_url, started=True) as watcher:
         while child.returncode is None:
             received = signal.sigwaitinfo({*_PASSED_ON, signal.SIGCHLD})
+            watcher.asked_to_stop |= received.si_signo in (signal.SIGINT, signal.SIGTERM)
             if received.si_signo == signal.SIGCHLD:
                 reap(child, watcher)
             # A terminal's key has reached the command too, and a second Ctrl-C would cut its shutdown short.

@@ -62,6 +62,10 @@ class Watcher:
         self.statuses: dict[int, int] = {}
         #: Whether it is we who are ending them, so that no ending is a crash.
         self.stopping = False
+        #: Whether the command has been told to stop. It may then kill its own children, as vLLM does.
+        self.asked_to_stop = False
+        #: vLLM's cores stand for ranks only until a worker is seen.
+        self._has_workers = False
         self.gpus, self._endings = Gpus(), Endings()
         self._members: dict[int, Member] = {}
         self._files: set[Path] = set()
@@ -168,7 +172,8 @@ class Watcher:
         for member in sorted(gone, key=lambda member: -_last_size(member) if kills else 0):
             pid = member.process.pid
             status = self.statuses.get(pid) if pid == self._root else self.statuses.pop(pid, None)
-            kills -= self._close(member, 0 if self.stopping else status, for_memory=kills > 0)
+            is_orderly = self.stopping or (self.asked_to_stop and pid != self._root and kills <= 0)
+            kills -= self._close(member, 0 if is_orderly else status, for_memory=kills > 0)
             del self._members[pid]
         self._oom_kills = self._machine.oom_kills() or 0
 
@@ -202,6 +207,7 @@ class Watcher:
         for pid, member in self._members.items():
             with suppress(psutil.Error):
                 titles[pid] = names.title_of(member.process.cmdline())
+        self._has_workers |= any(map(names.is_a_worker_s, titles.values()))
         ranks = names.ranks_by_title(titles)
         for pid, title in titles.items():
             member = self._members[pid]
@@ -210,7 +216,11 @@ class Watcher:
                 and (member.outside or names.is_an_engine_s(title))
                 and member.is_alive()
             ):
-                said = {"title": title} | ({"role": "worker", "rank": ranks[pid]} if pid in ranks else {})
+                said: dict[str, Any] = {"title": title} | (
+                    {"role": "worker", "rank": ranks[pid]} if pid in ranks else {}
+                )
+                if self._has_workers and title.startswith(names.CORE):
+                    said |= {"role": "other", "rank": None}
                 if any(getattr(member.info, name) != value for name, value in said.items()):
                     self._tell(member, said)
 

@@ -186,3 +186,28 @@ def test_a_running_tree_is_watched_from_outside(tmp_path):
 def test_ranks_come_from_engines_titles(titles, ranks):
     found = ranks_by_title({pid: title_of([f"{title}   ", ""]) for pid, title in enumerate(titles)})
     assert [found.get(pid) for pid in range(len(titles))] == ranks
+
+
+def test_an_engine_like_vllm_has_one_rank_and_no_crash_though_it_kills_its_worker_on_the_way_out(tmp_path):
+    source = """
+        import os, signal, subprocess, sys, time
+        def titled(title):
+            child = subprocess.Popen([title, "99"], executable="sleep")
+            time.sleep(2)
+            return child
+        children = [titled("VLLM::EngineCore"), titled("VLLM::Worker")]
+        def stop(*_):
+            for child in children:
+                child.kill()
+            os._exit(0)
+        signal.signal(signal.SIGTERM, stop)
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(99)
+    """
+    done, recorded = run(tmp_path, BARE, script(tmp_path, source))
+    ranks = {x.info.title: x.info.rank for x in recorded.processes if "VLLM" in x.info.title}
+    assert (done.returncode, ranks, analyse(recorded)) == (
+        0,
+        {"VLLM::Worker": 0, "VLLM::EngineCore": None},
+        [],
+    )
