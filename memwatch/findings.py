@@ -43,7 +43,7 @@ _NOTABLE_SHARE = 0.05
 # The same for a rank's excess over its peers. Owners that differ by design, or with load, are left out.
 _EXCESS_BYTES = 128 * MIB
 _EXCESS_SHARE = 0.1
-_UNEVEN = ("weights", "kv/", "vision/", "multimodal/", "activations", "logits")
+_UNEVEN = ("weights", "kv/", "vision/", "multimodal/", "activations", "logits", "profiler")
 # And for an owner's excess over its plan.
 _UNPLANNED_BYTES = 16 * MIB
 _UNPLANNED_SHARE = 0.05
@@ -221,7 +221,10 @@ def _unattributed(process: Process, ledger: Ledger) -> Iterator[Finding]:
         size, floor = None, max(floor, USUAL_OUTSIDE_BYTES)
     if size is not None and size > floor:
         what = f"holds {format_bytes(size)} on {ledger.device} that no owner claims"
-        remedy = "See in the timeline when it appeared. If it is meant to be there, declare its owner."
+        remedy = (
+            "The timeline shows when it came, and a census or `memwatch check` who holds it. "
+            "If it is meant, declare its owner."
+        )
         yield _finding("unattributed", process, what, remedy, ledger.device, UNATTRIBUTED, size)
     # An estimated total includes the neighbours' changes, which would be blamed on this process.
     if outside is not None and outside > floor and "total_bytes" not in ledger.estimated:

@@ -9,6 +9,8 @@ HOST = "cpu"
 ALLOCATOR_FREE = "allocator/free"
 LIBRARIES = "baseline/libraries"
 INTERPRETER = "baseline/interpreter"
+#: What a census takes while it runs, and keeps for the next.
+PROFILER = "profiler"
 UNATTRIBUTED = "unattributed"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from memwatch.errors import MemwatchError
 from memwatch.findings import by_importance
-from memwatch.ledger import ALLOCATOR_FREE, UNATTRIBUTED
+from memwatch.ledger import ALLOCATOR_FREE, PROFILER, UNATTRIBUTED
 from memwatch.recording.records import Finding
 from memwatch.units import MIB, format_bytes
 
@@ -141,10 +141,16 @@ def _regressed(changes: list[Change], tolerance: int, *, same_pool: bool) -> lis
     KV takes what the budget leaves, so a larger pool is none either. Nor is what an allocator keeps.
     """
     (total,) = (change for change in changes if change.owner == TOTAL)
-    owners = [x for x in changes if x.owner not in (TOTAL, ALLOCATOR_FREE) and (same_pool or x.owner != _KV)]
+    owners = [
+        x
+        for x in changes
+        if x.owner not in (TOTAL, ALLOCATOR_FREE, PROFILER) and (same_pool or x.owner != _KV)
+    ]
     loaded = [x for x in owners if x.moment != "at_start" and x.owner.startswith(_MOVES_WITH_LOAD)]
     steady = [change for change in owners if change not in loaded]
     found = [x for x in loaded if x.growth > max(2 * tolerance, _LOADED_SHARE * (x.before_bytes or 0))]
+    if same_pool and total.after_bytes is not None and total.growth <= tolerance:
+        found = []  # Two peaks of one height may be different moments, such as start-up and a full batch.
     if (net := sum(change.growth for change in steady)) <= tolerance:
         return found
     named = [x for x in steady if x.growth > max(tolerance, _SHARE * (x.before_bytes or 0))]

@@ -38,10 +38,16 @@ class _Step:
 
     owner: str
     before: dict[str, _Amounts]
+    #: Whether what it frees on the host is taken off the owner again.
+    refunds: bool = False
 
     def cost(self, device: str, now: _Amounts) -> _Amounts:
         then = self.before.get(device, _Amounts())
         outside = None if now.outside is None or then.outside is None else max(0, now.outside - then.outside)
+        if self.refunds:  # Only on the host, and an unknown total there stays the total's problem.
+            return _Amounts(
+                (now.outside or 0) - (then.outside or 0) if device == HOST and outside is not None else 0
+            )
         return _Amounts(outside, max(0, now.inside - then.inside), max(0, now.pooled - then.pooled))
 
 
@@ -89,12 +95,16 @@ class Books:
                 self.meters[f"cuda:{index}"] = CudaMeter(allocator, self._home)
 
     @contextmanager
-    def charging(self, owner: str, lock: AbstractContextManager[object]) -> Iterator[None]:
+    def charging(
+        self, owner: str, lock: AbstractContextManager[object], *, refunds: bool = False
+    ) -> Iterator[None]:
         """Gives `owner`, for good, whatever appears without an owner meanwhile. Takes `lock` itself."""
         with lock:
             self.claims.declare(owner)
             step = _Step(
-                owner, {ledger.device: self._unowned(ledger, pools=True) for ledger in self._settled()}
+                owner,
+                {ledger.device: self._unowned(ledger, pools=True) for ledger in self._settled()},
+                refunds,
             )
             self._steps.append(step)
         try:
@@ -105,7 +115,9 @@ class Books:
                 for ledger in self._settled():
                     cost = step.cost(ledger.device, self._unowned(ledger, pools=True))
                     costs = self._costs[ledger.device]
-                    costs[owner] = costs.get(owner, _Amounts()).plus(cost)
+                    costs[owner] = total = costs.get(owner, _Amounts()).plus(cost)
+                    if (total.outside or 0) < 0:
+                        costs[owner] = total._replace(outside=0)
 
     def _unowned(self, ledger: Ledger, *, pools: bool) -> _Amounts:
         inside = ledger.unattributed_inside_bytes

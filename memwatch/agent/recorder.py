@@ -25,7 +25,7 @@ from memwatch.agent.meters import Paused
 from memwatch.agent.phases import Measurement, Phases
 from memwatch.agent.stopwatch import Stopwatch
 from memwatch.leaks.lows import Lows
-from memwatch.ledger import HOST, Ledger
+from memwatch.ledger import HOST, PROFILER, Ledger
 from memwatch.plans import Plan
 from memwatch.probes import identity
 from memwatch.recording.folders import new_run_folder
@@ -80,8 +80,8 @@ class Recorder:
         self._writing = threading.RLock()
         self._allocations, self._listing_due = Allocations(), 0.0
         self.inspector = inspector = Inspector(self.ledgers, [self])
-        answers = {name: getattr(inspector, name) for name in ("census", "trace", "forget")}
-        answers |= {"read": self.reading, "vitals": self._vitals}
+        answers = {name: self._as_the_profiler(getattr(inspector, name)) for name in ("census", "forget")}
+        answers |= {"trace": inspector.trace, "read": self.reading, "vitals": self._vitals}
         self._channel = Channel({**(commands or {}), **answers})
         self._info = replace(self._info, agent=self._channel.address)
         self._writer = None if run_dir is None else Writer(run_dir, self._info, max_bytes)
@@ -287,6 +287,13 @@ class Recorder:
 
     def _counts(self) -> dict[str, int]:
         return {**self._counters, **self._gauges()}
+
+    def _as_the_profiler(self, command: Callable[..., Any]) -> Callable[..., Any]:
+        def charged(**arguments: Any) -> Any:
+            with self._books.charging(PROFILER, self._lock, refunds=True):
+                return command(**arguments)
+
+        return charged
 
     def _vitals(self) -> dict[str, Any]:
         """With every record written and none being made, so that the recorder's own memory is not in them."""

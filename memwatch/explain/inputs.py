@@ -15,7 +15,7 @@ from memwatch.explain.snapshots import explain_snapshot, is_snapshot
 from memwatch.findings import analyse
 from memwatch.ledger import UNATTRIBUTED
 from memwatch.recording.records import Finding, Run
-from memwatch.recording.runs import open_run
+from memwatch.recording.runs import latest_crash, open_run
 
 #: Of a run's findings, the failures; and then those that may have led to one.
 _FAILURES = (
@@ -47,7 +47,9 @@ def explain(path: Path, engine: str | None = None) -> Explanation:
     """`-` is standard input."""
     name = "standard input" if str(path) == "-" else str(path)
     if path.is_dir():
-        return _explain_run(open_run(path))
+        newest = _explain_run(open_run(path))
+        crashed = None if newest.failures else latest_crash(path)
+        return newest if crashed is None else _explain_run(open_run(crashed))
     try:
         with ExitStack() as stack:
             file = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
@@ -91,4 +93,5 @@ def _parts(finding: Finding, run: Run) -> dict[str, int]:
             if (p.info.pid, d) == (finding.pid, finding.device)
         ]
         parts = held[-1].owners | {UNATTRIBUTED: held[-1].unattributed_bytes} if held else {}
-    return {name: size for name, size in parts.items() if size and size > 0}
+    held_most_first = sorted(parts.items(), key=lambda part: (part[0] == "free", -(part[1] or 0)))
+    return {name: size for name, size in held_most_first if size and size > 0}

@@ -213,7 +213,8 @@ def _leak(hunt: Hunt, leak: Growth, cause: _Cause) -> Finding:
         requests, speed = int(max(0, room) / rate), hunt.sent[kind] / hunt.seconds[kind]
         details |= {"requests_to_exhaustion": requests, "seconds_to_exhaustion": requests / speed}
         message += (
-            f" What is left lasts {requests:,} more: {format_seconds(requests / speed)} at this check's "
+            f" It has room for {requests:,} more requests: "
+            f"{format_seconds(requests / speed)} at this check's "
             f"{speed:,.1f} a second."
         )
     if holder is None:

@@ -33,10 +33,10 @@ def open_run(path: Path | None = None, rows: int | None = ROWS) -> Run:
     inside = sorted(runs_under(path), key=_started, reverse=True)
     if recordings_in(path):
         later = [f"A later run is inside this one's folder: memwatch report {inside[0]}"] if inside else []
-        return _read_run(path, later + _crash_notes(inside), rows)
+        return _read_run(path, later + _notes_of_others(inside), rows)
     if not inside:
         raise MemwatchError(f"{path} holds no recording")
-    return _read_run(inside[0], _crash_notes(inside[1:]), rows)
+    return _read_run(inside[0], _notes_of_others(inside[1:]), rows)
 
 
 def open_runs(paths: Sequence[Path | None], rows: int | None = ROWS) -> Run:
@@ -83,11 +83,28 @@ def _started(folder: Path) -> float:
     return folder.stat().st_mtime
 
 
-def _crash_notes(newest_first: list[Path]) -> list[str]:
+def _notes_of_others(newest_first: list[Path]) -> list[str]:
     """A supervisor restarts a dead server at once, so the newest run is often not the one to read."""
-    for folder in newest_first[:_RECENT_RUNS]:
-        for process in _glance(folder):
-            if process.status in ("killed", "failed") and time.time() - process.last_time < _RECENT_SECONDS:
-                when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(process.last_time))
-                return [f"Another run crashed at {when}: memwatch report {folder}"]
-    return []
+    recent = [(folder, process) for folder in newest_first[:_RECENT_RUNS] for process in _glance(folder)]
+    crashes = [
+        f"Another run crashed at {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(process.last_time))}: "
+        f"memwatch report {folder}"
+        for folder, process in recent
+        if _crashed_lately(process)
+    ]
+    live = [
+        f"Another run is still going: memwatch report {x}"
+        for x, process in recent
+        if process.status == "running"
+    ]
+    return crashes[:1] + live[:1]
+
+
+def latest_crash(root: Path) -> Path | None:
+    """Among the runs inside `root`."""
+    newest_first = sorted(runs_under(root), key=_started, reverse=True)[:_RECENT_RUNS]
+    return next((folder for folder in newest_first if any(map(_crashed_lately, _glance(folder)))), None)
+
+
+def _crashed_lately(process: Process) -> bool:
+    return process.status in ("killed", "failed") and time.time() - process.last_time < _RECENT_SECONDS

@@ -32,6 +32,8 @@ _LIKE = {
 
 def as_text(explanation: Explanation) -> RenderableType:
     parts: list[RenderableType] = [plain(note, "yellow") for note in explanation.run.notes]
+    if explanation.run.path is not None:
+        parts.append(plain(explanation.run.path, "dim"))
     if not explanation.failures:
         parts.append(Text("No memory error was found in it.", "bold"))
         if not explanation.pools and explanation.run.path is None:

@@ -35,6 +35,7 @@ _COLOURS = {
     "multimodal": "#5bbbd6",
     "multimodal/broadcast": "#86d0e3",
     "multimodal/pixels": "#5bbbd6",
+    "profiler": "#a9744f",
     "logits": "#d9772b",
     "activations": "#f2ac3c",
     "vision/activations": "#f6cd7a",

@@ -177,7 +177,7 @@ def growth_lines(run: Run) -> list[str]:
             if x.verdict == verdict
         ]:
             _, name, device, text = max(found)
-            others = f" So also in {len(found) - 1} more." if len(found) > 1 else ""
+            others = f" The same verdict holds for {len(found) - 1} more." if len(found) > 1 else ""
             lines.append(f"Growth: in {name}, on {device}, {text}{others}")
     return lines
 

@@ -68,6 +68,20 @@ def test_growth_that_the_kv_pool_pays_for_is_found_and_a_larger_pool_or_a_change
     assert regressions(before, moved) == []
 
 
+def test_two_peaks_of_one_height_at_different_moments_pass_and_a_higher_one_does_not(tmp_path):
+    def peaking(name, owner, size):
+        rest = gpu_ledger()
+        peak = gpu_ledger(owners=rest.owners | {owner: size}, total_bytes=rest.total_bytes + size)
+        write(tmp_path / name, process([rest, peak, rest, rest]))
+        return tmp_path / name
+
+    start_up, load = peaking("a", "activations", 46 * MIB), peaking("b", "vision/cache", 44 * MIB)
+    assert regressions(start_up, load) == regressions(load, start_up) == []
+    assert regressions(start_up, peaking("c", "activations", 146 * MIB)) == [
+        ("regression", 0, "activations", 100 * MIB)
+    ]
+
+
 def test_unlike_workloads_are_warned_of(tmp_path):
     done = run("diff", recorded(tmp_path / "a"), recorded(tmp_path / "b", steps=40))
     assert (done.exit_code, "workloads differ (requests 3 and 39)" in done.stdout) == (0, True)

@@ -7,6 +7,7 @@ import os
 import pickle
 import random
 import textwrap
+import time
 import tracemalloc
 
 import pytest
@@ -15,6 +16,7 @@ from typer.testing import CliRunner
 from memwatch.explain.logs import explain_log
 from memwatch.units import GIB, MIB
 from memwatch_cli.main import app
+from tests.support.records import process, write
 
 
 def current(asked, total, free, users, allocated, cached, backend="CUDA"):
@@ -419,3 +421,18 @@ def test_damaged_logs_and_snapshots_never_give_a_traceback():
             content[at : at + pick.randint(0, 6)] = pick.choice([pick.randbytes(2), b"0", b"9" * 30, b"."])
         done = explain(bytes(content), *pick.choice([(), ["--format=json"]]))
         assert done.exit_code in (0, 2), (done.exception, content)
+
+
+def test_of_a_folder_of_runs_the_one_that_crashed_is_explained_though_a_restart_followed(tmp_path):
+    for name, status, age in (("night", "failed", 9000), ("morning", "finished", 100)):
+        ended = time.time() - age
+        each = process(
+            [], status, started=ended - 5, ended=ended, failure="MemoryError" * (status == "failed") or None
+        )
+        write(tmp_path / name, each)
+    said = CliRunner().invoke(app, ["explain", str(tmp_path)], env={"COLUMNS": "300"}).stdout
+    assert ("MemoryError" in said, str(tmp_path / "night") in said, "No memory error" in said) == (
+        True,
+        True,
+        False,
+    )

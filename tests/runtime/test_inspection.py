@@ -16,6 +16,8 @@ def test_two_censuses_name_the_holder_and_with_tracing_its_line(checkpoint, tmp_
         assert HTTP.post(f"{server.url}/trace?mode=loud").status_code == 400
         generate(server, input_ids=[5, 6])
         worker, frontend = post(server, "census").json()["processes"]
+        for ledger in server.memory()["ledgers"]:
+            assert ledger["unattributed_bytes"] < 6 << 20 < ledger["owners"]["profiler"]
         assert (worker["grown"], frontend["role"], frontend["error"]) == ([], "frontend", None)
         assert worker["largest"][0]["bytes"] >= server.memory()["ledgers"][0]["owners"]["weights"] / 4
 
