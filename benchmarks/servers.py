@@ -16,8 +16,8 @@ import httpx
 
 #: The `memwatch` command of this interpreter's environment.
 COMMAND = (sys.executable, "-P", "-m", "memwatch_cli")
-#: Shared, because making a client takes 50 ms. Without keep-alive, so that no call meets a closing
-#: connection.
+#: Shared, because making a client takes 50 ms. Without keep-alive,
+#: so that no call meets a closing connection.
 HTTP = httpx.Client(trust_env=False, timeout=200, limits=httpx.Limits(max_keepalive_connections=0))
 _START_SECONDS = 420  # FlashInfer may have to compile its kernels.
 

@@ -91,8 +91,8 @@ def _load_and_listen(
         from memwatch_models.families import VISION_MODELS, read_config, read_json
 
         if read_json(folder / "config.json")["model_type"] not in VISION_MODELS:
-            # Only image processors need torch here. Without it, transformers takes a third of the time and
-            # memory.
+            # Only image processors need torch here. Without it,
+            # transformers takes a third of the time and memory.
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         from memwatch_models.vision import vision_family
         from memwatch_runtime.controls import Controls

@@ -32,7 +32,7 @@ def test_nothing_else_is_found_and_no_key_is_shown(verdict):
 
 
 def test_bounded_caches_late_steps_peaks_and_garbage_pass():
-    verdict = hunt(planted.HEALTHY, horizon=400)
+    verdict = hunt(planted.HEALTHY, horizon=400, PLANTED_BOUND="300")  # Still filling after the screening.
     assert verdict["result"] == "pass"
     assert max(verdict["smallest_leaks"].values()) <= 2048
     said = {finding["trigger"]: finding["message"] for finding in verdict["findings"]}

@@ -17,8 +17,8 @@ from memwatch_runtime.budget.shapes import Shapes
 from memwatch_runtime.worker.graphs import graph_sizes
 from memwatch_runtime.worker.vision import BROADCAST_BYTES
 
-# On the CPU, as measured with the CPU build of torch: the interpreter and libraries; transformers' towers;
-# gloo.
+# On the CPU, as measured with the CPU build of torch: the
+# interpreter and libraries; transformers' towers; gloo.
 _HOST_BASELINE, _HOST_VISION, _GLOO = 264 * MIB, 140 * MIB, MIB
 # On CUDA, usual figures that memwatch has not measured: context and kernels; NCCL; FlashInfer; one graph.
 _CUDA_BASELINE, _NCCL, _WORKSPACE, _GRAPH = 800 * MIB, 1024 * MIB, 160 * MIB, 16 * MIB

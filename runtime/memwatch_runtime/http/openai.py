@@ -49,8 +49,8 @@ class OpenAiApi:
             self.prompts.tokenizer.render_chat, messages, request.chat_template_kwargs
         )
         images = [source for message in request.messages for source in message.images()]
-        # A text model's template writes its own special tokens. LLaVA's and Janus's leave the first to the
-        # tokenizer.
+        # A text model's template writes its own special tokens. LLaVA's and
+        # Janus's leave the first to the tokenizer.
         pictures, first = self.prompts.pictures, self.prompts.tokenizer.named_tokens.get("bos_token", "")
         text = pictures.preamble + text if pictures else text
         bare = pictures is not None and not text.startswith(first)

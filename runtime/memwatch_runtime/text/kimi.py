@@ -11,8 +11,8 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from memwatch_models.families import read_json
 
 VOCABULARY = "tiktoken.model"
-# The file has only the merges. Text is first split as Moonshot's models were trained: Han apart, and words by
-# case.
+# The file has only the merges. Text is first split as Moonshot's
+# models were trained: Han apart, and words by case.
 _UPPER, _LOWER = (
     rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
 )

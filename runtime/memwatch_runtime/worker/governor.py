@@ -80,8 +80,8 @@ class Governor:
     def _admit(self, temporaries: int, kv_bytes: int) -> None:
         if self._device.room_bytes() >= temporaries + kv_bytes:
             return
-        # That counted the allocator's cache, and pages that are in the total already. This is exact, but
-        # slow.
+        # That counted the allocator's cache, and pages that are in the
+        # total already. This is exact, but slow.
         self._device.settle()
         ledger = self._recorder.ledger(str(self._device.torch_device))
         held = sum(size for owner, size in ledger.owners.items() if owner.startswith("kv/"))
