@@ -25,8 +25,9 @@ class _Linear(nn.Module):
 
 
 class _Skip(nn.Module):
-    def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
-        return hidden_states.clone()  # Some towers keep every block's output.
+    def forward(self, *given: Any, **named: Any) -> Tensor:
+        hidden: Tensor = [*given, *named.values()][0]
+        return hidden.clone()  # Some towers keep every block's output.
 
 
 @contextmanager
