@@ -68,7 +68,7 @@ class Recorder:
             raise ValueError(f"role must be 'frontend', 'worker' or 'other', not {role!r}")
         self.run_dir = run_dir
         self._lock = threading.RLock()
-        self._closed = threading.Event()
+        self._closed, self._wake_sampler = threading.Event(), threading.Event()
         self._info = self._identify(role, rank)
         self._books = Books(budgets or {}, will_claim=self._info.watched == "library")
         self._phases = Phases(self._books)
@@ -184,6 +184,7 @@ class Recorder:
         ):
             yield
         self._sample()
+        self._wake_sampler.set()  # To write it now: the next step may be the one that gets us killed.
 
     def phase(self, name: str, owner: str | None = None, **shape: int) -> AbstractContextManager[None]:
         """A context manager that records a step's duration and peak, with integers describing it.
@@ -260,6 +261,7 @@ class Recorder:
         if self._closed.is_set() or not self._is_ours():
             return
         self._closed.set()
+        self._wake_sampler.set()
         atexit.unregister(self.close)
         self._channel.close()
         if self._sampler.is_alive():
@@ -329,8 +331,11 @@ class Recorder:
             cpu_ns = now_ns
             # From when the last was due, or a slow sample would stretch what a kill can lose.
             due = max(due + SAMPLE_SECONDS, time.monotonic() + SAMPLE_SECONDS / 4)
-            if self._closed.wait(due - time.monotonic()):
-                return
+            while self._wake_sampler.wait(due - time.monotonic()):
+                self._wake_sampler.clear()
+                if self._closed.is_set():
+                    return
+                self._write()
             self._sample()
             if time.monotonic() >= self._listing_due:
                 self._list_allocations()

@@ -67,6 +67,28 @@ def test_a_writer_killed_in_the_middle_of_a_commit_is_read_without_touching_its_
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == files
 
 
+def test_a_start_up_step_is_written_without_waiting_for_the_next_sample(tmp_path):
+    source = """
+        import os, sys, time, memwatch.agent.recorder
+        from memwatch.recording.reader import read_process
+        memwatch.agent.recorder.SAMPLE_SECONDS = 999
+        recorder = memwatch.record(sys.argv[1])
+        for steps, name in enumerate(("imports", "weights"), 1):
+            time.sleep(0.2)
+            with recorder.startup(name, f"baseline/{name}"):
+                pass
+            deadline = time.monotonic() + 20
+            while time.monotonic() < deadline:
+                time.sleep(0.1)
+                if recorder.path.exists() and len(read_process(recorder.path).phases) == steps:
+                    break
+        os._exit(0)
+    """
+    python(source, tmp_path)
+    (killed,) = open_run(tmp_path).processes
+    assert (killed.status, [phase.name for phase in killed.phases]) == ("killed", ["imports", "weights"])
+
+
 def test_a_read_only_copy_opens(tmp_path_factory):
     folder = tmp_path_factory.mktemp("copy")
     (path,) = write(folder, busy_worker())
