@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from memwatch.agent.claims import Claimed
@@ -16,6 +17,9 @@ from memwatch.probes.heap import HeapProbe
 from memwatch.probes.host import HostProbe, shared_memory_ranges
 from memwatch.probes.machine import Machine, Neighbour
 from memwatch.probes.nvml import NvmlProbe
+from memwatch.units import MIB
+
+_ATTEMPTS, _TORN_BYTES = 3, MIB
 
 
 class Paused(NamedTuple):
@@ -67,7 +71,20 @@ class HostMeter:
             self._no_heap = str(error)
 
     def read(self, claimed: Claimed, paused: Paused) -> Ledger:
-        """Only resident pages count here, so what is paused needs no correction."""
+        """Only resident pages count here, so what is paused needs no correction.
+
+        Pages that another thread gives back meanwhile would be in their owner, but not in the total.
+        """
+        for _ in range(_ATTEMPTS):
+            before = 0
+            with suppress(UnreadableError):
+                before = self._host.figures().get("VmRSS", 0)
+            ledger = self._read_once(claimed)
+            if ledger.total_bytes is None or before - ledger.total_bytes < _TORN_BYTES:
+                return ledger
+        return replace(ledger, estimated={"total_bytes": "it kept falling while the owners were read"})
+
+    def _read_once(self, claimed: Claimed) -> Ledger:
         owners: Counter[str] = Counter()
         unknown: dict[str, str] = {}
         claimed_file_bytes, shared = 0, None

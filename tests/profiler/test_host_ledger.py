@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from memwatch import Recorder, record
+from memwatch.probes.heap import HeapProbe
 from memwatch.probes.tensors import is_tensor
 from memwatch.recording.runs import open_run
 from memwatch.units import MIB
@@ -51,6 +52,24 @@ def test_a_tensor_is_unattributed_until_it_is_claimed_and_is_not_kept_alive(reco
     assert host(recorder).owners["cache"] == 96 * MIB
     del view
     assert ("cache" in host(recorder).owners, host(recorder).unattributed_bytes) == (False, mib(0))
+
+
+@pytest.mark.parametrize(("releases", "marked"), [(0, []), (1, []), (8, ["total_bytes"])])
+def test_memory_given_back_during_a_reading_is_read_again_or_marked(recorder, monkeypatch, releases, marked):
+    pages = mmap.mmap(-1, 128 * MIB, flags=mmap.MAP_PRIVATE)
+    recorder.own("weights", weights := torch.frombuffer(pages, dtype=torch.uint8).fill_(1))
+    read, parts = HeapProbe.resident_free_bytes, list(range(0, len(weights), 16 * MIB))[:releases]
+
+    def after_the_owners_and_before_the_total(probe):
+        if parts:
+            pages.madvise(mmap.MADV_DONTNEED, parts.pop(), 16 * MIB)
+        return read(probe)
+
+    monkeypatch.setattr(HeapProbe, "resident_free_bytes", after_the_owners_and_before_the_total)
+    ledger = host(recorder)
+    assert list(ledger.estimated) == marked
+    if not marked:
+        assert (ledger.owners["weights"], ledger.unattributed_bytes) == ((128 - 16 * releases) * MIB, mib(0))
 
 
 def test_tensors_from_before_the_recording_are_not_taken_for_baseline():
