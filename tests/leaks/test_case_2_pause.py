@@ -20,13 +20,19 @@ from tests.support.programs import plant, wait_for
 PROMPTS = random_prompts(70, 40)
 # On the last rank, while a file of the fault's name exists.
 FAULTS = """
-    import os
+    import mmap, os, zlib
     from memwatch import MemwatchError
     from memwatch.probes.machine import Amount
     from memwatch_models.weights import Checkpoint
     from memwatch_runtime.devices.cpu import CpuDevice
     release, available, read_into = CpuDevice.release, CpuDevice.available, Checkpoint.read_into
-    CpuDevice.release = lambda *arguments: os.path.exists("inactive") or release(*arguments)
+    def releasing(*arguments):
+        if os.path.exists("paged"):  # As the kernel does with a library's pages, at any moment.
+            file = open("paged", "rb")
+            mapped[:] = [] if mapped else [mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)]
+            [zlib.crc32(each) for each in mapped]
+        return os.path.exists("inactive") or release(*arguments)
+    CpuDevice.release, mapped = releasing, []
     CpuDevice.available = lambda x: Amount(1 << 20, "free") if os.path.exists("crowded") else available(x)
     def failing(checkpoint, part, target):
         path = str(checkpoint._stored[part.name].path)
@@ -135,6 +141,15 @@ def test_every_rank_frees_its_weights_and_kv_says_so_and_answers_the_same_afterw
         call(server, "resume_memory_occupation")
     assert generate(server, input_ids=PROMPTS[0])["meta_info"]["cached_tokens"] == 0
     assert (sleeping(server), answers(server), server.memory()["findings"]) == (False, expected["old"], [])
+
+
+def test_mapped_files_that_come_or_go_during_a_pause_are_not_in_its_account(server):
+    with fault(server, "paged", "x" * 8 * MIB):
+        for _ in ("they come", "they go"):
+            account = call(server, "release_memory_occupation", tags=["weights"])["ranks"][3]
+            call(server, "resume_memory_occupation")
+            assert account["freed_bytes"] == pytest.approx(account["expected_bytes"], abs=2 * MIB)
+    assert server.memory()["findings"] == []
 
 
 def test_fifty_cycles_leave_under_8_mib_behind(server, expected):
@@ -286,6 +301,8 @@ def test_a_rank_on_which_pause_does_nothing_is_named(server):
     with fault(server, "inactive"):
         ranks = call(server, "release_memory_occupation")["ranks"]
     assert [rank["freed_bytes"] > rank["expected_bytes"] / 2 for rank in ranks] == [True, True, True, False]
-    (finding,) = server.memory()["findings"]
-    assert (finding["kind"], finding["rank"], finding["owner"]) == ("pause_shortfall", 3, "weights")
-    assert finding["bytes"] == pytest.approx(ranks[3]["remaining"]["weights"], rel=0.2)
+    findings = server.memory()["findings"]
+    assert [(x["kind"], x["rank"], x["owner"]) for x in findings] == [("pause_shortfall", 3, "weights")], [
+        x["message"] for x in findings
+    ]
+    assert findings[0]["bytes"] == pytest.approx(ranks[3]["remaining"]["weights"], rel=0.2)

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from memwatch import Ledger, MemwatchError, Recorder
-from memwatch.ledger import UNATTRIBUTED
+from memwatch.ledger import LIBRARIES, UNATTRIBUTED
 from memwatch.oom import is_refused_allocation
 from memwatch.probes.machine import Machine
 from memwatch.recording.records import Finding
@@ -66,11 +66,7 @@ class Custodian:
         released = [owner for owner in before.owners if f"{owner}/".startswith(regions)]
         # Of graphs and workspaces only the tensors and pools go, and not what the driver keeps for them.
         expected = min(sum(before.owners[owner] for owner in released), sum(map(device.tagged_bytes, tags)))
-        seen = (
-            None
-            if before.total_bytes is None or after.total_bytes is None
-            else before.total_bytes - after.total_bytes
-        )
+        seen = _fall(before, after)
         remaining = {owner: size for owner, size in after.owners.items() if size}
         if after.unattributed_bytes is not None:
             remaining[UNATTRIBUTED] = after.unattributed_bytes
@@ -188,3 +184,11 @@ class Custodian:
                 details={"remaining": freed.remaining},
             )
         )
+
+
+def _fall(before: Ledger, after: Ledger) -> int | None:
+    """Of the total, apart from mapped files, whose pages the kernel brings in and drops at any moment."""
+    if before.total_bytes is None or after.total_bytes is None:
+        return None
+    files = before.owners.get(LIBRARIES, 0) - after.owners.get(LIBRARIES, 0)
+    return before.total_bytes - after.total_bytes - files
