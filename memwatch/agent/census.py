@@ -41,8 +41,8 @@ class Holder:
     reasons: list[str] = field(default_factory=list)
     #: Its entries and its declared limit, while it is below that.
     bound: tuple[int, int] | None = None
-    #: The resources that its objects stand for: descriptors, threads, shared memory, native.
-    handles: list[str] = field(default_factory=list)
+    #: How many of its objects stand for each resource: descriptors, threads, shared memory, native.
+    handles: dict[str, int] = field(default_factory=dict)
     #: From the line that allocated the heaviest object, if that was traced.
     stack: list[str] = field(default_factory=list)
 
@@ -115,6 +115,7 @@ def _holders(tree: ObjectTree, sizes: Counter[int], counted: Container[int]) -> 
                 holder.size += found.size
                 holder.gpu_bytes += found.gpu_bytes
                 holder.slack_bytes += found.slack_bytes
+                holder.handles = dict(Counter(holder.handles) + Counter(found.handles))
     return heapq.nlargest(_REPORTED, (x for x in holders.values() if x.size > 0), key=lambda x: x.size)
 
 
@@ -130,7 +131,9 @@ def _examine(tree: ObjectTree, counted: Container[int], path: list[int], size: i
     payloads = [tree.payloads[index] for index in new if index in tree.payloads]
     share = size / max(size, 1, sum(tree.sizes[index] for index in new))  # Some only took others' places.
     slack = _OBJECT_SLACK * len(new) + _TENSOR_SLACK * sum(payload.parts for payload in payloads)
-    some = [tree.objects[index] for index in new[:500]]
+    handles = retention.handles([tree.objects[index] for index in new])
+    if retention.handle_of(objects[holder_at]) == "native":  # It may keep native memory for each entry.
+        handles["native"] = len(new)
     # A namespace grows through one of its names, which is then part of the holder's own.
     by_name = type(objects[holder_at]) is Root or not hasattr(type(objects[holder_at]), "__len__")
     return Holder(
@@ -145,7 +148,7 @@ def _examine(tree: ObjectTree, counted: Container[int], path: list[int], size: i
         type=type(objects[-1]).__name__,
         reasons=retention.reasons(objects, holder_at),
         bound=retention.bound_of(objects, holder_at),
-        handles=sorted({*filter(None, map(retention.handle_of, [*objects[holder_at:], *some]))}),
+        handles={name: round(share * count) for name, count in handles.items()},
         stack=_usual_stack(tree, new, objects[holder_at + 1 :]),
     )
 

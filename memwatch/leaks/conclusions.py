@@ -21,6 +21,7 @@ from memwatch.agent.inspector import (
 )
 from memwatch.leaks.hunt import MIXED, Growth, Hunt
 from memwatch.leaks.subjects import COUNTED, PROCESSES, SEGMENTS, Subject
+from memwatch.leaks.trend import BYTES, COUNT
 from memwatch.ledger import ALLOCATOR_FREE, HOST, UNATTRIBUTED
 from memwatch.probes.sites import SHARED_MEMORY
 from memwatch.recording.records import Finding
@@ -136,10 +137,12 @@ def _cause(leak: Growth) -> _Cause:
     traced = [Holder(**holder) for holder in census.get("grown", ())]
     largest = census.get("traced", {"size": 0, "stack": []})
     # Where the most was left allocated is the line only if that is about the size of the leak.
-    fits = 2 * largest["size"] >= max(leak.rates.values()) * leak.traced.get("requests", 1)
+    requests = leak.traced.get("requests", 1)
+    expected = max(leak.rates.values()) * requests
+    fits = 2 * largest["size"] >= expected
     fallback = tuple(largest["stack"]) if fits else ()
-    if leak.holder is not None:
-        holder = next((x for x in traced if x.key == leak.key), leak.holder)
+    if (holder := leak.holder or _small_holder(leak)) is not None:
+        holder = next((x for x in traced if x.key == holder.key), holder)
         remedy = f"Remove what {holder.key} gains once the request has ended, or bound it."
         return _Cause(leak.subject, f"{holder.type} objects", remedy, holder, tuple(holder.stack) or fallback)
     if leak.key == SEGMENTS:
@@ -148,9 +151,19 @@ def _cause(leak: Growth) -> _Cause:
     what, unseen, remedy = _LEVELS[level]
     handle = {HEAP: "native", GPU: "native", MAPPINGS: SHARED}.get(level, level)
     steady = {x.key for x in leak.change.holders} if leak.change else set()
-    if found := next((x for x in traced if handle in x.handles and x.key in steady), None):
+    # A socket or two, of a request that is just ending, is not what leaks.
+    enough = max(COUNT.allows(requests), expected / 2 if level in COUNTED else 0)
+    if found := next((x for x in traced if x.handles.get(handle, 0) >= enough and x.key in steady), None):
         return _Cause(leak.subject, what, remedy, found, tuple(found.stack), unseen)
     return _Cause(leak.subject, what, remedy, None, fallback if level == HEAP else (), unseen)
+
+
+def _small_holder(leak: Growth) -> Holder | None:
+    """One that stayed under the floor itself, but has most of the heap's growth, the rest being rounding."""
+    if leak.key != HEAP or leak.change is None:
+        return None
+    least, most = max(leak.rates.values()) * leak.change.requests / 2, BYTES.allows(leak.change.requests)
+    return next((x for x in leak.change.holders if least <= x.size < most and x.bound is None), None)
 
 
 def _maker_of_segments(leak: Growth) -> _Cause:

@@ -201,9 +201,13 @@ class Hunt:
         least: int,
     ) -> None:
         holders = {x.key: x for x in change.holders if x.size >= BYTES.allows(change.requests)}
-        # A holder explains growth only from its second window, or ones
-        # that keep changing names would hide it.
-        explained = [x for key, x in holders.items() if _is_bounded(x) or (subject, key) in self.growths]
+        # An unbounded holder explains growth only from its second window, or ones that keep changing names
+        # would hide it.
+        explained = [
+            x
+            for x in change.holders
+            if _is_bounded(x) or (x.key in holders and (subject, x.key) in self.growths)
+        ]
         sizes = {key: 0 for other, key in trends if other is subject} | change.levels(explained)
         for key, size in (sizes | {key: holder.size for key, holder in holders.items()}).items():
             trend = trends.setdefault((subject, key), _trend(key, least))

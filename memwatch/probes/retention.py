@@ -9,7 +9,7 @@ import re
 import socket
 import sys
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from types import (
@@ -81,8 +81,23 @@ def bound_of(path: Sequence[Any], holder: int) -> tuple[int, int] | None:
     return None
 
 
+def handles(values: Sequence[Any]) -> Counter[str]:
+    """How many of the objects stand for each resource, beyond their size. Closed ones stand for none."""
+    one_of_each = {type(value): value for value in values}
+    by_type = {kind: handle_of(value) for kind, value in one_of_each.items()}
+    return Counter(handle for x in values if (handle := by_type[type(x)]) and not _is_closed(x))
+
+
+def _is_closed(value: Any) -> bool:
+    """Asked of the base classes, so that none of the program's code runs."""
+    if issubclass(type(value), socket.socket):
+        return socket.socket.fileno(value) < 0
+    bases = (base for base in (io.FileIO, mmap.mmap) if issubclass(type(value), base))
+    return any(vars(base)["closed"].__get__(value) for base in bases)
+
+
 def handle_of(value: Any) -> str | None:
-    """The resource that an object stands for, beyond its size."""
+    """The resource that objects of this one's type stand for."""
     kind = type(value)
     if issubclass(kind, threading.Thread):
         return "threads"

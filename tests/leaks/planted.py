@@ -25,7 +25,7 @@ if limit := int(os.environ.get("PLANTED_DESCRIPTORS", 0)):
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
 
 FINISHED, HEADS, LOSSES, FAILURES, CALLBACKS, SCHEMAS = [], [], [], [], [], []
-OPEN, PIXELS = {}, {}
+OPEN, PIXELS, FILES = {}, {}, []
 RECENT, LAST_FEW, LATE = collections.deque(maxlen=100_000), collections.OrderedDict(), []
 inbox, never = queue.Queue(), threading.Event()
 
@@ -100,6 +100,15 @@ def small_objects_from_a_library():
     SCHEMAS.append(json.loads(json.dumps([f"{at:040}" for at in range(64)])))  # here
 
 
+def small_entry(into=LATE):
+    """Under 512 bytes as Python counts it, and over that once the allocator has rounded up."""
+    into.append(tuple(map(os.urandom, [2] * 10)))  # here
+
+
+def small_entry_in_a_declared_deque():
+    small_entry(RECENT)
+
+
 def array_keyed_by_size():
     import numpy
 
@@ -142,6 +151,20 @@ def segment_never_unlinked():
 
 def bare_descriptor():
     os.open(__file__, os.O_RDONLY)
+
+
+def file_never_closed():
+    FILES.append(open(__file__, "rb", buffering=0))  # noqa: SIM115  # here
+
+
+def bare_descriptor_beside_a_log_of_files():
+    """The log grows too, but only its last file is open."""
+    bare_descriptor()
+    with open(__file__, "rb", buffering=0) as closed:
+        RECENT.append(closed)
+    RECENT.append(open(__file__, "rb", buffering=0))  # noqa: SIM115
+    if len(RECENT) > 2:
+        RECENT[-3].close()
 
 
 def thread_never_joined():

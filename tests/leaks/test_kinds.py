@@ -31,6 +31,23 @@ def test_nothing_else_is_found_and_no_key_is_shown(verdict):
     assert "secret" not in str(verdict)
 
 
+@pytest.mark.parametrize(
+    ("fault", "holder"),
+    [(planted.file_never_closed, "planted.FILES[*]"), (planted.bare_descriptor_beside_a_log_of_files, None)],
+)
+def test_only_a_holder_that_gains_as_many_descriptors_is_named_for_them(fault, holder):
+    leaks = [x for x in hunt([fault], horizon=100)["findings"] if x["kind"] == "leak"]
+    assert [(x["details"]["resource"], x["held_by"], x["site"]) for x in leaks] == [
+        ("descriptors", holder, planted.site(fault))
+    ]
+
+
+def test_python_objects_just_under_the_floor_are_not_taken_for_native_memory():
+    assert hunt([planted.small_entry_in_a_declared_deque], horizon=100)["result"] == "pass"
+    (finding,) = hunt([planted.small_entry], horizon=100)["findings"]
+    assert (finding["held_by"], finding["site"]) == ("planted.LATE[*][*]", planted.site(planted.small_entry))
+
+
 def test_bounded_caches_late_steps_peaks_and_garbage_pass():
     verdict = hunt(planted.HEALTHY, horizon=400, PLANTED_BOUND="300")  # Still filling after the screening.
     assert verdict["result"] == "pass"

@@ -87,7 +87,7 @@ def in_the_server(folder, frontend, worker, rank=0, **variables):
 
 def assert_named(finding, fault):
     size, holder, reason = planted.FAULTS[fault]
-    assert (finding["kind"], finding["held_by"]) == ("leak", holder)
+    assert (finding["kind"], finding["held_by"]) == ("leak", holder), finding
     assert finding["site"] == planted.site(fault)
     assert finding["details"]["per_request"] == pytest.approx(size or 1, rel=0.2)
     assert finding["bytes_per_request"] == (size and round(finding["details"]["per_request"]))
