@@ -1,7 +1,6 @@
 """`memwatch run`."""
 
 import signal
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
@@ -61,9 +60,14 @@ def _from_outside(pid: int, run_dir: Path | None, metrics_url: str | None) -> No
 
     require_process(pid)
     folder = options.run_folder(run_dir)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Waited for, since one that interrupted the watcher would leave recordings open, to be read as crashes.
+    stops = {
+        x for x in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(x) != signal.SIG_IGN
+    }
+    signal.pthread_sigmask(signal.SIG_BLOCK, stops)
     typer.echo(f"Watching {pid} and its children, until they end or Ctrl-C. Note that {UNSEEN}.", err=True)
-    with suppress(KeyboardInterrupt), Watcher(folder, pid, metrics_url) as watcher:
-        while watcher.members():
-            time.sleep(1)
-    typer.echo(f"Recorded: memwatch report {folder}", err=True)
+    with Watcher(folder, pid, metrics_url) as watcher:
+        while watcher.members() and signal.sigtimedwait(stops, 1) is None:
+            pass
+    with suppress(OSError):  # The terminal may have gone.
+        typer.echo(f"Recorded: memwatch report {folder}", err=True)

@@ -171,6 +171,21 @@ def test_a_running_tree_is_watched_from_outside(tmp_path):
     assert "allocator/free" in recorded.processes[0].last("cpu").ledger.unknown
 
 
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_watch_that_is_stopped_during_its_first_look_reports_no_crash(tmp_path, name):
+    stop = f"""
+        import os, signal
+        from memwatch.tree.outside import Outside
+        signal.signal(signal.{name}, signal.SIG_DFL)  # Whatever the tests were started with.
+        sample = Outside.sample
+        Outside.sample = lambda *arguments: (sample(*arguments), os.kill(os.getpid(), signal.{name}))
+    """
+    with running(tmp_path) as (_, server):
+        env = os.environ | plant(tmp_path, stop, "everywhere")
+        subprocess.run([*RUN, f"--pid={server.pid}"], cwd=tmp_path, env=env, timeout=60, check=True)
+    assert [p.status for p in open_run(tmp_path / "run").processes] == ["finished"] * 4
+
+
 @pytest.mark.parametrize(
     ("titles", "ranks"),
     [
