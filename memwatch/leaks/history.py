@@ -18,6 +18,8 @@ from memwatch.recording.records import Allocation, Finding, Low, Process, Run
 from memwatch.units import KIB, MIB, format_bytes, format_seconds
 
 _STRETCHES = 8
+#: A stretch whose rate is this many times above or below the median had a step in it.
+_STEP = 4
 # A resident set is far coarser than what `memwatch check` reads.
 _FLOOR, _NOTABLE_BYTES = Floor(KIB, 256 * KIB), 8 * MIB
 _NOTABLE_TRACED_BYTES = 16 * KIB
@@ -151,7 +153,7 @@ def _outlook(lows: list[Low], filling: bool) -> Outlook:
     grown = f"unattributed memory has grown by {format_bytes(size)} {over}"
     if len(windows) >= 4 and not trend.rising:
         return Outlook("bounded", f"{grown}, and has since stopped.", size)
-    rate = round(trend.rate)
+    rate = _rate(trend)
     # One step, or two, is warm-up.
     steady = trend.is_leak(HORIZON) and sum(not trend.is_quiet(window) for window in trend.rising) >= 4
     if steady and not filling:
@@ -161,3 +163,10 @@ def _outlook(lows: list[Low], filling: bool) -> Outlook:
         return Outlook("leak", text, size, rate)
     why = "the prefix cache is still filling" if filling else f"a leak has no plateau within {HORIZON:,}"
     return Outlook("too early", f"{grown}: too early to tell, since {why}.", size, rate)
+
+
+def _rate(trend: Trend) -> int:
+    """Over all the stretches with no step. Scraped counts lag unevenly, which cancels only in a sum."""
+    median, windows = trend.rate, trend.rising or trend.windows
+    usual = [x for x in windows if median / _STEP <= x.growth / x.requests <= median * _STEP]
+    return round(sum(x.growth for x in usual) / sum(x.requests for x in usual) if usual else median)

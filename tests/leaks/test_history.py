@@ -41,6 +41,18 @@ def test_verdicts(growing, verdict, kinds):
     assert [finding.kind for finding in analyse(growing)] == kinds
 
 
+@pytest.mark.parametrize("step", [0, 200 * MIB])
+def test_a_rate_is_right_though_scraped_counts_lag_and_there_is_a_step(step):
+    sent = [800 * at for at in range(1, 9)]
+    counted = [count - 200 * (at % 2 == 0) for at, count in enumerate(sent)]
+    samples = [
+        Sample(START + n, Ledger("cpu", n * 64 * KIB + step * (n > 2000), {}), {"served": count})
+        for n, count in zip(sent, counted, strict=True)
+    ]
+    (finding,) = analyse(Run(None, [replace(process([], watched="agent"), samples=samples)]))
+    assert finding.bytes_per_request == pytest.approx(64 * KIB, rel=0.1)
+
+
 def test_a_leak_has_its_rate_and_the_traced_line_that_keeps_growing():
     lines = [
         Allocation("cpu", ["load.py:1"], GIB, 1, grown=GIB, rises=1),
