@@ -297,13 +297,13 @@ class Recorder:
 
         return charged
 
-    def _vitals(self) -> dict[str, Any]:
+    def _vitals(self, **options: Any) -> dict[str, Any]:
         """With every record written and none being made, so that the recorder's own memory is not in them."""
         with self._writing, self._lock:
             self._write()
             if self._writer is not None:
                 self._writer.release_cache()
-            return self.inspector.vitals() | {
+            return self.inspector.vitals(**options) | {
                 "served": self._counters["served"] * (self._info.role == "worker")
             }
 

@@ -14,6 +14,8 @@ from memwatch.probes.host import HostProbe, ProcFile
 _HEAP_ALIGNMENT = 64 << 20
 _HEAP_INFO = struct.Struct("4Q")  # arena, previous heap, size, size made writable
 _ANONYMOUS_MAPPING = re.compile(rb"(?m)^([0-9a-f]+)-([0-9a-f]+) rw-p 00000000 00:00 0 *$")
+# The trial block is too large for a thread's cache, and too small to move malloc's threshold for mmap.
+_TRIALS, _TRIAL_BYTES = 5, 32 << 10
 _MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
 
@@ -30,16 +32,32 @@ class HeapProbe:
             self._mallinfo2, self._sbrk = glibc.mallinfo2, glibc.sbrk
         except (OSError, AttributeError) as error:
             raise UnreadableError("the heap can be read only with glibc 2.33 or later") from error
-        in_use, ours = (ctypes.cast(lib.malloc, ctypes.c_void_p) for lib in (ctypes.CDLL(None), glibc))
-        if in_use.value != ours.value:
-            raise UnreadableError("malloc is not glibc's (jemalloc or tcmalloc may be preloaded)")
         self._mallinfo2.restype = _Mallinfo2
+        if not self._counts_malloc():
+            raise UnreadableError("malloc is not glibc's (jemalloc, tcmalloc or mimalloc may be preloaded)")
         self._sbrk.restype, self._sbrk.argtypes = ctypes.c_void_p, (ctypes.c_ssize_t,)
         self._host = host
         self._memory = ProcFile("mem")
         self._main_start = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[44])
         self._thread_heaps: list[int] = []
         self._unlocated_bytes: int | None = None
+
+    def _counts_malloc(self) -> bool:
+        """Returns whether glibc's figures move with a block from the process's own malloc.
+
+        Comparing the functions' addresses would not do: in an executable that is not position-independent,
+        such as Debian's Python, `malloc` resolves to a stub.
+        """
+        process = ctypes.PyDLL(None)
+        process.malloc.restype, process.free.argtypes = ctypes.c_void_p, (ctypes.c_void_p,)
+        for _ in range(_TRIALS):  # A native thread may free memory meanwhile.
+            before = self.in_use_bytes()
+            block = process.malloc(_TRIAL_BYTES)
+            growth = self.in_use_bytes() - before
+            process.free(block)
+            if growth >= _TRIAL_BYTES // 2:
+                return True
+        return False
 
     def in_use_bytes(self) -> int:
         info = self._mallinfo2()
