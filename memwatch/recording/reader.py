@@ -189,6 +189,8 @@ def _event(at: float, kind: str, count: int, nbytes: Any, message: str) -> Event
 
 
 def _status(info: ProcessInfo, samples: list[Sample]) -> Status:
+    if info.detached:
+        return "detached"
     if info.ended is not None:
         return "ended" if info.vanished else "finished" if info.failure is None else "failed"
     if info.pid_space is not None and info.pid_space == identity.pid_space():

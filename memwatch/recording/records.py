@@ -10,7 +10,8 @@ from memwatch.ledger import HOST, Ledger
 from memwatch.plans import Plan
 
 #: "ended" is for a process that was seen to have gone, with nothing to tell how.
-Status = Literal["running", "finished", "ended", "failed", "killed"]
+#: "detached" is for one that was still running when watching ended.
+Status = Literal["running", "finished", "ended", "failed", "killed", "detached"]
 #: By the program's own recorder, by an agent that was put into it, or from outside.
 Watched = Literal["library", "agent", "outside"]
 _AT_WORK = ("kv/active", "kv/cross/active", "activations", "vision/activations")
@@ -91,6 +92,8 @@ class ProcessInfo:
     title: str | None = None
     #: Whether `ended` was set by a watcher that could not tell how it ended.
     vanished: bool = False
+    #: Whether `ended` is only when watching ended, with the process still running.
+    detached: bool = False
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> ProcessInfo:
