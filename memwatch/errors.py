@@ -7,3 +7,7 @@ class MemwatchError(Exception):
 
 class UnreadableError(Exception):
     """A probe could not take a reading. The message is the reason that the ledger shows."""
+
+
+class NoRoomError(Exception):
+    """A census was refused, because the process has too little memory left for it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import heapq
+import sys
 import tracemalloc
 from array import array
 from collections import Counter
@@ -13,15 +14,23 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from memwatch.errors import NoRoomError
 from memwatch.probes import retention, sites
 from memwatch.probes.objects import PROFILER, ObjectTree, Root, Tally
-from memwatch.units import KIB
+from memwatch.units import KIB, format_bytes
 
 # Paths are worked out for this many objects, and this many holders are reported.
 _EXAMINED, _REPORTED = 600, 12
 _VOTES = 2000
 # What an allocator and PyTorch's C++ may add to an object and to a tensor, beyond their sizes.
 _OBJECT_SLACK, _TENSOR_SLACK = 48, 768
+# A census's tables take 130 to 280 bytes for each object, depending on how full its hash tables are.
+_BYTES_PER_OBJECT = 300
+
+
+def estimated_bytes() -> int:
+    """Returns the most host memory that a census of this process is expected to take while it runs."""
+    return sys.getallocatedblocks() * _BYTES_PER_OBJECT
 
 
 @dataclass
@@ -58,11 +67,19 @@ class Census:
     def forget(self) -> None:
         self._last: Tally | None = None
 
-    def take(self, *, largest: bool = False) -> tuple[list[Holder], list[Holder]]:
-        """The holders that have grown since the last call, and if asked the largest; each largest first."""
+    def take(self, room_bytes: int, *, largest: bool = False) -> tuple[list[Holder], list[Holder]]:
+        """Returns the holders that have grown since the last call and, if asked, the largest ones.
+
+        Each list has the largest first. Raises `NoRoomError` rather than take more than `room_bytes`.
+        """
+        if (needed := estimated_bytes()) > room_bytes:
+            left = format_bytes(max(0, room_bytes))
+            raise NoRoomError(
+                f"a census needs about {format_bytes(needed)} of host memory, and {left} is left"
+            )
         # Thawing cannot be undone exactly, so it is only for a program that keeps on freezing.
         thaw = self._last is not None and gc.get_freeze_count() > self._frozen
-        with closing(ObjectTree(self._profiler, thaw=thaw)) as tree:
+        with closing(ObjectTree(self._profiler, room_bytes // _BYTES_PER_OBJECT, thaw=thaw)) as tree:
             before, self._last, self._frozen = self._last, tree.tally(), gc.get_freeze_count()
             grown = [] if before is None else _holders(tree, *_growth(before, self._last))
             return grown, _holders(tree, *_cuts(tree)) if largest else []

@@ -41,8 +41,7 @@ class Inspector:
         levels = _gpu_levels(ledgers, unknown)
         levels[KV] = sum(ledger.owners.get(KV, 0) for ledger in ledgers)
         levels[HEAP_FREE] = ledgers[0].owners.get(ALLOCATOR_FREE, 0)
-        room = {x.device: x.budget_bytes - x.total_bytes for x in ledgers if x.budget_bytes and x.total_bytes}
-        room[HOST] = min(room.get(HOST, sys.maxsize), Machine().available().size)
+        room = _room(ledgers)
         del ledgers
         _collect()
         sys._clear_type_cache()
@@ -55,10 +54,12 @@ class Inspector:
         return {"levels": levels, "unknown": unknown, "room": room}
 
     def census(self, largest: bool = False) -> dict[str, Any]:
+        """Raises `NoRoomError` if it would take the process past its budget, or exhaust the machine."""
+        room = _room(self._ledgers())[HOST]
         with self.tracer.paused():
             _collect()  # It empties the free lists too, whose objects tracemalloc would go on following.
             stack, size, _ = next(iter(sites.traced_blocks()), ([], 0, 0))
-            grown, big = self._census.take(largest=largest)
+            grown, big = self._census.take(room, largest=largest)
         give_back_free_heap()  # Or the census's own tables would stay resident.
         return {
             "grown": [asdict(holder) for holder in grown],
@@ -75,6 +76,12 @@ class Inspector:
     def forget(self) -> None:
         self._census.forget()
         give_back_free_heap()
+
+
+def _room(ledgers: list[Ledger]) -> dict[str, int]:
+    """Returns the bytes that are left under each device's budget and, on the host, in the machine."""
+    room = {x.device: x.budget_bytes - x.total_bytes for x in ledgers if x.budget_bytes and x.total_bytes}
+    return room | {HOST: min(room.get(HOST, sys.maxsize), Machine().available().size)}
 
 
 def _collect() -> None:

@@ -18,6 +18,7 @@ from operator import is_not
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
+from memwatch.errors import NoRoomError
 from memwatch.probes.payloads import Payload, Payloads
 from memwatch.probes.tensors import tensor_types
 
@@ -48,8 +49,12 @@ class ObjectTree:
     It keeps all of them alive, and is among them, so `close` it at once.
     """
 
-    def __init__(self, profiler: Iterable[object], *, thaw: bool = False) -> None:
-        """What only the `profiler` objects hold goes under a root of its own. `thaw` finds frozen garbage."""
+    def __init__(self, profiler: Iterable[object], most_objects: int, *, thaw: bool = False) -> None:
+        """What only the `profiler` objects hold goes under a root of its own. `thaw` finds frozen garbage.
+
+        Raises `NoRoomError` on finding more than `most_objects`.
+        """
+        self._most_objects = most_objects
         if thaw:
             gc.unfreeze()
         tracked = tracked_objects(partial(is_not, tuple))  # Before any of our own lists exists.
@@ -62,11 +67,16 @@ class ObjectTree:
         self._finder = Payloads()
         own = Root(PROFILER, "memwatch", unnamed=[*profiler])
         self._seen = {id(self), id(vars(self)), id(tracked), id(sys.modules), *map(id, own.unnamed)}
-        self._grow([*self._modules(own), *_frames(own)])
-        self._seen -= set(map(id, own.unnamed))
-        self._grow([own])
-        self._grow_unreachable([x for x in tracked if id(x) not in self._seen])
-        tracked.clear()  # It is in itself.
+        try:
+            self._grow([*self._modules(own), *_frames(own)])
+            self._seen -= set(map(id, own.unnamed))
+            self._grow([own])
+            self._grow_unreachable([x for x in tracked if id(x) not in self._seen])
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            tracked.clear()  # It is in itself.
         del self._seen, self._finder
 
     def close(self) -> None:
@@ -136,6 +146,8 @@ class ObjectTree:
                 size = object.__sizeof__(each)
             sizes.append(size)
             firsts.append(len(objects))
+            if firsts[-1] + len(children) > self._most_objects:
+                raise NoRoomError(f"there is room to count only {self._most_objects:,} objects")
             for child in children:
                 if id(child) not in seen:
                     seen.add(id(child))

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.programs import python
 
 PRELUDE = """
@@ -27,6 +29,26 @@ def test_it_sees_what_is_frozen_and_keeps_nothing_alive_even_with_the_collector_
     print(json.dumps([grown[0]["path"], alive() is None]))
     """
     assert run(source) == ["__main__.held[*].data", True]
+
+
+@pytest.mark.parametrize(
+    "allocator", ["pymalloc", "malloc"]
+)  # With malloc, Python does not count its blocks.
+def test_a_census_stays_within_the_budget_or_is_refused(allocator):
+    source = """
+    from memwatch.errors import NoRoomError
+    held, recorder, outcomes = [bytes(40) for _ in range(300_000)], memwatch.Recorder(None), []
+    for room in (20 << 20, 160 << 20):
+        budget = recorder.ledger("cpu").total_bytes + room
+        recorder.plan("cpu", memwatch.Plan(budget, "the test", {}))
+        try:
+            taken = bool(recorder.inspector.census(largest=True)["largest"])
+        except NoRoomError:
+            taken = False
+        outcomes.append([taken, recorder.ledger("cpu").peak_bytes <= budget])
+    print(json.dumps(outcomes))
+    """
+    assert run(source, env={"PYTHONMALLOC": allocator}) == [[False, True], [True, True]]
 
 
 def test_the_profiler_s_own_memory_is_no_growth(tmp_path):
