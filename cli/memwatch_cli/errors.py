@@ -1,5 +1,6 @@
 """How a command ends when it cannot do its job."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,5 +14,6 @@ def explained() -> Iterator[None]:
     try:
         yield
     except MemwatchError as error:
-        typer.echo(f"memwatch: {error}", err=True)
+        # With `err=True`, Typer would write UTF-8 to an ASCII stream.
+        typer.echo(f"memwatch: {error}", sys.stderr)
         raise typer.Exit(2) from None

@@ -6,6 +6,7 @@ import typer
 
 from memwatch import __version__
 from memwatch_cli import check, run
+from memwatch_cli.characters import fit_output_to_the_locale
 from memwatch_cli.diff import diff
 from memwatch_cli.explain import explain
 from memwatch_cli.plan import plan
@@ -35,3 +36,4 @@ def main(
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """A language model server that accounts for every byte of its memory."""
+    fit_output_to_the_locale()

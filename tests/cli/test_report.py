@@ -57,3 +57,24 @@ def test_a_damaged_rank_is_mentioned_and_the_json_stays_clean(folder):
 def test_a_mistake_gets_one_line_and_status_2(folder, arguments, named):
     done = memwatch("report", *arguments, cwd=folder)
     assert (done.returncode, done.stderr.count("\n"), named in done.stderr) == (2, 1, True)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["report"],
+        ["diff", "memwatch-runs", "memwatch-runs"],
+        ["top", "--once"],
+        ["explain", "log"],
+        ["plan", "MODEL", "--device=cpu"],
+        ["check", "--help"],
+    ],
+    ids=lambda arguments: arguments[0],
+)
+def test_an_ascii_locale_gets_ascii(folder, checkpoint, arguments):
+    write(folder / "memwatch-runs/first", busy_worker(2, title="entraîner_模型.py"))
+    (folder / "log").write_text("Out of memory: Killed process 7 (pythön) anon-rss:1024kB", encoding="utf-8")
+    locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    done = memwatch(*(checkpoint() if x == "MODEL" else x for x in arguments), cwd=folder, env=locale)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert (len(done.stdout) > 100, done.stdout.isascii(), "\\u" in done.stdout) == (True, True, False)
