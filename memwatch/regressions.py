@@ -51,9 +51,13 @@ class Comparison:
     differences: dict[str, tuple[Any, Any]]
     warnings: list[str]
     tolerance_bytes: int
+    #: When A and B started. None for a snapshot.
+    started: tuple[float | None, float | None]
 
 
 def compare(before: Report, after: Report, tolerance: int = TOLERANCE) -> Comparison:
+    earlier = _earlier_runs(before, after), _earlier_runs(after, before)
+    before, after = _without(before, earlier[0]), _without(after, earlier[1])
     old, new, facts = _by_process(before), _by_process(after), (_facts(before), _facts(after))
     differences = {
         name: (facts[0].get(name), facts[1].get(name))
@@ -62,6 +66,14 @@ def compare(before: Report, after: Report, tolerance: int = TOLERANCE) -> Compar
     }
     unlike = _unlike_workloads(before, after)
     warnings = [f"The workloads differ ({'; '.join(unlike)}), so only start-up is judged."] if unlike else []
+    warnings += [
+        f"A program was recorded more than once in {name}'s folder. Its earlier recordings are left out."
+        for name, processes in zip("AB", earlier, strict=True)
+        if processes
+    ]
+    started = _started(before), _started(after)
+    if started[0] and started[1] and started[1] < started[0]:
+        warnings.append("B was recorded before A.")
     for name, ours, theirs in (("A", old, new), ("B", new, old)):
         warnings += [f"Only {name} has {key[0]} on {key[1]}." for key in ours if key not in theirs]
     changes, findings, judged = [], dict[tuple[object, ...], Finding](), False
@@ -78,7 +90,42 @@ def compare(before: Report, after: Report, tolerance: int = TOLERANCE) -> Compar
         raise MemwatchError(" ".join(["the two have no process and moment that can be compared.", *warnings]))
     unknown = {f"{x.owner} of {x.process}" for x in changes if None in (x.before_bytes, x.after_bytes)}
     warnings += [f"Unknown in one of them, and not judged: {', '.join(sorted(unknown))}."] if unknown else []
-    return Comparison(changes, by_importance(list(findings.values())), differences, warnings, tolerance)
+    ranked = by_importance(list(findings.values()))
+    return Comparison(changes, ranked, differences, warnings, tolerance, started)
+
+
+def _started(report: Report) -> float | None:
+    return min((process["started"] for process in report.get("processes", ())), default=None) or None
+
+
+def _earlier_runs(report: Report, other: Report) -> list[Report]:
+    """Returns the processes that remain from earlier runs of a program that chooses its own folder.
+
+    They had ended when a process of the same name began, and `other` has no counterpart for them.
+    """
+    if not all("started" in ledger for ledger in report["ledgers"]):
+        return []  # Its ledgers cannot be matched to its processes.
+    wanted = Counter(process.get("name") for process in other.get("processes", ()))
+    by_name: dict[str, list[Report]] = {}
+    for process in sorted(report.get("processes", ()), key=lambda process: process["started"]):
+        if process.get("watched") == "library" and wanted[process["name"]]:
+            by_name.setdefault(process["name"], []).append(process)
+    return [
+        process
+        for name, processes in by_name.items()
+        for process in processes[: -wanted[name]]
+        if process["status"] != "running" and (process["ended"] or 0) < processes[-wanted[name]]["started"]
+    ]
+
+
+def _without(report: Report, processes: list[Report]) -> Report:
+    """In a container every run may have the same PID, so a ledger is matched by its start too."""
+    gone = {(process["pid"], process["started"]) for process in processes}
+    return {
+        **report,
+        "ledgers": [x for x in report["ledgers"] if (x["pid"], x.get("started")) not in gone],
+        "processes": [x for x in report.get("processes", ()) if x not in processes],
+    }
 
 
 def _by_process(report: Report) -> dict[tuple[str, str, int], Report]:

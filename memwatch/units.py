@@ -1,6 +1,7 @@
 """Sizes and durations as people read them."""
 
 import re
+import time
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?)(b?)|b|bytes)?", re.IGNORECASE)
@@ -22,6 +23,15 @@ def format_bytes(size: int | None) -> str:
         if abs(size) >= unit:
             return f"{size / unit:.{decimals}f} {name}"
     return f"{size} B"
+
+
+def format_share(share: float) -> str:
+    """A share that rounds to zero is written without a sign."""
+    return f"{round(share, 3) or 0:.1%}"
+
+
+def format_time(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(at))
 
 
 def format_seconds(seconds: float) -> str:

@@ -7,7 +7,9 @@ from typing import Annotated
 import typer
 
 from memwatch.errors import MemwatchError
-from memwatch.recording.runs import open_run
+from memwatch.recording.folders import recordings_in
+from memwatch.recording.records import Run
+from memwatch.recording.runs import open_newest, open_run, unrecorded_after
 from memwatch.recording.schema import SUFFIX
 from memwatch.regressions import TOLERANCE, Report, compare
 from memwatch.units import format_bytes
@@ -32,20 +34,42 @@ def diff(
     """Compare two runs by rank and owner: status 0 if B uses no more, 1 if it does."""
     with explained():
         check_output(output, a, b)
-        before, after = _open(a), _open(b)
+        before, after = _open(a, b), _open(b, a)
+        if a.is_dir() and b.is_dir() and not a.samefile(b) and Path(before["run"]).samefile(after["run"]):
+            raise MemwatchError(f"{a} and {b} are the same run, {after['run']}; no later one was recorded")
+        sources = _source(a, before), _source(b, after)
         try:
             comparison = compare(before, after, tolerance or TOLERANCE)
         except (KeyError, TypeError, AttributeError) as error:
             raise MemwatchError(f"{a} or {b} is not a whole report ({error!r}); save it again") from error
-        emit(
-            views.as_json(comparison, after) if wants_json(format, output) else views.as_text(comparison),
-            output,
-        )
+        if wants_json(format, output):
+            emit(views.as_json(comparison, sources, after), output)
+        else:
+            emit(views.as_text(comparison, sources), output)
     raise typer.Exit(1 if comparison.findings else 0)
 
 
-def _open(path: Path) -> Report:
-    if not path.exists() or path.is_dir() or path.suffix == SUFFIX:
+def _source(path: Path, report: Report) -> str:
+    return str(report["run"] if path.is_dir() else path)
+
+
+def _open_folder(path: Path, other: Path) -> Run:
+    """Opens the folder's newest run or, if the other side is a run inside it, the folder's own."""
+    if other.is_dir() and path.resolve() in other.resolve().parents and recordings_in(path):
+        return open_run(path)
+    run = open_newest(path)
+    if empty := unrecorded_after(run.path or path, path):
+        raise MemwatchError(
+            f"the latest run, {empty}, recorded nothing. Run it again or, to compare {run.path}, "
+            "delete that folder"
+        )
+    return run
+
+
+def _open(path: Path, other: Path) -> Report:
+    if path.is_dir():
+        return summary(_open_folder(path, other))
+    if not path.exists() or path.suffix == SUFFIX:
         return summary(open_run(path))
     try:
         from memwatch.explain.snapshots import explain_snapshot, is_snapshot

@@ -14,7 +14,7 @@ from rich.live import Live
 
 from memwatch.errors import MemwatchError
 from memwatch.leaks.endpoint import FAILURES, Endpoint
-from memwatch.recording.runs import open_run
+from memwatch.recording.runs import open_newest
 from memwatch_cli import options
 from memwatch_cli.errors import explained
 from memwatch_reports import top as view
@@ -58,7 +58,7 @@ def top(
 
 
 def _from_folder(path: Path | None) -> tuple[str, Mapping[str, Any], Trends]:
-    run = open_run(path, rows=2000)
+    run = open_newest(path, rows=2000)
     trends: Trends = {
         (p.info.host, p.info.pid, device): [
             x.ledger.total_bytes or 0 for x in p.timeline(device) if x.time >= p.last_time - _TREND_SECONDS

@@ -6,6 +6,7 @@ import io
 import json
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from memwatch.errors import MemwatchError
@@ -15,7 +16,8 @@ from memwatch.explain.snapshots import explain_snapshot, is_snapshot
 from memwatch.findings import analyse
 from memwatch.ledger import UNATTRIBUTED
 from memwatch.recording.records import Finding, Run
-from memwatch.recording.runs import latest_crash, open_run
+from memwatch.recording.runs import latest_crash, open_newest, open_run
+from memwatch.units import format_time
 
 #: Of a run's findings, the failures; and then those that may have led to one.
 _FAILURES = (
@@ -47,9 +49,7 @@ def explain(path: Path, engine: str | None = None) -> Explanation:
     """`-` is standard input."""
     name = "standard input" if str(path) == "-" else str(path)
     if path.is_dir():
-        newest = _explain_run(open_run(path))
-        crashed = None if newest.failures else latest_crash(path)
-        return newest if crashed is None else _explain_run(open_run(crashed))
+        return _explain_folder(path)
     try:
         with ExitStack() as stack:
             file = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
@@ -69,6 +69,19 @@ def explain(path: Path, engine: str | None = None) -> Explanation:
             return explain_log(file, head, engine)
     except OSError as error:
         raise MemwatchError(f"{name} cannot be read: {error.strerror}") from error
+
+
+def _explain_folder(path: Path) -> Explanation:
+    """A supervisor restarts a dead server at once, so the run to explain is often not the newest."""
+    newest = _explain_run(open_newest(path))
+    if newest.failures or (folder := latest_crash(path)) is None:
+        return newest
+    crashed = open_run(folder)
+    note = (
+        f"This is an earlier run, which crashed at {format_time(crashed.started + crashed.seconds)}. "
+        f"The newest, {newest.run.path}, has no memory error."
+    )
+    return _explain_run(replace(crashed, notes=[note, *crashed.notes]))
 
 
 def _explain_run(run: Run) -> Explanation:

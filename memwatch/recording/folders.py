@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -15,6 +16,7 @@ from memwatch.units import GIB, format_bytes
 DEFAULT_ROOT = Path("memwatch-runs")
 #: Old runs are worth a warning from this size, or from this share of the room that they leave.
 _MUCH_BYTES, _MUCH_SHARE = GIB, 0.1
+_DATED = re.compile(r"\d{8}-\d{6}(-\d+)?")
 _log = logging.getLogger("memwatch")
 
 
@@ -45,7 +47,7 @@ def _warn_of_old_runs(root: Path) -> None:
     """None is ever deleted: the oldest may be the one that someone needs."""
     with suppress(OSError):
         runs, free = runs_under(root), shutil.disk_usage(root).free
-        size = sum(file.stat().st_size for run in runs for file in run.iterdir())
+        size = sum(file.stat().st_size for run in runs for file in run.iterdir() if file.is_file())
         if size > min(_MUCH_BYTES, _MUCH_SHARE * free):
             _log.warning(
                 "memwatch: %d earlier runs take %s in %s, whose disk has %s free. "
@@ -54,6 +56,17 @@ def _warn_of_old_runs(root: Path) -> None:
             )
 
 
+def is_dated(folder: Path) -> bool:
+    """Whether the folder has a name that `new_run_folder` gives."""
+    return bool(_DATED.fullmatch(folder.name))
+
+
 def runs_under(root: Path) -> list[Path]:
-    """The run folders directly inside `root`."""
-    return [folder for folder in root.glob("*/") if recordings_in(folder)]
+    """Returns the folders of the runs that `root` stands for.
+
+    A run's folder stands for itself, and for the later runs that were put into dated folders inside it.
+    Any other folder stands for the runs directly inside it, and their later runs.
+    """
+    is_run = bool(recordings_in(root))
+    inside = [x for x in root.glob("*/") if recordings_in(x) and (is_dated(x) or not is_run)]
+    return [root] * is_run + [run for folder in inside for run in runs_under(folder)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,17 +11,33 @@ from contextlib import suppress
 from pathlib import Path
 
 from memwatch.errors import MemwatchError
-from memwatch.recording.folders import DEFAULT_ROOT, recordings_in, runs_under
+from memwatch.recording.folders import DEFAULT_ROOT, is_dated, recordings_in, runs_under
 from memwatch.recording.reader import read_process
 from memwatch.recording.records import Process, Run
+from memwatch.recording.schema import SUFFIX
+from memwatch.units import format_time
 
 ROWS, _LEAST_ROWS = 24_000, 200
 _RECENT_SECONDS = 7 * 24 * 3600
 _RECENT_RUNS = 10
+#: A note that begins with this is about a process whose file could not be read.
+LEFT_OUT = "Left out: "
 
 
 def open_run(path: Path | None = None, rows: int | None = ROWS) -> Run:
-    """Opens a run's folder, one process's file, or the newest run in a folder of runs.
+    """Opens the run that was recorded in exactly this folder, or else does as `open_newest` does.
+
+    This is for a caller that made the folder. A path that a user gave goes to `open_newest`.
+    """
+    if path is None or not path.is_dir() or not recordings_in(path):
+        return open_newest(path, rows)
+    newest, *_ = runs = _newest_first(path)
+    later = [f"A later run is inside this one's folder: {_command(newest)}"] if newest != path else []
+    return _read_run(path, later + _notes_of_others([run for run in runs if run != path]), rows)
+
+
+def open_newest(path: Path | None = None, rows: int | None = ROWS) -> Run:
+    """Opens one process's file, or the newest of the runs that a folder stands for.
 
     A run with more than about `rows` samples or steps is thinned as it is read. None reads them all.
     """
@@ -30,22 +47,29 @@ def open_run(path: Path | None = None, rows: int | None = ROWS) -> Run:
     if not path.is_dir():
         hint = "" if given else "; start `memwatch serve` here, or give a run's folder"
         raise MemwatchError(f"there is no recording at {path}{hint}")
-    inside = sorted(runs_under(path), key=_started, reverse=True)
-    if recordings_in(path):
-        later = [f"A later run is inside this one's folder: memwatch report {inside[0]}"] if inside else []
-        return _read_run(path, later + _notes_of_others(inside), rows)
-    if not inside:
+    if not (runs := _newest_first(path)):
         raise MemwatchError(f"{path} holds no recording")
-    return _read_run(inside[0], _notes_of_others(inside[1:]), rows)
+    newest, notes = runs[0], []
+    if path in runs[1:]:
+        notes.append(f"This is the newest of {len(runs)} runs in {path}. For the first: {_command(path)}")
+    if empty := unrecorded_after(newest, path):
+        notes.append(f"This is not the latest run: {empty} holds no recording.")
+    return _read_run(newest, notes + _notes_of_others(runs[1:]), rows)
+
+
+def unrecorded_after(run: Path, root: Path) -> Path | None:
+    """Returns the folder, under `root`, of a later run that recorded nothing: it was killed at once, say."""
+    beside = [x for x in run.parent.glob("*/") if x.name > run.name] if run != root and is_dated(run) else []
+    return max((x for x in (*run.glob("*/"), *beside) if is_dated(x) and not recordings_in(x)), default=None)
 
 
 def open_runs(paths: Sequence[Path | None], rows: int | None = ROWS) -> Run:
     """Merges the parts of one run that several machines recorded."""
-    runs = [open_run(path, rows and rows // len(paths)) for path in paths]
+    runs = [open_newest(path, rows and rows // len(paths)) for path in paths]
     processes = {(p.info.host, p.info.pid, p.info.started): p for run in runs for p in run.processes}
-    return Run(
-        runs[0].path, sorted(processes.values(), key=_order), [note for run in runs for note in run.notes]
-    )
+    first = runs[0].path
+    path = first.parent if first is not None and first.is_file() and len(runs) > 1 else first
+    return Run(path, sorted(processes.values(), key=_order), [note for run in runs for note in run.notes])
 
 
 def _order(process: Process) -> tuple[bool, int, float]:
@@ -64,7 +88,7 @@ def _read_run(folder: Path, notes: list[str], rows: int | None) -> Run:
     if not processes:
         raise MemwatchError("\n".join(problems + notes))
     processes.sort(key=_order)
-    return Run(folder, processes, [f"Left out: {problem}" for problem in problems] + notes)
+    return Run(folder, processes, [LEFT_OUT + problem for problem in problems] + notes)
 
 
 def _glance(folder: Path) -> list[Process]:
@@ -73,6 +97,15 @@ def _glance(folder: Path) -> list[Process]:
         with suppress(MemwatchError):
             processes.append(read_process(file, latest_only=True))
     return processes
+
+
+def _newest_first(root: Path) -> list[Path]:
+    return sorted(runs_under(root), key=lambda folder: (_started(folder), folder), reverse=True)
+
+
+def _command(run: Path) -> str:
+    """Returns a command that reports exactly this run, even if its folder also holds later ones."""
+    return f"memwatch report {shlex.quote(str(run))}" + (f"/*{SUFFIX}" if len(runs_under(run)) > 1 else "")
 
 
 def _started(folder: Path) -> float:
@@ -87,22 +120,19 @@ def _notes_of_others(newest_first: list[Path]) -> list[str]:
     """A supervisor restarts a dead server at once, so the newest run is often not the one to read."""
     recent = [(folder, process) for folder in newest_first[:_RECENT_RUNS] for process in _glance(folder)]
     crashes = [
-        f"Another run crashed at {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(process.last_time))}: "
-        f"memwatch report {folder}"
+        f"Another run crashed at {format_time(process.last_time)}: {_command(folder)}"
         for folder, process in recent
         if _crashed_lately(process)
     ]
     live = [
-        f"Another run is still going: memwatch report {x}"
-        for x, process in recent
-        if process.status == "running"
+        f"Another run is still going: {_command(x)}" for x, process in recent if process.status == "running"
     ]
     return crashes[:1] + live[:1]
 
 
 def latest_crash(root: Path) -> Path | None:
-    """Among the runs inside `root`."""
-    newest_first = sorted(runs_under(root), key=_started, reverse=True)[:_RECENT_RUNS]
+    """Returns the newest of the runs that `root` stands for in which a process crashed lately."""
+    newest_first = _newest_first(root)[:_RECENT_RUNS]
     return next((folder for folder in newest_first if any(map(_crashed_lately, _glance(folder)))), None)
 
 

@@ -35,7 +35,8 @@ def render(run: Run) -> str:
 
 def _ledger(process: Process, device: str, now: float | None) -> dict[str, Any]:
     info, last = process.info, process.last(device)
-    ledger = {name: getattr(info, name) for name in ("pid", "role", "rank", "name", "host")} | _reading(last)
+    named = ("pid", "role", "rank", "name", "host", "started")
+    ledger = {name: getattr(info, name) for name in named} | _reading(last)
     ledger["allocations"] = [asdict(line) for line in info.allocations if line.device == device]
     if plan := info.plans.get(device):
         ledger |= {"budget_source": plan.source, "plan": plan.items, "plan_estimated": plan.estimated}

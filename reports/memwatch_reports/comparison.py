@@ -9,17 +9,22 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from memwatch.regressions import MOMENTS, TOTAL, Change, Comparison, Report
-from memwatch.units import MIB, format_bytes
+from memwatch.units import MIB, format_bytes, format_time
 from memwatch_reports.as_json import FORMAT
 from memwatch_reports.owners import in_order
 from memwatch_reports.terminal import bare_table, finding_lines, plain
 
 
-def as_text(comparison: Comparison) -> RenderableType:
+def as_text(comparison: Comparison, sources: tuple[str, str]) -> RenderableType:
+    """`sources` are the paths of A and B."""
     count, tolerance = len(comparison.findings), format_bytes(comparison.tolerance_bytes)
     verdict = f"{count} regression{'s' * (count != 1)}" if count else "No regression"
     parts: list[RenderableType] = [
         plain(f"{verdict}, at a tolerance of {tolerance}.", "bold red" if count else "bold green"),
+        *(
+            plain(f"{side} is {source}" + (f", started {format_time(started)}" if started else ""), "dim")
+            for side, source, started in zip("AB", sources, comparison.started, strict=True)
+        ),
         *(plain(warning, "yellow") for warning in comparison.warnings),
     ]
     for finding in comparison.findings:
@@ -34,8 +39,9 @@ def as_text(comparison: Comparison) -> RenderableType:
     return Group(*parts)
 
 
-def as_json(comparison: Comparison, after: Report) -> str:
-    return json.dumps({"format": FORMAT, "ledgers": after["ledgers"], **asdict(comparison)}, indent=2) + "\n"
+def as_json(comparison: Comparison, sources: tuple[str, str], after: Report) -> str:
+    said = {"format": FORMAT, "sources": sources, "ledgers": after["ledgers"], **asdict(comparison)}
+    return json.dumps(said, indent=2) + "\n"
 
 
 def _section(title: str, changes: list[Change]) -> Iterator[RenderableType]:
