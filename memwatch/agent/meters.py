@@ -11,13 +11,13 @@ from typing import NamedTuple, Protocol
 from memwatch.agent.claims import Claimed
 from memwatch.errors import UnreadableError
 from memwatch.ledger import ALLOCATOR_FREE, HOST, LIBRARIES, Ledger
-from memwatch.oom import Surroundings
+from memwatch.oom.breakdown import Surroundings
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe
 from memwatch.probes.heap import HeapProbe
 from memwatch.probes.host import HostProbe, shared_memory_ranges
 from memwatch.probes.machine import Machine, Neighbour
 from memwatch.probes.nvml import NvmlProbe
-from memwatch.units import MIB
+from memwatch.units import MIB, format_bytes
 
 _ATTEMPTS, _TORN_BYTES = 3, MIB
 
@@ -180,6 +180,24 @@ class CudaMeter:
                 self._unidentified = str(error)
 
     def read(self, claimed: Claimed, paused: Paused) -> Ledger:
+        """Reads again if the allocator took or returned a segment while the driver was being asked."""
+        for _ in range(_ATTEMPTS):
+            before = self._reserved_bytes()
+            ledger, after = self._read_once(claimed, paused), self._reserved_bytes()
+            if before == after:
+                break
+        mapped = min(before, after) - paused.reserved_bytes
+        if ledger.total_bytes is not None and mapped > ledger.total_bytes:
+            return _partly_unmapped(ledger, mapped)
+        return ledger
+
+    def _reserved_bytes(self) -> int:
+        """An allocator that cannot be read yet has reserved nothing."""
+        with suppress(UnreadableError):
+            return self._allocator.stats().reserved_bytes
+        return 0
+
+    def _read_once(self, claimed: Claimed, paused: Paused) -> Ledger:
         owners: Counter[str] = Counter()
         for span in claimed.spans:
             for owner, size in span.sizes():
@@ -237,7 +255,7 @@ class CudaMeter:
         return self._allocator.private_pool_free_bytes()
 
     def surroundings(self) -> Surroundings:
-        capacity, free, others = None, None, []
+        capacity, free, others, allowed = None, None, [], None
         if self._nvml is not None:
             with suppress(UnreadableError):
                 capacity, free = self._nvml.capacity_and_free_bytes()
@@ -245,7 +263,19 @@ class CudaMeter:
                 # If this process's own entry is not known, no other can be told from it.
                 listed = self._nvml.processes() if self._unidentified is None else []
                 others = [Neighbour(pid, size) for pid, size in listed if pid != self._driver_pid]
-        return Surroundings(capacity, free, _by_size(others))
+        with suppress(UnreadableError):
+            allowed = self._allocator.allowed_bytes()
+        return Surroundings(capacity, free, _by_size(others), allowed)
+
+
+def _partly_unmapped(ledger: Ledger, counted: int) -> Ledger:
+    """Keeps only the driver's total, since nothing tells which of PyTorch's blocks are still there."""
+    reason = (
+        f"PyTorch counts {format_bytes(counted)}, which is more than the driver does, "
+        "as when an engine sleeps and unmaps its memory"
+    )
+    unknown = {**ledger.unknown, **dict.fromkeys(ledger.owners, reason)}
+    return replace(ledger, owners={}, unattributed_inside_bytes=None, unknown=unknown)
 
 
 def _by_size(others: list[Neighbour]) -> list[Neighbour]:

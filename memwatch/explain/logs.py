@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
+from memwatch.explain.allocator import ledger_of
 from memwatch.explain.failures import Explanation, Failure
 from memwatch.explain.messages import Message, messages_in
 from memwatch.explain.passages import Log
-from memwatch.explain.remedies import remedy_for
+from memwatch.oom.remedies import remedy_for
 from memwatch.recording.records import Finding, Process, ProcessInfo, Run, Sample
 
 #: Past this many, failures of one kind are folded together, whatever their sizes.
@@ -49,7 +50,7 @@ def explain_log(file: BinaryIO, head: bytes, engine: str | None = None) -> Expla
             if message.figures is not None and message.parts:
                 info = ProcessInfo(each.pid or 0, "other", each.rank, "", 0, watched="outside")
                 processes.append(
-                    Process(info, "failed", [Sample(0, message.figures.ledger(message.device or ""))])
+                    Process(info, "failed", [Sample(0, ledger_of(message.figures, message.device or ""))])
                 )
     return Explanation(failures, Run(None, processes))
 

@@ -6,9 +6,11 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from memwatch.explain.allocator import SIZE, Cause, Figures, cause_of, parts_of, read_figures, size_of
+from memwatch.explain.allocator import SIZE, device_in, read_figures, size_of
 from memwatch.explain.passages import OVERLAP, Passage
 from memwatch.ledger import HOST
+from memwatch.oom.breakdown import MemoryBreakdown
+from memwatch.oom.diagnosis import Cause, diagnose
 from memwatch.units import GIB, KIB, format_bytes
 
 _COUNT = re.compile(r"(total|available|evictable|protected|held|uncached)[a-z_]{0,20}(\(\))?=(\d{1,12})")
@@ -21,7 +23,7 @@ class Message:
     cause: Cause
     parts: dict[str, int] = field(default_factory=dict)
     device: str | None = None
-    figures: Figures | None = None
+    figures: MemoryBreakdown | None = None
     #: Set where the form itself tells.
     engine: str | None = None
     pid: int | None = None
@@ -31,18 +33,16 @@ class Message:
     during: str | None = None
 
 
-def refusal(figures: Figures, backend: str = "cuda") -> Message:
-    device = backend if figures.device is None else f"{backend}:{figures.device}"
+def refusal(figures: MemoryBreakdown, device: str) -> Message:
     asked = "" if figures.requested is None else f", asking for {format_bytes(figures.requested)}"
-    cause = cause_of(figures)
-    cause = cause._replace(reason=" ".join([cause.reason, *figures.oddities]))
-    parts = parts_of(figures)
+    cause, parts = diagnose(figures), figures.parts()
     echo = not parts and not figures.oddities and cause.kind == "out_of_memory"
     return Message(f"PyTorch ran out of memory{asked}.", cause, parts, device, figures, is_echo=echo)
 
 
 def _allocator(text: str) -> Message:
-    return refusal(read_figures(text), text[:3] if text.startswith(("xpu", "mps")) else "cuda")
+    backend, index = text[:3] if text.startswith(("xpu", "mps")) else "cuda", device_in(text)
+    return refusal(read_figures(text), backend if index is None else f"{backend}:{index}")
 
 
 def _on_the_host(text: str) -> Message:

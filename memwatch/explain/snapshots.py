@@ -14,12 +14,12 @@ from typing import Any, BinaryIO, NoReturn
 import psutil
 
 from memwatch.errors import MemwatchError
-from memwatch.explain.allocator import Figures
 from memwatch.explain.failures import Explanation, Failure
 from memwatch.explain.logs import finding_of
 from memwatch.explain.messages import refusal
-from memwatch.explain.remedies import remedy_for
 from memwatch.ledger import ALLOCATOR_FREE, Ledger
+from memwatch.oom.breakdown import MemoryBreakdown
+from memwatch.oom.remedies import remedy_for
 from memwatch.probes.cuda_allocator import stack_of_block
 from memwatch.recording.records import Allocation, Finding, Process, ProcessInfo, Run, Sample
 from memwatch.units import GIB, MIB, format_bytes
@@ -141,12 +141,13 @@ class _Reader:
         events = [event for event in self._each(trace) if event["action"] == "oom"]
         if events:
             owners, event = self._owners[f"cuda:{index}"], events[-1]
-            figures = Figures(_size(event["size"]), free=_size(event["device_free"]), device=index)
-            figures.allocated, figures.cached = (
-                owners.total() - owners[ALLOCATOR_FREE],
-                owners[ALLOCATOR_FREE],
+            figures = MemoryBreakdown(
+                _size(event["size"]),
+                free=_size(event["device_free"]),
+                allocated=owners.total() - owners[ALLOCATOR_FREE],
+                cached=owners[ALLOCATOR_FREE],
             )
-            finding = finding_of(message := refusal(figures), engine, None, None, None)
+            finding = finding_of(message := refusal(figures, f"cuda:{index}"), engine, None, None, None)
             if stack := stack_of_block(event):
                 finding = replace(finding, site=stack[0], stack=stack[1:8])
             yield Failure(finding, message.parts, count=len(events))

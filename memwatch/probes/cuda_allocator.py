@@ -30,7 +30,10 @@ def pinned_bytes(torch: Any) -> int:
     """What PyTorch's pinned allocator has handed out, each block rounded up to a power of two.
 
     Before torch 2.13 that count never falls, so there it is all that the allocator holds.
+    Raises `UnreadableError`.
     """
+    if not hasattr(torch.cuda, "host_memory_stats"):
+        raise UnreadableError(f"torch {torch.__version__} does not count pinned memory; 2.7 and later do")
     figure = "active_bytes" if torch.__version__ >= "2.13" else "allocated_bytes"
     return int(torch.cuda.host_memory_stats().get(f"{figure}.current", 0))
 
@@ -63,6 +66,15 @@ class CudaAllocatorProbe:
             raise UnreadableError("PyTorch has not initialised CUDA")
         allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
         return AllocatorStats(allocated["current"], allocated["peak"], reserved["current"])
+
+    def allowed_bytes(self) -> int | None:
+        """The most that it may reserve, if `set_per_process_memory_fraction` has set a limit."""
+        try:
+            fraction = self._torch.cuda.get_per_process_memory_fraction(self.index)
+            total = self._torch.cuda.get_device_properties(self.index).total_memory
+        except (AttributeError, RuntimeError) as error:  # An older torch, or a fault in CUDA.
+            raise UnreadableError(f"PyTorch does not give its memory fraction: {error}") from error
+        return int(fraction * total) if fraction < 1 else None
 
     def reset_peak(self) -> None:
         self._torch.cuda.reset_peak_memory_stats(self.index)

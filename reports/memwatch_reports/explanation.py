@@ -8,9 +8,9 @@ from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from memwatch.explain import allocator
 from memwatch.explain.failures import Explanation, Failure
 from memwatch.ledger import ALLOCATOR_FREE, UNATTRIBUTED
+from memwatch.oom import breakdown
 from memwatch.recording.records import Process
 from memwatch.units import format_bytes
 from memwatch_reports.as_json import summary
@@ -20,12 +20,12 @@ from memwatch_reports.terminal import bare_table, finding_lines, plain
 _BAR, _LINES = 36, 12
 #: The owner whose colour each part of a message takes.
 _LIKE = {
-    allocator.TENSORS: "weights",
-    allocator.CACHED: ALLOCATOR_FREE,
-    allocator.POOLS: "graphs",
-    allocator.OUTSIDE: UNATTRIBUTED,
-    allocator.UNSEEN: UNATTRIBUTED,
-    allocator.FREE: "baseline",
+    breakdown.TENSORS: "weights",
+    breakdown.CACHED: ALLOCATOR_FREE,
+    breakdown.POOLS: "graphs",
+    breakdown.OUTSIDE: UNATTRIBUTED,
+    breakdown.UNSEEN: UNATTRIBUTED,
+    breakdown.FREE: "baseline",
     "tensors": "weights",
 }
 

@@ -2,15 +2,19 @@
 
 import os
 import sys
+from unittest.mock import patch
 
 import nvitop
 import pytest
 
 from memwatch import Recorder, record
+from memwatch.errors import UnreadableError
+from memwatch.probes.cuda_allocator import pinned_bytes
+from memwatch.probes.nvml import NvmlProbe
 from memwatch.recording.runs import open_run
 from memwatch.units import GIB, MIB
 from memwatch_runtime.worker.governor import NoRoomError
-from tests.standins.cuda import CONTEXT_BYTES, Gpu, torch_with
+from tests.standins.cuda import CONTEXT_BYTES, TOTAL_BYTES, Gpu, torch_with
 
 
 @pytest.fixture
@@ -167,3 +171,63 @@ def test_an_out_of_memory_names_the_neighbour_and_keeps_no_text_of_the_error(mac
         "cuda:0",
         "cpu",
     ]
+
+
+@pytest.mark.parametrize("told_by", ["the allocator", "the message", "nothing"])
+def test_a_program_s_own_memory_fraction_is_named(machine, recorder, told_by):
+    _held = machine.allocate(3 * GIB - 4 * MIB)
+    machine.fraction = 3 * GIB / TOTAL_BYTES if told_by == "the allocator" else 1.0
+    allowed = " of which 76.00 GiB is free. 3.00 GiB allowed; Of the" * (told_by == "the message")
+    finding = recorder.out_of_memory(RuntimeError(f"Tried to allocate 20.00 MiB. GPU 0{allowed}"), "step")
+    if told_by == "nothing":
+        assert finding.kind == "out_of_memory"
+    else:
+        assert (finding.kind, "allowed only 3.00 GiB" in finding.message) == ("over_budget", True)
+        assert "set_per_process_memory_fraction" in finding.remedy
+
+
+def test_a_fraction_that_was_not_reached_is_not_blamed(machine, recorder):
+    _held, machine.fraction = machine.allocate(3 * GIB), 0.5
+    assert recorder.out_of_memory(RuntimeError("CUDA error: out of memory"), "step").kind == "out_of_memory"
+
+
+def test_under_host_pids_a_program_is_not_its_own_neighbour(machine, recorder):
+    machine.listed_pid = 4_000_001
+    _held = machine.allocate(78 * GIB + 900 * MIB)
+    assert recorder.out_of_memory(RuntimeError("Tried to allocate 1.00 GiB"), "step").kind == "capacity"
+
+
+def test_an_engine_that_sleeps_unannounced_gets_no_negative_memory(machine, recorder):
+    _weights = machine.allocate(60 * GIB)
+    machine.allocate(GIB)
+    awake = gpu(recorder)
+    machine.take_outside(-60 * GIB)
+    asleep = gpu(recorder)
+    assert asleep.total_bytes == asleep.unattributed_bytes == CONTEXT_BYTES + GIB
+    assert (asleep.unattributed_inside_bytes, asleep.unattributed_outside_bytes) == (None, None)
+    assert (asleep.owners, "sleeps" in asleep.unknown["allocator/free"]) == ({}, True)
+    machine.take_outside(60 * GIB)
+    assert (gpu(recorder), awake.unknown) == (awake, {})
+
+
+def test_an_allocation_during_a_reading_is_not_taken_for_sleep_or_for_less_outside(machine, recorder):
+    start(recorder)
+    held, read_total = [], NvmlProbe.process_bytes
+
+    def read_total_and_then_allocate(probe, pid):
+        total = read_total(probe, pid)
+        held[:] = held or [machine.allocate(8 * GIB)]
+        return total
+
+    with patch.object(NvmlProbe, "process_bytes", read_total_and_then_allocate):
+        ledger = gpu(recorder)
+    assert (ledger.unknown, ledger.unattributed_outside_bytes) == ({}, 0)
+
+
+def test_pinned_memory_is_unreadable_on_a_torch_that_does_not_count_it(machine):
+    torch = torch_with([machine])
+    torch.__version__ = "2.6.0"
+    with pytest.raises(UnreadableError, match=r"torch 2\.6"):
+        pinned_bytes(torch)
+    torch.cuda.host_memory_stats = lambda: {"allocated_bytes.current": 9, "active_bytes.current": 9}
+    assert pinned_bytes(torch) == 9

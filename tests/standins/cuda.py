@@ -4,9 +4,9 @@ import ctypes
 import os
 from types import SimpleNamespace
 
-from memwatch.units import MIB
+from memwatch.units import GIB, MIB
 
-CONTEXT_BYTES = 520 * MIB
+CONTEXT_BYTES, TOTAL_BYTES = 520 * MIB, 80 * GIB - 512 * MIB
 UNAVAILABLE = 2**64 - 1
 
 
@@ -38,7 +38,7 @@ class Gpu:
         self._nvml, self.ordinal, self.index = nvml, ordinal, index
         self.listed_pid = os.getpid()
         self.neighbours, self.blocks = [], []
-        self.hide_sizes = False
+        self.hide_sizes, self.fraction = False, 1.0
         self.allocated = self.peak = self.reserved = self.outside = self.pool_free = 0
         self.next_address = 1 << 40
         self.on_growth = lambda size: None
@@ -99,7 +99,10 @@ def torch_with(gpus):
         is_initialized=lambda: any(gpu.outside for gpu in gpus),
         device_count=lambda: len(gpus),
         set_device=lambda i: gpus[i].make_context(),
-        get_device_properties=lambda i: SimpleNamespace(uuid=f"00000000-0000-0000-0000-{gpus[i].index:012}"),
+        get_device_properties=lambda i: SimpleNamespace(
+            uuid=f"00000000-0000-0000-0000-{gpus[i].index:012}", total_memory=TOTAL_BYTES
+        ),
+        get_per_process_memory_fraction=lambda i: gpus[i].fraction,
         memory_stats_as_nested_dict=lambda i: gpus[i].stats(),
         memory_reserved=lambda i: gpus[i].reserved,
         reset_peak_memory_stats=lambda i: setattr(gpus[i], "peak", gpus[i].allocated),

@@ -23,6 +23,7 @@ _GRAPHS = {
 }
 _WORKSPACES = {"sglang": "SGLANG_FLASHINFER_WORKSPACE_SIZE", "vllm": "VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE"}
 _RECORD = "Record the next one with `memwatch run -- COMMAND`"
+_TIMELINE = "The run's timeline shows what grew, and nvidia-smi what else is on the device."
 _LOOK = "Look for NCCL's buffers, CUDA graphs and kernels' workspaces; `memwatch diff` compares two versions."
 #: For a serving engine, and then for any other program.
 _REMEDIES = {
@@ -63,6 +64,7 @@ _REMEDIES = {
         "Call torch.cuda.empty_cache() before it, and check that no other "
         f"process is on the device. {_RECORD}.",
     ),
+    "unsettled in a run": (f"{_TIMELINE} Meanwhile, lower {{fraction}}.", _TIMELINE),
     "unsettled": (
         f"{_RECORD}: it saves a snapshot, and lists the device's other processes. "
         f"Meanwhile, lower {{fraction}}.",
@@ -81,6 +83,8 @@ _REMEDIES = {
     "allowance": (
         "Raise the limit that torch.cuda.set_per_process_memory_fraction set, or take smaller batches.",
     ),
+    "unowned": ("That may be a leak. The timeline shows when it appeared.",),
+    "address space": ("Look for another limit, such as `ulimit -v` or strict overcommit.",),
     "resume": ("If it was resuming, whatever used the device meanwhile must free its memory first.",),
     "cgroup": (
         f"Raise the container's memory limit; no GPU flag helps. {_RECORD}, to see which process grew.",
@@ -94,10 +98,27 @@ _CHANGED_BY = {
     "graphs": ("full", "library"),
     "kv": ("oversized",),
 }
+#: What makes each kind of step in memwatch's own server smaller.
+_SMALLER_STEPS = {
+    "start-up": "Lower --chunked-prefill-size or --max-running-requests",
+    "prefill": "Lower --chunked-prefill-size",
+    "decode": "Lower --max-running-requests",
+    "encode": "Send smaller images or, for Qwen and Kimi, lower --max-encoder-tokens",
+}
+#: That server's remedies, where they are not those of any engine.
+_IN_A_STEP = {
+    "full": "{smaller}, or leave more room with a lower --max-total-tokens.",
+    "fragments": "{smaller}.",
+    "oversized": "{smaller}. A higher budget would not help.",
+    "neighbour": "Stop or move them, or lower --memory-budget to what they leave.",
+}
 
 
 def remedy_for(situation: str, engine: str, during: str | None = None, fraction: str | None = None) -> str:
-    if during is not None and situation in _CHANGED_BY[during]:
+    """`during` is what the program was doing, and `fraction` the engine's share of the device, if known."""
+    if engine == "memwatch" and during in _SMALLER_STEPS and situation in _IN_A_STEP:
+        return _IN_A_STEP[situation].format(smaller=_SMALLER_STEPS[during])
+    if during is not None and situation in _CHANGED_BY.get(during, ()):
         situation = "full" if during == "kv" else during
     texts = _REMEDIES[situation]
     if engine not in _FLAGS:
