@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from statistics import median
 
-from memwatch.leaks.history import growth_findings
+from memwatch.leaks.growth_findings import growth_findings
 from memwatch.ledger import HOST, UNATTRIBUTED, Ledger
 from memwatch.oom import USUAL_OUTSIDE_BYTES
 from memwatch.plans import HEADROOM

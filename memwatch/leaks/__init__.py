@@ -2,3 +2,5 @@
 
 #: Growth that finds no plateau within this many requests is a leak.
 HORIZON = 2000
+#: Where requests are not counted, it is this many seconds.
+HORIZON_SECONDS = 60

@@ -1,41 +1,99 @@
-"""The low points of a ledger over a run of any length, in a fixed amount of memory."""
+"""The levels that are judged in a ledger, and their low points over a run of any length."""
 
 from __future__ import annotations
 
+import math
 from array import array
+from collections import Counter
 
+from memwatch.ledger import ALLOCATOR_FREE, HOST, LIBRARIES, PROFILER, UNATTRIBUTED
 from memwatch.recording.records import Low, Sample
 
-_SLOTS, _FIELDS = 64, len(Low._fields)
-_EMPTY = array("d", [0] * _FIELDS)
+#: The total, without mapped files and the profiler's own memory.
+TOTAL = "total"
+#: Unattributed memory and the allocator's free memory together: all that no plan bounds.
+UNCLAIMED = "unattributed and free"
+#: These are missing from a `Low` when they are unknown. Any other owner is missing when it is empty.
+MAY_BE_UNKNOWN = (TOTAL, UNCLAIMED, UNATTRIBUTED, ALLOCATOR_FREE, LIBRARIES)
+_SLOTS, _MOST_LEVELS = 128, 40
+_FIELDS = Low._fields[:-1]
+
+
+def low_of(sample: Sample) -> Low | None:
+    """Returns a sample's levels, or None if it stands for a peak or was read while the total fell."""
+    ledger, counters = sample.ledger, sample.counters
+    if sample.phase is not None or (ledger.estimated and ledger.device == HOST):
+        return None
+    levels: Counter[str] = Counter()
+    for owner, size in ledger.owners.items():
+        pool = owner.partition("/")[0]
+        if owner in MAY_BE_UNKNOWN:
+            levels[owner] = size
+        elif pool not in ("baseline", PROFILER):  # The parts of a pool only take memory from one another.
+            levels[pool if f"{pool}/free" in ledger.owners else owner] += size
+    if ledger.total_bytes is not None and not ledger.estimated:
+        levels[TOTAL] = ledger.total_bytes - levels[LIBRARIES] - ledger.owners.get(PROFILER, 0)
+        levels[UNATTRIBUTED] = ledger.unattributed_bytes or 0
+    elif ledger.unattributed_inside_bytes is not None:
+        levels[UNATTRIBUTED] = ledger.unattributed_inside_bytes
+    if UNATTRIBUTED in levels:
+        levels[UNCLAIMED] = levels[UNATTRIBUTED] + levels[ALLOCATOR_FREE]
+    cached = ledger.owners.get("kv/cached", 0)
+    return Low(
+        sample.time, sample.requests, counters.get("cpu_ms", -1), counters.get("modules", -1), cached, levels
+    )
 
 
 class Lows:
-    """Each slot has the lowest sample of a stretch of requests. When they run out, the stretches double."""
+    """Keeps the lowest of each level in stretches that are longer the older they are.
+
+    All its memory is taken in advance, so that it never looks like growth itself.
+    """
 
     def __init__(self) -> None:
-        self._slots, self._stretch = _EMPTY * _SLOTS, 1
+        self._fields = {name: _column() for name in _FIELDS}
+        self._levels: dict[str, array[float]] = {}
+        self._count = 0
 
     def add(self, sample: Sample) -> None:
-        ledger, requests = sample.ledger, sample.requests
-        if (
-            requests
-            and sample.phase is None
-            and ledger.unattributed_bytes is not None
-            and not ledger.estimated
-        ):
-            cached = ledger.owners.get("kv/cached", 0)
-            while requests >= _SLOTS * self._stretch:
-                points, self._slots, self._stretch = self.points(), _EMPTY * _SLOTS, 2 * self._stretch
-                for point in points:
-                    self._keep(point)
-            self._keep(Low(sample.time, requests, ledger.unattributed_bytes, cached))
+        if (low := low_of(sample)) is None:
+            return
+        if self._count == _SLOTS:
+            self._merge(low)
+        for name in _FIELDS:
+            self._fields[name][self._count] = getattr(low, name)
+        for name in low.levels:
+            if name not in self._levels and (name in MAY_BE_UNKNOWN or len(self._levels) < _MOST_LEVELS):
+                self._levels[name] = _column(math.inf if name in MAY_BE_UNKNOWN else 0)
+        for name, column in self._levels.items():
+            column[self._count] = low.levels.get(name, math.inf if name in MAY_BE_UNKNOWN else 0)
+        self._count += 1
 
     def points(self) -> list[Low]:
-        rows = (self._slots[at : at + _FIELDS] for at in range(0, len(self._slots), _FIELDS))
-        return [Low(row[0], *map(int, row[1:])) for row in rows if row[1]]
+        points = []
+        for at in range(self._count):
+            time, *counts = (column[at] for column in self._fields.values())
+            levels = {name: int(column[at]) for name, column in self._levels.items() if column[at] < math.inf}
+            points.append(Low._make([time, *map(int, counts), levels]))
+        return points
 
-    def _keep(self, point: Low) -> None:
-        at = point.requests // self._stretch * _FIELDS
-        if not self._slots[at + 1] or point.unattributed_bytes < self._slots[at + 2]:
-            self._slots[at : at + _FIELDS] = array("d", point)
+    def _merge(self, latest: Low) -> None:
+        """Joins the two stretches that are shortest for their age, both in seconds and in requests."""
+        times, requests = self._fields["time"], self._fields["requests"]
+
+        def length(at: int) -> float:
+            return max(
+                (times[at + 2] - times[at]) / (abs(latest.time - times[at]) + 1),
+                (requests[at + 2] - requests[at]) / (abs(latest.requests - requests[at]) + 1),
+            )
+
+        at = min(range(_SLOTS - 2), key=length)
+        for column in self._levels.values():
+            column[at] = min(column[at], column[at + 1])
+        for column in (*self._fields.values(), *self._levels.values()):
+            column[at + 1 : -1] = column[at + 2 :]
+        self._count -= 1
+
+
+def _column(value: float = 0) -> array[float]:
+    return array("d", [value]) * _SLOTS

@@ -35,6 +35,7 @@ class Finding:
     stack: list[str] = field(default_factory=list)
     #: The figures behind it, as JSON. They differ by kind.
     details: dict[str, Any] = field(default_factory=dict)
+    bytes_per_second: int | None = None
 
     def evidence(self) -> list[str]:
         """Where it was allocated, who holds it and why, as lines."""
@@ -59,7 +60,7 @@ class Allocation:
     stack: list[str]
     size: int
     count: int
-    #: Over the later half or so of the tracing, and in how many of its listings it was larger than before.
+    #: If it keeps growing, how much it has gained and in how many listings it rose. Otherwise both are 0.
     grown: int = 0
     rises: int = 0
 
@@ -136,12 +137,16 @@ class Sample:
 
 
 class Low(NamedTuple):
-    """The sample with least unattributed memory, in a stretch of requests."""
+    """The lowest of each level that is judged for growth, in a stretch of a run that begins at `time`."""
 
     time: float
     requests: int
-    unattributed_bytes: int
+    #: The program's CPU time, and how many modules it has imported. Each is -1 where it is unknown.
+    cpu_ms: int
+    modules: int
+    #: The size of its prefix cache.
     cached_bytes: int
+    levels: dict[str, int]
 
 
 @dataclass(frozen=True)

@@ -10,18 +10,22 @@ class _Rule(NamedTuple):
     table: str
     #: Rows are merged within each stretch of time, and only if they agree in these columns.
     series: str
-    #: The row of each group that stays.
-    keep: str
+    #: The first row of each group in each of these orders stays.
+    keep: tuple[str, ...]
     #: Columns in which that row takes over from the whole group.
     merged: dict[str, str]
 
 
 _RULES = (
-    _Rule("samples", "device", "total_bytes DESC, in_use_bytes DESC", {}),
+    # The highest sample has the peak, and growth is judged by the lowest.
+    _Rule("samples", "device", ("total_bytes DESC, in_use_bytes DESC", "in_use_bytes"), {}),
     _Rule(
-        "phases", "name, device", "peak_bytes DESC", {"seconds": "SUM", "count": "SUM", "rise_bytes": "MAX"}
+        "phases",
+        "name, device",
+        ("peak_bytes DESC",),
+        {"seconds": "SUM", "count": "SUM", "rise_bytes": "MAX"},
     ),
-    _Rule("events", "kind", "time", {"count": "SUM", "nbytes": "SUM"}),
+    _Rule("events", "kind", ("time",), {"count": "SUM", "nbytes": "SUM"}),
 )
 # A table with fewer rows is left whole, so that rare events outlast any number of steps.
 _FEW_ROWS = 64
@@ -42,19 +46,20 @@ def _thin_table(db: sqlite3.Connection, rule: _Rule, rows: int) -> None:
         f"SELECT time FROM {table} ORDER BY time LIMIT 1 OFFSET {rows * 3 // 4}"
     ).fetchone()
     (series,) = db.execute(f"SELECT COUNT(*) FROM (SELECT DISTINCT {rule.series} FROM {table})").fetchone()
-    stretch = max(cutoff - first, 1e-6) / max(1, rows // 4 // series)
+    stretch = max(cutoff - first, 1e-6) / max(1, rows // 4 // series // len(rule.keep))
     columns = [row[1] for row in db.execute(f"PRAGMA table_info({table})")]
     merged = ", ".join(
         f"{rule.merged[column]}({column}) OVER merged AS {column}" if column in rule.merged else column
         for column in columns
     )
+    is_first = " OR ".join(f"ROW_NUMBER() OVER (merged ORDER BY {order}) = 1" for order in rule.keep)
     db.execute(
         f"""CREATE TEMP TABLE thinned AS
         SELECT {", ".join(columns)} FROM (
-            SELECT {merged}, ROW_NUMBER() OVER (merged ORDER BY {rule.keep}) AS place
+            SELECT {merged}, {is_first} AS stays
             FROM {table} WHERE time < :cutoff
             WINDOW merged AS (PARTITION BY {rule.series}, CAST((time - :first) / :stretch AS INTEGER))
-        ) WHERE place = 1 UNION ALL SELECT * FROM {table} WHERE time >= :cutoff ORDER BY time""",
+        ) WHERE stays UNION ALL SELECT * FROM {table} WHERE time >= :cutoff ORDER BY time""",
         {"first": first, "cutoff": cutoff, "stretch": stretch},
     )
     # Written afresh: deleting rows in place would leave every page half full, and free none.

@@ -5,12 +5,15 @@ from dataclasses import replace
 
 import pytest
 
+from memwatch import Plan
 from memwatch.findings import analyse
 from memwatch.leaks.history import outlooks
 from memwatch.ledger import Ledger
 from memwatch.recording.records import Allocation, Run, Sample
 from memwatch.units import GIB, KIB, MIB
 from tests.support.records import START, process
+
+PLANS = {"cpu": Plan(9 * GIB, "a flag", {"weights": 4 * GIB, "kv": 2 * GIB})}
 
 
 def run(unattributed, requests=20_000, cached=lambda sent: 0, **info):
@@ -28,13 +31,29 @@ def run(unattributed, requests=20_000, cached=lambda sent: 0, **info):
     [
         (run(lambda sent: 0), "steady", []),
         (run(lambda sent: sent * 4 * KIB), "leak", ["leak"]),
-        (run(lambda sent: min(sent, 6000) * 8 * KIB), "bounded", ["bounded_growth"]),
-        (run(lambda sent: 30 * MIB * (sent > 9000)), "bounded", ["bounded_growth"]),
-        (run(lambda sent: 30 * MIB * (sent > 17_000)), "too early", []),
-        (run(lambda sent: sent * 64 * KIB, requests=800), "too early", []),
-        (run(lambda sent: sent * 4 * KIB, cached=lambda sent: sent * 64 * KIB), "too early", []),
+        (run(lambda sent: min(sent, 6000) * 8 * KIB), "steady", ["bounded_growth"]),
+        (run(lambda sent: 30 * MIB * (sent > 9000)), "steady", ["bounded_growth"]),
+        (run(lambda sent: 30 * MIB * (sent > 17_000)), "cannot tell", []),
+        (run(lambda sent: sent * 64 * KIB, requests=800), "growing", ["growth"]),
+        (
+            run(lambda sent: sent * 4 * KIB, cached=lambda sent: sent * 64 * KIB, plans=PLANS),
+            "cannot tell",
+            [],
+        ),
+        (run(lambda sent: min(sent, 40) * 400 * KIB, requests=400), "steady", []),
+        (run(lambda sent: sent * 200), "cannot tell", []),
     ],
-    ids=["flat", "slope", "cache", "step", "late step", "short run", "prefix cache filling"],
+    ids=[
+        "flat",
+        "slope",
+        "cache",
+        "step",
+        "late step",
+        "short run",
+        "prefix cache filling",
+        "a few MiB",
+        "slight",
+    ],
 )
 def test_verdicts(growing, verdict, kinds):
     assert [outlook.verdict for *_, outlook in outlooks(growing)] == [verdict]
@@ -61,3 +80,94 @@ def test_a_leak_has_its_rate_and_the_traced_line_that_keeps_growing():
     (finding,) = analyse(run(lambda sent: sent * 4 * KIB, allocations=lines))
     assert finding.bytes_per_request == pytest.approx(4 * KIB, rel=0.1)
     assert (finding.site, finding.stack) == ("cache.py:41", ["app.py:7"])
+
+
+def by_second(ledger, seconds=120, status="running", counters=None, **info):
+    samples = [Sample(START + at, ledger(at), counters or {}) for at in range(seconds)]
+    return Run(None, [replace(process([], status, **{"watched": "agent"} | info), samples=samples)])
+
+
+def host(unattributed=0, **owners):
+    owners = {name.replace("_", "/"): size for name, size in owners.items()}
+    return Ledger("cpu", GIB + unattributed + sum(owners.values()), owners)
+
+
+def growth(run):
+    return [x for x in analyse(run) if x.kind in ("leak", "growth", "bounded_growth")]
+
+
+def test_memory_that_malloc_keeps_is_named_with_its_remedy_and_counts_in_the_rate():
+    (kept,) = growth(by_second(lambda at: host(allocator_free=at * 9 * MIB)))
+    assert (kept.kind, kept.owner, kept.bytes_per_second) == ("growth", "allocator/free", 9 * MIB)
+    assert ("malloc keeps" in kept.message, "MALLOC_MMAP_THRESHOLD_" in kept.remedy) == (True, True)
+    (both,) = growth(by_second(lambda at: host(at * MIB, allocator_free=at * 9 * MIB)))
+    assert (both.kind, both.bytes_per_second) == ("leak", 10 * MIB)
+    assert list(both.details["owners"]) == ["allocator/free", "unattributed"]
+
+
+def test_an_owner_is_judged_though_the_total_is_level():
+    (into_the_cache,) = growth(by_second(lambda at: host(at * MIB, allocator_free=GIB - at * MIB)))
+    (declared,) = growth(by_second(lambda at: host(cache=at * MIB, allocator_free=GIB - at * MIB)))
+    assert [(x.kind, x.owner) for x in (into_the_cache, declared)] == [
+        ("leak", "unattributed"),
+        ("leak", "cache"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "healthy",
+    [
+        by_second(lambda at: host(GIB - at * MIB, allocator_free=at * MIB)),
+        by_second(lambda at: host(kv_cached=at * MIB, kv_free=GIB - at * MIB)),
+        by_second(
+            lambda at: host(vision_cache=at * MIB), plans={"cpu": Plan(GIB, "", {"vision/cache": GIB})}
+        ),
+        by_second(lambda at: host(profiler=at * MIB)),
+        by_second(lambda at: host(min(at, 30) * 10 * MIB, baseline_libraries=min(at, 30) * 5 * MIB)),
+    ],
+    ids=["freeing", "a pool", "a planned cache", "the profiler", "loading"],
+)
+def test_memory_that_only_moves_or_has_a_limit_is_steady(healthy):
+    assert ([x.verdict for *_, x in outlooks(healthy)], growth(healthy)) == (["steady"], [])
+
+
+@pytest.mark.parametrize(
+    ("run", "reason"),
+    [
+        (by_second(lambda at: host(), seconds=0), "an answer takes"),
+        (by_second(lambda at: host(), seconds=2), "an answer takes"),
+        (by_second(lambda at: Ledger("cuda:0", None, {}, unknown={"total_bytes": "denied"})), "denied"),
+        (by_second(lambda at: Ledger("cuda:0", GIB, {}, estimated={"total_bytes": "a guess"})), "estimate"),
+    ],
+)
+def test_what_was_not_judged_is_not_steady(run, reason):
+    ((*_, outlook),) = outlooks(run)
+    assert (outlook.verdict, reason in outlook.text) == ("cannot tell", True)
+
+
+def test_a_finding_has_the_time_until_the_budget_or_the_machine_runs_out():
+    def seconds(budget=None, counters=None):
+        run = by_second(lambda at: replace(host(at * MIB), budget_bytes=budget), 101, counters=counters)
+        (finding,) = growth(run)
+        assert ("runs out in" in finding.message) == bool(budget or counters)
+        return finding.details["seconds_to_exhaustion"]
+
+    assert [seconds(GIB + 400 * MIB), seconds(counters={"available_bytes/cpu": 50 * MIB}), seconds()] == [
+        300,
+        50,
+        None,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("info", "advice"),
+    [
+        ({}, "memwatch run --watch trace"),
+        ({"watched": "outside"}, "only from outside"),
+        ({"watched": "library"}, "trace()"),
+        ({"watched": "library", "facts": {"model": "m"}}, "`memwatch check`"),
+    ],
+)
+def test_the_advice_suits_the_program(info, advice):
+    (finding,) = growth(by_second(lambda at: host(at * MIB), **info))
+    assert (advice in finding.remedy, "--url" in finding.remedy) == (True, False)
