@@ -1,6 +1,8 @@
 """`memwatch report`."""
 
+import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -31,14 +33,15 @@ def report(
     with explained():
         check_output(output)
         format = format or _BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
+        now = time.time()  # Before reading, or a slow read would make running processes look silent.
         opened = open_runs(runs or [None], None if format == "perfetto" else ROWS)
         if format != "text" or output is not None:
             for note in opened.notes:
                 Console(stderr=True).print(terminal.plain(note), soft_wrap=True)
         renderers: dict[Format, Callable[[Run], RenderableType | bytes]] = {
-            "text": terminal.render,
-            "json": as_json.render,
-            "html": page.render,
+            "text": partial(terminal.render, now=now),
+            "json": partial(as_json.render, now=now),
+            "html": partial(page.render, now=now),
             "perfetto": perfetto.render,
             "snapshot": torch_viewer.render,
         }

@@ -19,6 +19,7 @@ from memwatch_cli import options
 from memwatch_cli.errors import explained
 from memwatch_reports import top as view
 from memwatch_reports.as_json import summary
+from memwatch_reports.states import Notice
 
 #: A trend covers this many seconds. Reading may take up to this share of the time.
 _TREND_SECONDS, _READING_SHARE = 300, 0.1
@@ -45,20 +46,20 @@ def top(
             console.print(view.render(*last, (console.width, 10**6)))
             return
         with Live(console=console, screen=True, auto_refresh=False) as live:
-            problem, took = "", 0.0
+            lost, took, read_at = None, 0.0, time.time()
             while True:
-                live.update(view.render(*last, console.size, problem), refresh=True)
+                live.update(view.render(*last, console.size, lost), refresh=True)
                 time.sleep(max(1, took / _READING_SHARE))
                 started = time.process_time()
                 try:
-                    last, problem = read(), ""
+                    last, lost, read_at = read(), None, time.time()
                 except MemwatchError as error:  # What was last seen stays, since that is when it is wanted.
-                    problem = f"Not live: {error}"
+                    lost = Notice("lost", f"Not live: {str(error).removesuffix('.')}.", time.time() - read_at)
                 took = time.process_time() - started
 
 
 def _from_folder(path: Path | None) -> tuple[str, Mapping[str, Any], Trends]:
-    run = open_newest(path, rows=2000)
+    now, run = time.time(), open_newest(path, rows=2000)
     trends: Trends = {
         (p.info.host, p.info.pid, device): [
             x.ledger.total_bytes or 0 for x in p.timeline(device) if x.time >= p.last_time - _TREND_SECONDS
@@ -66,7 +67,7 @@ def _from_folder(path: Path | None) -> tuple[str, Mapping[str, Any], Trends]:
         for p in run.processes
         for device in p.devices
     }
-    return str(run.path), summary(run, now=time.time()), trends
+    return str(run.path), summary(run, now, live=True), trends
 
 
 def _from_server(url: str, key: str | None) -> Source:
@@ -83,7 +84,7 @@ def _from_server(url: str, key: str | None) -> Source:
             hint = {401: " Give --api-key.", 404: " For another engine, use `memwatch run`."}
             raise MemwatchError(f"{url}: {error}.{hint.get(getattr(error, 'status', 0), '')}") from error
         except (LookupError, TypeError, AttributeError) as error:
-            raise MemwatchError(f"{url}/memory is not memwatch's") from error
+            raise MemwatchError(f"{url}/memory is not that of this version of memwatch") from error
         return url, report, {place: list(totals) for place, totals in trends.items()}
 
     return read

@@ -14,16 +14,20 @@ groups:
         annotations:
           summary: At this rate, unattributed memory takes the rest of rank {{ $labels.rank }}'s budget within six hours.
       - alert: MemwatchOutOfMemory
-        expr: delta(memwatch_findings{kind=~"capacity|fragmentation|other_process|oversized_allocation|out_of_memory|over_budget"}[10m]) > 0
+        expr: increase(memwatch_out_of_memory_total[10m]) > 0
         annotations:
-          summary: "A new finding: {{ $labels.kind }}. /memory has its cause and remedy."
+          summary: An allocation failed on rank {{ $labels.rank }}. /memory has its cause and remedy.
+      - alert: MemwatchOverBudget
+        expr: delta(memwatch_findings{kind="over_budget"}[10m]) > 0
+        annotations:
+          summary: A process has passed its budget, or an owner its plan. /memory has the details.
       - alert: MemwatchWrongDevice
         expr: memwatch_findings{kind="wrong_device"} > 0
         annotations:
           summary: A process holds memory on a GPU that is not its own.
       - alert: MemwatchRankSilent
-        expr: memwatch_memory_age_seconds > 30
-        for: 1m
+        expr: memwatch_process_up == 0
+        for: 90s
         annotations:
           summary: Rank {{ $labels.rank }} has stopped answering.
       - alert: MemwatchKvNearlyFull

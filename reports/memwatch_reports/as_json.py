@@ -1,36 +1,46 @@
 """The JSON that `/memory` and `report --format json` share."""
 
 import json
+import time
 from dataclasses import asdict
 from typing import Any
 
 from memwatch.findings import analyse
-from memwatch.leaks.history import outlooks
 from memwatch.recording.records import Process, Run, Sample
+from memwatch_reports import states
+from memwatch_reports.answers import answers
 from memwatch_reports.tables import device_name
 
 FORMAT = 1
 
 
-def summary(run: Run, now: float | None = None) -> dict[str, Any]:
-    """The last ledgers. With `now` they are a live reading, and say how old they are; else, their peak."""
+def summary(
+    run: Run, now: float | None = None, *, live: bool = False, pause: str | None = None
+) -> dict[str, Any]:
+    """Returns the last ledgers, as read at `now`. Live ones give their age, and the others their peak.
+
+    `pause` says why the server takes no requests, or is empty if it does. By default its events tell.
+    """
+    now, pause = now or time.time(), states.recorded_pause(run) if pause is None else pause
     return {
         "format": FORMAT,
         "run": run.path and str(run.path),
-        "ledgers": [_ledger(process, device, now) for process in run.processes for device in process.devices],
-        "findings": [asdict(finding) for finding in analyse(run)],
-        "growth": [
-            {"pid": p.info.pid, "rank": p.info.rank, "device": device, **asdict(x)}
-            for p, device, x in outlooks(run)
+        "ledgers": [
+            _ledger(process, device, now if live else None)
+            for process in run.processes
+            for device in process.devices
         ],
+        "findings": [asdict(finding) for finding in analyse(run)],
+        "growth": answers(run),
         "devices": _devices(run),
-        "processes": [_process(process) for process in run.processes],
+        "processes": [_process(process) | states.describe(process, now, pause) for process in run.processes],
+        "paused": pause or None,
         "notes": run.notes,
     }
 
 
-def render(run: Run) -> str:
-    return json.dumps(summary(run), indent=2) + "\n"
+def render(run: Run, now: float | None = None) -> str:
+    return json.dumps(summary(run, now), indent=2) + "\n"
 
 
 def _ledger(process: Process, device: str, now: float | None) -> dict[str, Any]:

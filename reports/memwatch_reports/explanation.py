@@ -12,7 +12,7 @@ from memwatch.explain.failures import Explanation, Failure
 from memwatch.ledger import ALLOCATOR_FREE, UNATTRIBUTED
 from memwatch.oom import breakdown
 from memwatch.recording.records import Process
-from memwatch.units import format_bytes
+from memwatch.units import format_bytes, format_share
 from memwatch_reports.as_json import summary
 from memwatch_reports.owners import colour
 from memwatch_reports.terminal import bare_table, finding_lines, plain
@@ -97,7 +97,7 @@ def _bars(parts: dict[str, int]) -> RenderableType:
     table.show_header, table.columns[1].justify, table.columns[2].justify = False, "right", "right"
     for name, size in parts.items():
         bar = Text("█" * round(_BAR * size / whole) or "▏", colour(_LIKE.get(name, name)))
-        table.add_row(plain(name), format_bytes(size), Text(f"{size / whole:.1%}", "dim"), bar)
+        table.add_row(plain(name), format_bytes(size), Text(format_share(size / whole), "dim"), bar)
     return Padding(table, (0, 4), expand=False)
 
 

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from memwatch.findings import KINDS, analyse
 from memwatch.ledger import UNATTRIBUTED
 from memwatch.recording.records import Run
+from memwatch_reports import states
 
 _WHERE = ["role", "rank", "device"]
 _TOTALS = {
@@ -33,8 +34,17 @@ class Reading:
             "memory_age_seconds", "The age of the reading: over a second if the rank is silent.", _WHERE
         )
         pages = _gauge("kv_pages", "KV pages by state.", ["rank", "state"])
+        up = _gauge("process_up", "1 if the process's figures are current, and otherwise 0.", _WHERE[:2])
+        failures = CounterMetricFamily(
+            "memwatch_out_of_memory", "Allocations that failed.", labels=_WHERE[:2]
+        )
         for process in self._run.processes:
             rank = "" if process.info.rank is None else str(process.info.rank)
+            state = states.state_of(process, self._now, "")
+            up.add_metric([process.info.role, rank], state == "running")
+            if state != "unreachable":  # A zero would read as a reset, and its end as new failures.
+                event = process.event_totals().get("out_of_memory")
+                failures.add_metric([process.info.role, rank], event.count if event else 0)
             for device in process.devices:
                 sample, where = process.last(device), [process.info.role, rank, device]
                 ledger = sample.ledger
@@ -45,7 +55,8 @@ class Reading:
                     if size is not None:
                         owners.add_metric([*where, owner], size)
                 unknown.add_metric(where, len(ledger.unknown))
-                age.add_metric(where, max(0, self._now - sample.time))
+                if state != "unreachable":
+                    age.add_metric(where, max(0, self._now - sample.time))
             for name, count in process.samples[-1].counters.items() if process.samples else ():
                 if name.startswith("kv_pages_"):
                     pages.add_metric([rank, name.removeprefix("kv_pages_")], count)
@@ -55,7 +66,7 @@ class Reading:
         )
         for kind in KINDS:
             findings.add_metric([kind], counts[kind])
-        yield from (*totals.values(), owners, unknown, age, pages, findings)
+        yield from (*totals.values(), owners, unknown, age, up, failures, pages, findings)
 
 
 def _gauge(name: str, text: str, labels: list[str]) -> GaugeMetricFamily:

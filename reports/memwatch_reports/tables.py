@@ -1,20 +1,22 @@
 """The rows that the terminal and the page both show."""
 
-import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from memwatch.leaks.history import outlooks
 from memwatch.ledger import HOST, UNATTRIBUTED, Ledger
 from memwatch.plans import HEADROOM, Plan
-from memwatch.recording.records import Event, Finding, Phase, Process, Run
-from memwatch.units import format_bytes, format_seconds
+from memwatch.recording.records import Event, Finding, Phase, Process, Run, Sample
+from memwatch.units import format_bytes, format_seconds, format_time
 from memwatch_reports.owners import in_order
 
 _FIGURES = ("total_bytes", "peak_bytes", "unattributed_bytes")
 _ALL_IN_FULL, _FEATURED = 18, 8
 #: A budget of more than this many times the total is left off a picture, which it would flatten.
 FAR_BUDGET = 3
+#: A peak within this factor of the highest sample needs no caveat.
+_SAME_PEAK = 1.02
+_PAUSES, _PAUSES_LISTED = ("pause", "resume"), 10
 
 
 class Row(NamedTuple):
@@ -142,17 +144,33 @@ ALLOCATION_COLUMNS = ("line", "traced and live", "blocks", "grown lately")
 def allocation_rows(process: Process, device: str) -> list[tuple[str, ...]]:
     """The lines that keep growing, and then those that hold most."""
     lines = [line for line in process.info.allocations if line.device == device]
-    lines.sort(key=lambda line: (-line.grown * (line.rises > 1 and line.grown > 0), -line.size))
+    lines.sort(key=lambda line: (-max(0, line.grown), -line.size))
     return [
         (x.stack[0], format_bytes(x.size), f"{x.count:,}", format_bytes(x.grown) if x.grown > 0 else "")
         for x in lines[:10]
     ]
 
 
+def listed_events(process: Process) -> list[Event]:
+    """Returns the latest pauses and resumes one by one, and every other kind of event as its total."""
+    totals = [event for kind, event in process.event_totals().items() if kind not in _PAUSES]
+    pauses = [event for event in process.events if event.kind in _PAUSES]
+    earlier = replace(process, events=pauses[:-_PAUSES_LISTED]).event_totals().values()
+    return [*totals, *earlier, *pauses[-_PAUSES_LISTED:]]
+
+
+def event_size(event: Event) -> str:
+    """Several pauses free the same memory over again, so their sizes are not summed."""
+    if event.nbytes is None or event.count == 1:
+        return "" if event.nbytes is None else format_bytes(event.nbytes)
+    if event.kind in (*_PAUSES, "out_of_memory"):
+        return f"{format_bytes(event.nbytes // event.count)} on average"
+    return f"{format_bytes(event.nbytes)} in all"
+
+
 def describe_event(event: Event) -> str:
-    details = [format_bytes(event.nbytes)] if event.nbytes is not None else []
-    details += [event.message] if event.message else []
-    return f"{event.kind} ×{event.count:,}" + (f" ({'; '.join(details)})" if details else "")
+    details = "; ".join(filter(None, (event_size(event), event.message)))
+    return f"{event.kind} ×{event.count:,}" + (f" ({details})" if details else "")
 
 
 def evidence(finding: Finding) -> list[str]:
@@ -164,21 +182,6 @@ def evidence(finding: Finding) -> list[str]:
     if others := finding.details.get("other_processes"):
         named = [f"{x['name'] or 'pid'} {x['pid']} with {format_bytes(x['bytes'])}" for x in others[:3]]
         lines.append(f"Largest others on the device: {', '.join(named)}")
-    return lines
-
-
-def growth_lines(run: Run) -> list[str]:
-    """What can be said of growth that is no finding: the process that grew most, for each verdict."""
-    lines = []
-    for verdict in ("too early", "steady"):
-        if found := [
-            (x.size or 0, p.info.name, device, x.text)
-            for p, device, x in outlooks(run)
-            if x.verdict == verdict
-        ]:
-            _, name, device, text = max(found)
-            others = f" The same verdict holds for {len(found) - 1} more." if len(found) > 1 else ""
-            lines.append(f"Growth: in {name}, on {device}, {text}{others}")
     return lines
 
 
@@ -204,8 +207,37 @@ def featured(run: Run, findings: Sequence[Finding]) -> tuple[list[tuple[Process,
     return sorted(ledgers, key=importance)[:_FEATURED], said
 
 
-def last_label(process: Process) -> str:
-    return {"running": "now", "killed": "last seen", "ended": "last seen"}.get(process.status, "at end")
+def last_label(state: str) -> str:
+    """Names the moment of a process's last figures."""
+    if state in ("running", "paused"):
+        return "now"
+    return "at end" if state in ("finished", "failed") else "last seen"
+
+
+def state_label(state: str) -> str:
+    return "still running when watching ended" if state == "detached" else state
+
+
+class Peak(NamedTuple):
+    #: The most that the process has held, which may have been between two samples.
+    size: int | None
+    #: The highest sample, and a title for it that says "at peak" only if it has that size.
+    sample: Sample
+    title: str
+    caveats: list[str]
+
+
+def peak(run: Run, process: Process, device: str) -> Peak:
+    sample = process.peak(device)
+    sampled, counted = sample.ledger.total_bytes, process.last(device).ledger.peak_bytes
+    size = max((x for x in (sampled, counted) if x is not None), default=None)
+    name = "at peak" if format_bytes(size) == format_bytes(sampled) else "highest sample"
+    caveats = []
+    if size and sampled and size > _SAME_PEAK * sampled:
+        caveats.append(
+            f"The peak of {format_bytes(size)} came between two samples, so its owners are not known."
+        )
+    return Peak(size, sample, f"{name} ({format_seconds(sample.time - run.started)})", caveats)
 
 
 def facts(run: Run) -> dict[str, object]:
@@ -219,7 +251,6 @@ def facts(run: Run) -> dict[str, object]:
 
 
 def headline(run: Run) -> str:
-    started = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(run.started))
     requests = sum(p.samples[-1].counters.get("requests", 0) for p in run.processes if p.samples)
     served = [f"{requests:,} request{'s' * (requests != 1)}"] if requests else []
-    return " · ".join([f"started {started}", format_seconds(run.seconds), *served])
+    return " · ".join([f"started {format_time(run.started)}", format_seconds(run.seconds), *served])

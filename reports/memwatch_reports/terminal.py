@@ -1,6 +1,7 @@
 """The report as text."""
 
 import re
+import time
 from collections.abc import Iterable, Iterator, Mapping
 
 from rich import box
@@ -13,20 +14,21 @@ from memwatch.findings import analyse
 from memwatch.ledger import Ledger
 from memwatch.plans import Plan
 from memwatch.recording.records import Finding, Process, Run
-from memwatch.units import format_bytes, format_seconds
-from memwatch_reports import tables
+from memwatch.units import format_bytes, format_seconds, format_share
+from memwatch_reports import answers, states, tables
 from memwatch_reports.owners import colour
 from memwatch_reports.timeline import highest_in_each
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _CHART_ROWS, _CHART_COLUMNS = 4, 62
-_STATUS_STYLES = {
+_STATE_STYLES = {
     "running": "green",
+    "paused": "bold yellow",
     "finished": "dim",
     "ended": "dim",
-    "failed": "bold red",
-    "killed": "bold red",
+    "detached": "dim",
 }
+_VERDICT_STYLES = {answers.STEADY: "green", answers.CANNOT_TELL: "yellow"}
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -34,22 +36,45 @@ def plain(text: object, style: str = "") -> Text:
     return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", str(text)), style)
 
 
-def render(run: Run) -> RenderableType:
-    model = tables.facts(run).get("model")
+def render(run: Run, now: float | None = None) -> RenderableType:
+    """`now` is when the run was read."""
+    model, pause = tables.facts(run).get("model"), states.recorded_pause(run)
+    now = now or time.time()
+    notices = states.notices((states.describe(p, now, pause) for p in run.processes), pause, live=False)
     parts: list[RenderableType] = [plain(f"{model} · {run.path}" if model else run.path, "bold")]
-    parts += [plain(tables.headline(run), "dim"), *(plain(note, "yellow") for note in run.notes), ""]
-    findings = analyse(run)
-    parts.append(Text("Findings" if findings else "No findings.", "bold"))
+    parts += [plain(tables.headline(run), "dim"), *(plain(note, "yellow") for note in run.notes)]
+    parts += [*map(notice_line, notices), ""]
+    findings, growth = analyse(run), answers.answers(run)
+    is_stale = any(notice.state in states.STALE for notice in notices)
+    parts.append(
+        Text("Findings", "bold")
+        if findings
+        else conclusion_line(answers.conclusion(growth, run.notes, is_stale=is_stale))
+    )
     for finding in findings:
         parts += finding_lines(finding)
-    parts += [plain(line, "dim") for line in tables.growth_lines(run)]
+    parts += ["", Text("Growth", "bold")] if findings else []
+    parts += [Padding(answer_line(line), (0, 2), expand=False) for line in answers.lines(growth)]
     if len(run.processes) > 1:
         parts += ["", device_table(run)]
     shown, left_out = tables.featured(run, findings)
     parts += ["", plain(left_out, "dim")] if left_out else []
     for process, device in shown:
-        parts += _section(run, process, device)
+        parts += _section(run, process, device, states.state_of(process, now, pause))
     return Group(*parts)
+
+
+def notice_line(notice: states.Notice) -> Text:
+    return plain(notice, _STATE_STYLES.get(notice.state, "bold red"))
+
+
+def conclusion_line(conclusion: answers.Conclusion) -> Text:
+    return plain(conclusion.text, "bold green" if conclusion.is_all_clear else "bold yellow")
+
+
+def answer_line(line: answers.Line) -> Text:
+    verdict = plain(f"{line.verdict}: ", _VERDICT_STYLES.get(line.verdict, "bold red"))
+    return Text.assemble(verdict, plain(f"{line.who}: "), plain(line.text, "dim"))
 
 
 def finding_lines(finding: Finding) -> list[RenderableType]:
@@ -84,7 +109,7 @@ def _owner_table(titles: Iterable[str], rows: list[tables.Row]) -> Table:
             else Text("    " if row.kind == "part" else "  ")
         )
         cells = [
-            text for size, share in row.cells for text in (size, "" if share is None else f"{share:.1%}")
+            text for size, share in row.cells for text in (size, "" if share is None else format_share(share))
         ]
         table.add_row(Text.assemble(mark, plain(row.label)), *cells, style=style)
     return table
@@ -113,13 +138,13 @@ def bare_table(*columns: str) -> Table:
     )
 
 
-def _section(run: Run, process: Process, device: str) -> Iterator[RenderableType]:
-    info, peak, last = process.info, process.peak(device), process.last(device)
+def _section(run: Run, process: Process, device: str, state: str) -> Iterator[RenderableType]:
+    info, peak, last = process.info, tables.peak(run, process, device), process.last(device)
     title = plain(f"{info.name} · {device} · pid {info.pid} on {info.host} · ", "bold")
-    yield from ("", Text.assemble(title, (process.status, _STATUS_STYLES[process.status])))
+    yield from ("", Text.assemble(title, (tables.state_label(state), _STATE_STYLES.get(state, "bold red"))))
     yield from _chart(run, process, device)
-    when = f"at peak ({format_seconds(peak.time - run.started)})"
-    yield from ("", ledger_table({when: peak.ledger, tables.last_label(process): last.ledger}))
+    yield from ("", ledger_table({peak.title: peak.sample.ledger, tables.last_label(state): last.ledger}))
+    yield from (plain(line, "dim") for line in peak.caveats)
     if device in info.plans:
         yield from ("", plan_table(info.plans[device], process.planned_peaks(device)))
     if phases := process.phase_totals(device):
@@ -139,7 +164,7 @@ def _section(run: Run, process: Process, device: str) -> Iterator[RenderableType
     if process.events and device == process.devices[0]:
         yield from (
             "",
-            plain("events: " + ", ".join(map(tables.describe_event, process.event_totals().values()))),
+            plain("events: " + ", ".join(map(tables.describe_event, tables.listed_events(process)))),
         )
 
 

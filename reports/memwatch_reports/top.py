@@ -1,7 +1,6 @@
 """One screen of a running program: each process on each device, and the findings. It fits 80 columns."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -9,14 +8,20 @@ from rich.text import Text
 
 from memwatch.ledger import HOST, UNATTRIBUTED
 from memwatch.units import MIB, format_bytes
+from memwatch_reports import answers, states
 from memwatch_reports.owners import colour, in_order
+from memwatch_reports.states import Json
 from memwatch_reports.tables import FAR_BUDGET
-from memwatch_reports.terminal import plain
+from memwatch_reports.terminal import answer_line, conclusion_line, notice_line, plain
 
 TREND_POINTS = 8
-_SPARKS, _STALE_SECONDS, _MOST_FINDINGS = "▁▂▃▄▅▆▇█", 3, 4
+_SPARKS, _MOST_FINDINGS, _MOST_ANSWERS = "▁▂▃▄▅▆▇█", 4, 4
+#: The states that are shown in place of a trend, each with its text and style.
+_MARKS = {state: (state, "bold red") for state in ("lost", "silent", "killed", "failed")} | {
+    "unreachable": ("silent", "bold red"),
+    "paused": ("paused", "bold yellow"),
+}
 _FIXED_COLUMNS = 61
-Json = Mapping[str, Any]
 #: Host, PID and device.
 Place = tuple[str, int, str]
 
@@ -30,16 +35,23 @@ def render(
     report: Json,
     trends: Mapping[Place, Sequence[int]],
     size: tuple[int, int],
-    problem: str = "",
+    lost: states.Notice | None = None,
 ) -> RenderableType:
-    """`report` has the shape of `/memory`, and `trends` each ledger's totals so far."""
+    """`report` has the shape of `/memory`, and `trends` each ledger's totals so far.
+
+    `lost` is given if the report is an earlier one, because the latest could not be read.
+    """
     width, height = size
     processes = {(process["host"], process["pid"]): process for process in report["processes"]}
-    running = [x for x in report["ledgers"] if processes[place(x)[:2]]["status"] == "running"]
-    ledgers, findings = running or report["ledgers"], report["findings"]
+    is_going = any(process["status"] == "running" for process in processes.values())
+    ledgers = [x for x in report["ledgers"] if not is_going or _is_listed(processes[place(x)[:2]])]
+    findings = report["findings"]
     requests = sum(process["counters"].get("requests", 0) for process in processes.values())
-    head = [title, f"{requests:,} requests" if requests else "", "" if running else "ended"]
-    room = max(1, height - 7 - 2 * min(len(findings), _MOST_FINDINGS))
+    head = [title, f"{requests:,} requests" if requests else ""]
+    notices = [lost] if lost else _notices(report, is_going)
+    above = [notice_line(notice) for notice in notices]
+    below = _verdicts(report, width, is_stale=any(x.state in (*states.STALE, "lost") for x in notices))
+    room = max(1, height - 5 - sum(-(-len(line) // width) for line in (*above, *below)))
     # If they do not all fit: those with findings, and then the largest.
     named = {finding["pid"] for finding in findings}
     kept = sorted(ledgers, key=lambda x: (x["pid"] not in named, -(x["total_bytes"] or 0)))[:room]
@@ -60,7 +72,7 @@ def render(
         x["device"] == HOST: x["total_bytes"] or 0 for x in sorted(shown, key=lambda x: x["total_bytes"] or 0)
     }
     for ledger in shown:
-        stale = running and ledger.get("age_seconds", 0) > _STALE_SECONDS
+        state = "lost" if lost else processes[place(ledger)[:2]]["state"]
         is_main = ledger is next(x for x in ledgers if place(x)[:2] == place(ledger)[:2])
         table.add_row(
             plain(_short(ledger, max(16, names)), "bold red" if ledger["pid"] in named else ""),
@@ -68,23 +80,50 @@ def render(
             _bar(ledger, largest[ledger["device"] == HOST], bar),
             format_bytes(ledger["total_bytes"]),
             format_bytes(ledger["budget_bytes"]) if ledger["budget_bytes"] else Text("-", "dim"),
-            Text("silent", "bold red") if stale else _trend(trends.get(place(ledger), ())),
+            plain(*_MARKS[state]) if state in _MARKS else _trend(trends.get(place(ledger), ())),
             _kv_use(processes[place(ledger)[:2]]["counters"])
             if is_main and ledger["role"] == "worker"
             else "",
         )
     heading = plain(" · ".join(filter(None, head)), "bold")
-    parts: list[RenderableType] = [_one_line(heading), _one_line(plain(problem, "bold red")), table]
+    parts: list[RenderableType] = [_one_line(heading), *(above or [Text()]), table]
     parts += [Text(f"and {len(ledgers) - len(shown)} smaller", "dim")] * (len(shown) < len(ledgers))
-    parts += [_legend(shown), Text("" if findings else "No findings.", "dim")]
-    for finding in findings[:_MOST_FINDINGS]:
-        line = plain(f"{finding['kind']}: ", "bold red") + plain(
-            " ".join(finding["message"].split()), "not bold default"
+    return Group(*parts, _legend(shown), *below)
+
+
+def _is_listed(process: Json) -> bool:
+    """While a run goes on, a child that has ended leaves the screen, but a rank that was lost stays."""
+    return bool(
+        process["status"] == "running"
+        or (process["role"] != "other" and process["status"] in ("killed", "failed"))
+    )
+
+
+def _notices(report: Json, is_going: bool) -> list[states.Notice]:
+    if is_going:
+        return states.notices(report["processes"], report["paused"], live=True)
+    age = min((x["age_seconds"] for x in report["processes"] if x["age_seconds"] is not None), default=None)
+    return [states.Notice("over", "Not live: the recording has ended.", age)]
+
+
+def _verdicts(report: Json, width: int, *, is_stale: bool) -> list[Text]:
+    """The first findings, or else the conclusion, and then the answers about growth."""
+    findings, growth = report["findings"], answers.lines(report["growth"], most=_MOST_ANSWERS)
+    lines = [
+        plain(f"{x['kind']}: ", "bold red") + plain(" ".join(x["message"].split()), "not bold default")
+        for x in findings[:_MOST_FINDINGS]
+    ]
+    lines += [Text(f"and {len(findings) - _MOST_FINDINGS} more", "dim")] * (len(findings) > _MOST_FINDINGS)
+    if not findings:
+        lines.append(
+            conclusion_line(answers.conclusion(report["growth"], report["notes"], is_stale=is_stale))
         )
+    lines += map(answer_line, growth[:_MOST_ANSWERS])
+    if rest := growth[_MOST_ANSWERS:]:
+        lines.append(plain(f"and more that are: {', '.join(dict.fromkeys(x.verdict for x in rest))}", "dim"))
+    for line in lines:
         line.truncate(2 * width - 16, overflow="ellipsis")
-        parts.append(line)
-    parts += [Text(f"and {len(findings) - _MOST_FINDINGS} more", "dim")] * (len(findings) > _MOST_FINDINGS)
-    return Group(*parts)
+    return lines
 
 
 def _one_line(text: Text) -> Text:

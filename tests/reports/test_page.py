@@ -110,3 +110,10 @@ def test_an_unknown_total_and_a_long_run_on_a_phone(show):
     assert page.locator(".figures").nth(1).locator("dd").all_inner_texts() == ["unknown"] * 3
     page.set_viewport_size({"width": 390, "height": 800})
     page.wait_for_function("document.documentElement.scrollWidth <= 390")
+
+
+def test_a_pause_and_a_resume_have_their_own_marks_and_are_in_the_key(show):
+    events = [Event(START + 1, "pause", 1, GIB), Event(START + 2, "resume")]
+    page = show(process([gpu_ledger()] * 4, events=events))
+    assert len({mark.get_attribute("d") for mark in page.locator(".chart .point").all()}) == 2
+    assert [word in page.inner_text(".key") for word in ("pause", "resume")] == [True, True]

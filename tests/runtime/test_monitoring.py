@@ -1,14 +1,17 @@
 """`/metrics`, the live page, `top` and `check --url`, on a server with a key."""
 
 import json
+import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.servers import HTTP, serving
-from tests.support.programs import memwatch
+from memwatch.units import MIB
+from tests.support.programs import memwatch, wait_for
 
 KEY = {"Authorization": "Bearer k3y"}
 
@@ -63,6 +66,16 @@ def test_the_alerts_and_the_dashboard_name_only_series_that_exist(server):
     assert named <= {name[0] for name in series(server)}
 
 
+def test_serving_the_page_does_not_lift_the_front_end_s_peak_by_several_copies_of_it(server):
+    def front_end():
+        return HTTP.get(f"{server.url}/memory", headers=KEY).json()["ledgers"][-1]
+
+    HTTP.get(server.url, params={"update": 1}, headers=KEY)  # It imports what the page needs.
+    before, size = front_end()["peak_bytes"], len(HTTP.get(server.url, headers=KEY).content)
+    assert size > 3 * MIB
+    assert front_end()["peak_bytes"] - before < size
+
+
 def test_the_page_takes_the_key_as_a_password_and_keeps_up(server, browser):
     assert HTTP.get(server.url).headers["www-authenticate"].startswith("Basic")
     assert HTTP.get(server.url, auth=("", "wrong")).status_code == 401
@@ -88,6 +101,36 @@ def test_top_fits_80_columns_by_url_and_by_folder(server):
         screen = memwatch("top", *source, cwd=server.folder, env={"COLUMNS": "80"}).stdout
         assert re.search(r"worker rank 1 +cpu +█{9,}·*» +[\d.]+ MiB +[\d.]+ .iB +\S+ +0%", screen)
         assert max(map(len, screen.splitlines())) <= 80
+
+
+def screens(server):
+    """What `top` shows by URL and by folder, and what `report` does."""
+    commands = ["top", server.url, "--api-key=k3y"], ["top"], ["report"]
+    return [" ".join(memwatch(*command, cwd=server.folder).stdout.split()) for command in commands]
+
+
+def test_every_view_shows_a_pause_and_a_stopped_worker(server, browser):
+    context = browser.new_context(http_credentials={"username": "me", "password": "k3y"})
+    page = context.new_page()
+    page.goto(server.url)
+    assert HTTP.post(f"{server.url}/release_memory_occupation", headers=KEY).status_code == 200
+    page.get_by_text("The server is paused").wait_for()
+    wait_for(lambda: all("The server is paused" in screen for screen in screens(server)))
+    assert HTTP.post(f"{server.url}/resume_memory_occupation", headers=KEY).status_code == 200
+    pid = HTTP.get(f"{server.url}/memory", headers=KEY).json()["ledgers"][1]["pid"]
+    page.locator(".events", has_text="resume").nth(1).wait_for(state="attached")
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        page.get_by_text("worker rank 1 is silent").wait_for()
+        assert page.locator(".card .status").all_inner_texts() == ["running", "silent", "running"]
+        for screen in screens(server):
+            assert re.search(r"worker rank 1 is silent.* The figures are [\d.]+ s old", screen)
+            assert ("No findings" in screen, "is paused" in screen) == (False, False)
+        assert [series(server)["process_up", rank, "worker"] for rank in "01"] == [1, 0]
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    page.get_by_text("is silent").wait_for(state="detached")
+    context.close()
 
 
 def test_check_uses_memory_when_it_has_no_process_to_look_at(server):

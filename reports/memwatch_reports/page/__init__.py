@@ -1,7 +1,9 @@
 """The report as one HTML file that works offline."""
 
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any, Literal
 
@@ -10,35 +12,40 @@ import jinja2
 from memwatch.findings import analyse
 from memwatch.ledger import HOST, UNATTRIBUTED
 from memwatch.recording.records import Event, Process, Run, Sample
-from memwatch.units import format_bytes, format_seconds
-from memwatch_reports import tables
+from memwatch.units import KIB, format_bytes, format_seconds, format_share, format_time
+from memwatch_reports import answers, states, tables
 from memwatch_reports.owners import colour, in_order
 from memwatch_reports.page.overview import overview
 from memwatch_reports.timeline import highest_in_each
 
 _MAX_POINTS = 1500
 _MAX_EVENT_MARKS = 150
+#: Recorded text cannot imitate this, since the template escapes every "<" in it.
+_PLOTLY_PLACE, _PIECE_BYTES = b"<!-- plotly -->", 256 * KIB
 
 
 @dataclass(frozen=True)
 class _Card:
     process: Process
     device: str
-    peak: Sample
+    peak: tables.Peak
     last: Sample
+    state: str
+    #: Its answer about growth.
+    verdict: str | None
 
     @property
     def passing_owners(self) -> list[str]:
         """Those in the chart but not in the table beside it, which is the legend for the rest."""
         drawn = {owner for sample in self.process.timeline(self.device) for owner in sample.ledger.owners}
-        return in_order(drawn - self.peak.ledger.owners.keys() - self.last.ledger.owners.keys())
+        return in_order(drawn - self.peak.sample.ledger.owners.keys() - self.last.ledger.owners.keys())
 
     @property
     def drawn_budget(self) -> int | None:
         budget = self.last.ledger.budget_bytes
         return (
             budget
-            if budget and budget <= tables.FAR_BUDGET * (self.peak.ledger.total_bytes or budget)
+            if budget and budget <= tables.FAR_BUDGET * (self.peak.sample.ledger.total_bytes or budget)
             else None
         )
 
@@ -52,23 +59,65 @@ def _template() -> jinja2.Template:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    templates.filters.update(bytes=format_bytes, seconds=format_seconds, colour=colour)
+    templates.filters.update(bytes=format_bytes, seconds=format_seconds, share=format_share, colour=colour)
     return templates.get_template("report.html")
 
 
-def render(run: Run, mode: Literal["file", "live", "update"] = "file") -> str:
-    """A "live" page keeps fetching an "update", which is the same without its scripts."""
-    findings = analyse(run)
+def render(run: Run, now: float | None = None) -> str:
+    """Returns a page that stands alone. `now` is when the run was read."""
+    return b"".join(
+        with_plotly(_render(run, now or time.time(), states.recorded_pause(run), "file"))
+    ).decode()
+
+
+def render_live(run: Run, now: float, pause: str, *, update: bool) -> str:
+    """Returns a page that keeps fetching updates, for `with_plotly`; or an update, which has no scripts.
+
+    `pause` says why the server takes no requests, or is empty if it does.
+    """
+    return _render(run, now, pause, "update" if update else "live")
+
+
+def with_plotly(page: str) -> Iterator[bytes]:
+    """Yields the page in pieces, with Plotly in its place. Whole, it would lift a server's peak by 30 MiB."""
+    before, _, after = page.encode(errors="replace").partition(_PLOTLY_PLACE)
+    yield before + b"<script>"
+    with (files("plotly") / "package_data/plotly.min.js").open("rb") as script:
+        yield from iter(partial(script.read, _PIECE_BYTES), b"")
+    yield b"</script>" + after
+
+
+def _render(run: Run, now: float, pause: str, mode: Literal["file", "live", "update"]) -> str:
+    findings, growth = analyse(run), answers.answers(run)
     shown, left_out = tables.featured(run, findings)
-    cards = [_Card(p, device, p.peak(device), p.last(device)) for p, device in shown]
-    plotly = files("plotly") / "package_data/plotly.min.js"
+    verdicts = {(x["host"], x["pid"], x["device"]): x["verdict"] for x in growth}
+    cards = [
+        _Card(
+            p,
+            device,
+            tables.peak(run, p, device),
+            p.last(device),
+            states.state_of(p, now, pause),
+            verdicts.get((p.info.host, p.info.pid, device)),
+        )
+        for p, device in shown
+    ]
+    notices = states.notices(
+        (states.describe(p, now, pause) for p in run.processes), pause, live=mode != "file"
+    )
+    is_stale = any(notice.state in states.STALE for notice in notices)
+    is_going = any(process.status == "running" for process in run.processes)
     return _template().render(
         run=run,
         mode=mode,
         cards=cards,
         left_out=left_out,
         overview=overview(run, findings) if left_out else [],
+        notices=notices,
+        written=format_time(now) if mode == "file" and is_going else None,
         findings=findings,
+        conclusion=answers.conclusion(growth, run.notes, is_stale=is_stale),
+        answers=answers.lines(growth),
         tables=tables,
         facts=tables.facts(run),
         charts={
@@ -76,7 +125,6 @@ def render(run: Run, mode: Literal["file", "live", "update"] = "file") -> str:
             "started": run.started,
             "cards": [_chart(run, card) for card in cards],
         },
-        plotly="" if mode == "update" else plotly.read_text(encoding="utf-8"),
     )
 
 

@@ -1,37 +1,127 @@
-// Fetches the page again every two seconds, and keeps the charts, the zoom and whatever is unfolded.
+// Fetches the page again every two seconds and changes only what differs, so that the charts, the zoom,
+// a selection and whatever is unfolded all stay. While no update arrives, the page says so.
 "use strict";
 
-const live = document.getElementById("live");
-let isDragging = false;
-addEventListener("pointerdown", () => (isDragging = true));
-addEventListener("pointerup", () => (isDragging = false));
+const UPDATE_MS = 2000, OVERDUE_MS = 8000, GIVE_UP_MS = 20000, LONGEST_DRAG_MS = 5000, RESTART_SHOWN_MS = 60000;
+const NO_ANSWER = "The server does not answer.";
+const NEEDS_KEY = "The server now asks for a key. Reload the page to give it.";
+const contact = document.getElementById("contact");
+// These are Date's times, since performance.now() stands still while a laptop sleeps.
+let updatedAt = Date.now(), askedAt = 0, draggedAt = 0, restartedAt = 0;
+let timer = setTimeout(keepUp, UPDATE_MS); // Null during an update.
+let problem = null; // Why the last update failed, as a sentence.
+
+// Redrawing a chart would end a drag on it.
+addEventListener("pointerdown", (event) => event.target.closest?.(".chart") && (draggedAt = Date.now()));
+for (const kind of ["pointerup", "pointercancel", "blur"]) addEventListener(kind, () => (draggedAt = 0));
+
+function formatAge(seconds) {
+  if (seconds < 120) return `${seconds.toFixed(0)} s`;
+  return seconds < 7200 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
+}
+
+// Makes a node of this page equal to one of the fetched page. Children with a data-key are matched by it.
+function patch(node, wanted) {
+  if (node.nodeType !== Node.ELEMENT_NODE) {
+    if (node.data !== wanted.data) node.data = wanted.data;
+    return;
+  }
+  if (node.matches(".chart")) return;
+  for (const name of new Set([...node.getAttributeNames(), ...wanted.getAttributeNames()])) {
+    if (name === "open" || node.getAttribute(name) === wanted.getAttribute(name)) continue;
+    if (wanted.hasAttribute(name)) node.setAttribute(name, wanted.getAttribute(name));
+    else node.removeAttribute(name);
+  }
+  const unmatched = [...node.childNodes], key = (each) => `${each.nodeName} ${each.dataset?.key ?? ""}`;
+  for (const child of [...wanted.childNodes]) {
+    const index = unmatched.slice(0, child.dataset?.key ? undefined : 1).findIndex((each) => key(each) === key(child));
+    if (index < 0) {
+      node.insertBefore(child, unmatched[0] ?? null);
+      continue;
+    }
+    unmatched.splice(0, index).forEach((each) => each.remove());
+    patch(unmatched.shift(), child);
+  }
+  unmatched.forEach((each) => each.remove());
+}
+
+function setText(selector, text, className) {
+  for (const node of document.querySelectorAll(selector)) {
+    if (node.textContent !== text) node.textContent = text;
+    if (className) node.className = className;
+  }
+}
+
+// The next update undoes what this changes, as it does any other difference.
+function showAge() {
+  const waited = Date.now() - updatedAt, isLost = problem !== null || waited > OVERDUE_MS;
+  const hasRestarted = Date.now() - restartedAt < RESTART_SHOWN_MS;
+  for (const node of document.querySelectorAll("[data-age]")) {
+    node.textContent = formatAge(Number(node.dataset.age) + waited / 1000);
+  }
+  contact.hidden = !isLost && !hasRestarted;
+  document.body.classList.toggle("lost", isLost);
+  if (isLost) {
+    // A hidden tab asks for nothing, so its figures are old through no fault of the server's.
+    const why = problem ?? (timer === null && Date.now() - askedAt > UPDATE_MS ? NO_ANSWER : "Waiting for an update.");
+    setText("#contact", `${why} The figures are ${formatAge(waited / 1000)} old.`, "notice lost");
+    setText("#live", "not live", "status lost");
+    setText(".card .status:is(.running, .paused)", "no contact", "status lost");
+    setText(".when.now", "last seen");
+    setText(".conclusion", "Cannot tell whether memory is steady: the figures are not current.", "conclusion");
+  } else if (hasRestarted) {
+    const clock = new Date(run.started * 1000).toLocaleTimeString([], { hour12: false });
+    setText("#contact", `The server restarted at ${clock}. This is its new run.`, "notice");
+  }
+}
+
+// Returns the page, or else a sentence that says why there is none.
+async function fetchPage() {
+  try {
+    // Not location.href, since fetch refuses a URL that has a password in it.
+    const reply = await fetch(`${location.origin}${location.pathname}?update=1`, {
+      signal: AbortSignal.timeout(GIVE_UP_MS),
+      // With credentials, the browser would open its sign-in dialogue again at every try.
+      credentials: problem === NEEDS_KEY ? "omit" : "same-origin",
+    });
+    if (reply.status === 401) return NEEDS_KEY;
+    if (!reply.ok) return `The server answers with status ${reply.status}.`;
+    const page = new DOMParser().parseFromString(await reply.text(), "text/html");
+    return page.getElementById("charts") ? page : "Another program now answers at this address.";
+  } catch {
+    return NO_ANSWER;
+  }
+}
 
 async function update() {
-  // Not location.href, since fetch refuses a URL that has a password in it.
-  const reply = await fetch(`${location.origin}${location.pathname}?update=1`, { signal: AbortSignal.timeout(20000) });
-  if (!reply.ok) throw new Error(`status ${reply.status}`);
-  const page = new DOMParser().parseFromString(await reply.text(), "text/html");
-  if (isDragging || String(getSelection())) return;
-  const [main, next] = [document, page].map((each) => each.querySelector("main"));
-  const folds = main.querySelectorAll("details"), slots = next.querySelectorAll(".chart");
-  next.querySelectorAll("details").forEach((fold, i) => (fold.open = folds[i]?.open ?? fold.open));
-  const scrolled = scrollY;
-  charts.forEach((chart, i) => (slots[i] ? slots[i].replaceWith(chart) : Plotly.purge(chart)));
-  main.replaceWith(next);
-  scrollTo(scrollX, scrolled);
-  document.getElementById("headline").textContent = page.getElementById("headline").textContent;
+  const page = await fetchPage();
+  if (typeof page === "string") {
+    problem = page; // What was last seen stays, since that is when it is wanted.
+    return;
+  }
+  const hasRestarted = page.querySelector("main").dataset.run !== document.querySelector("main").dataset.run;
+  if (hasRestarted) [zoom, restartedAt] = [null, Date.now()];
+  for (const part of ["title", "header", "#states", "main"]) patch(document.querySelector(part), page.querySelector(part));
+  [problem, updatedAt] = [null, Date.now()];
+  showAge();
+  if (!hasRestarted && Date.now() - draggedAt < LONGEST_DRAG_MS) return;
+  charts.filter((chart) => !chart.isConnected).forEach(Plotly.purge);
   await show(page);
 }
 
 async function keepUp() {
+  [timer, askedAt] = [null, Date.now()];
   try {
     if (!document.hidden) await update();
-    Object.assign(live, { textContent: "live", className: "status running" });
-  } catch {
-    // What was last seen stays, since that is when it is wanted.
-    Object.assign(live, { textContent: "the server does not answer", className: "status failed" });
+  } finally {
+    timer = setTimeout(keepUp, UPDATE_MS);
+    showAge();
   }
-  setTimeout(keepUp, 2000);
 }
 
-setTimeout(keepUp, 2000);
+setInterval(showAge, 500);
+document.addEventListener("visibilitychange", () => {
+  if (document.hidden || timer === null) return;
+  clearTimeout(timer);
+  keepUp();
+});

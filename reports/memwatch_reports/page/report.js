@@ -5,6 +5,7 @@
 const tip = document.getElementById("tip");
 const MIB = 2 ** 20, GIB = 2 ** 30;
 const ALARMS = new Set(["stall", "preemption", "kv_miscount", "reading_failed"]);
+const SYMBOLS = new Map([["pause", "square"], ["resume", "triangle-right"]]);
 let run, charts, tick, tickName;
 let zoom = null; // In seconds, or null for the whole run.
 
@@ -22,7 +23,7 @@ function themeColour(name) {
 }
 
 function draw(chart, card) {
-  const [ink, muted, rule, bad] = ["ink", "muted", "rule", "bad"].map(themeColour);
+  const [ink, muted, rule, bad, warn] = ["ink", "muted", "rule", "bad", "warn"].map(themeColour);
   const stacked = card.time.map((_, i) => card.owners.reduce((sum, owner) => sum + Math.max(0, owner.bytes[i]), 0));
   const top = Math.max(card.budget ?? 0, ...stacked, MIB);
   const [unit, unitName] = top >= 2 * GIB ? [GIB, " GiB"] : [MIB, " MiB"];
@@ -41,7 +42,10 @@ function draw(chart, card) {
     x: card.events.map((event) => event.time / tick),
     y: card.events.map((event) => kinds.indexOf(event.kind) % lanes),
     yaxis: "y2", mode: "markers", hoverinfo: "skip", cliponaxis: false,
-    marker: { symbol: "triangle-down", size: 8, color: card.events.map((e) => (ALARMS.has(e.kind) ? bad : muted)) },
+    marker: {
+      size: 8, symbol: card.events.map((event) => SYMBOLS.get(event.kind) ?? "triangle-down"),
+      color: card.events.map((event) => (ALARMS.has(event.kind) ? bad : SYMBOLS.has(event.kind) ? warn : muted)),
+    },
   });
   const budget = { type: "line", xref: "paper", x0: 0, x1: 1, y0: card.budget / unit, y1: card.budget / unit };
   const axis = { gridcolor: rule, zeroline: false, ticklabelstandoff: 6 };

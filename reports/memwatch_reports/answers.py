@@ -1,0 +1,81 @@
+"""Each process's answer about growth, and the rule for an all-clear, as every view gives them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from memwatch.leaks.history import outlooks
+from memwatch.recording.records import Run
+from memwatch.recording.runs import LEFT_OUT
+from memwatch_reports.states import Json, listed
+
+STEADY, CANNOT_TELL = "steady", "cannot tell"
+#: Most important first.
+_VERDICTS = ("leak", "growing", CANNOT_TELL, STEADY)
+_FIGURES = re.compile(r"-?\d[\d,.]*( ?([KMG]?i?B|ms|s|min|h|days)\b)?")
+#: Up to this many answers are each given a line.
+_ALL_LISTED = 8
+
+
+class Line(NamedTuple):
+    verdict: str
+    #: The processes, and their device.
+    who: str
+    text: str
+
+
+class Conclusion(NamedTuple):
+    is_all_clear: bool
+    text: str
+
+
+def answers(run: Run) -> list[dict[str, Any]]:
+    """Returns the JSON's `growth[]`, in which no process is missing."""
+    judged = [(process, device, asdict(outlook)) for process, device, outlook in outlooks(run)]
+    answered = {id(process) for process, _, _ in judged}
+    no_samples = {"verdict": CANNOT_TELL, "text": "it has no samples that can be judged.", "size": None}
+    return [
+        {"pid": p.info.pid, "rank": p.info.rank, "name": p.info.name, "host": p.info.host, "device": device}
+        | answer
+        for p, device, answer in (
+            *judged,
+            *((p, None, no_samples) for p in run.processes if id(p) not in answered),
+        )
+    ]
+
+
+def lines(growth: Sequence[Json], most: int = _ALL_LISTED) -> list[Line]:
+    """Gives each answer a line. Of more than `most`, those that differ only in their figures share one."""
+    groups: dict[object, list[Json]] = {}
+    for index, answer in enumerate(growth):
+        kind = answer["verdict"], str(answer["device"]).partition(":")[0], _FIGURES.sub("", answer["text"])
+        groups.setdefault(kind if len(growth) > most else index, []).append(answer)
+    names = [answer["name"] for answer in growth if answer["device"] in ("cpu", None)]
+    found = [_line(group, names) for group in groups.values()]
+    return sorted(found, key=lambda line: (*_VERDICTS, line.verdict).index(line.verdict))
+
+
+def _line(group: list[Json], all_names: list[str]) -> Line:
+    largest = max(group, key=lambda answer: answer["size"] or 0)
+    devices = listed(list(dict.fromkeys(x["device"] for x in group if x["device"])))
+    who, text = listed([answer["name"] for answer in group]), largest["text"].removesuffix(".") + "."
+    if len(group) == 1 and all_names.count(who) > 1:
+        who += f" (pid {largest['pid']})"
+    if any(answer["text"] != largest["text"] for answer in group):
+        text += f" These figures are pid {largest['pid']}'s."
+    return Line(largest["verdict"], f"{who}, on {devices}" if devices else who, text)
+
+
+def conclusion(growth: Sequence[Json], notes: Iterable[str], *, is_stale: bool) -> Conclusion:
+    """Returns what to say when there are no findings. Only current, steady figures get an all-clear."""
+    unsure = [answer for answer in growth if answer["verdict"] != STEADY]
+    if is_stale:
+        why = "some of the figures are not current"
+    elif any(note.startswith(LEFT_OUT) for note in notes):
+        why = "a process's recording could not be read"
+    elif unsure or not growth:
+        why = f"{listed(list(dict.fromkeys(x['name'] for x in unsure))) or 'it'} could not be judged steady"
+    else:
+        return Conclusion(True, "No findings. Every process is steady.")
+    return Conclusion(False, f"Cannot tell whether memory is steady: {why}.")
