@@ -29,7 +29,7 @@ class Server:
     def __init__(self):
         self.dispatcher = SimpleNamespace(metrics=Metrics(), open={}, refusal=None)
         self.model, self.folder, self.started = "first-model", None, time.time() - 600
-        self.active, self.status = 0, 200
+        self.active, self.wants_key = 0, False
         #: Turns rank 0's reading into what the front end gets.
         self.change = lambda reading: reading
         app = FastAPI()
@@ -37,7 +37,9 @@ class Server:
 
         @app.middleware("http")
         async def refuse(request, answer):
-            return await answer(request) if self.status == 200 else Response(status_code=self.status)
+            if self.wants_key:
+                return Response(status_code=401, headers={"WWW-Authenticate": 'Basic realm="memwatch"'})
+            return await answer(request)
 
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
@@ -159,8 +161,8 @@ def test_after_a_restart_the_header_is_the_new_run_s_and_the_zoom_is_reset(serve
 
 
 def test_a_restart_that_adds_a_key_asks_for_it(server, page):
-    server.status = 401
-    notice_when_scrolled_down(page, "now asks for a key")
+    server.wants_key = True
+    notice_when_scrolled_down(page, "The server asks for a key")
     assert "does not answer" not in page.inner_text("body")
 
 

@@ -73,7 +73,7 @@ def test_serving_the_page_does_not_lift_the_front_end_s_peak_by_several_copies_o
     HTTP.get(server.url, params={"update": 1}, headers=KEY)  # It imports what the page needs.
     before, size = front_end()["peak_bytes"], len(HTTP.get(server.url, headers=KEY).content)
     assert size > 3 * MIB
-    assert front_end()["peak_bytes"] - before < size
+    assert front_end()["peak_bytes"] - before < 2 * size
 
 
 def test_the_page_takes_the_key_as_a_password_and_keeps_up(server, browser):

@@ -4,11 +4,12 @@
 
 const UPDATE_MS = 2000, OVERDUE_MS = 8000, GIVE_UP_MS = 20000, LONGEST_DRAG_MS = 5000, RESTART_SHOWN_MS = 60000;
 const NO_ANSWER = "The server does not answer.";
-const NEEDS_KEY = "The server now asks for a key. Reload the page to give it.";
+const NEEDS_KEY = "The server asks for a key, and sends no update. If the key is new, reload the page to give it.";
 const contact = document.getElementById("contact");
 // These are Date's times, since performance.now() stands still while a laptop sleeps.
-let updatedAt = Date.now(), askedAt = 0, draggedAt = 0, restartedAt = 0;
+let updatedAt = Date.now(), draggedAt = 0, restartedAt = 0;
 let timer = setTimeout(keepUp, UPDATE_MS); // Null during an update.
+let wasRefused = false;
 let problem = null; // Why the last update failed, as a sentence.
 
 // Redrawing a chart would end a drag on it.
@@ -63,7 +64,7 @@ function showAge() {
   document.body.classList.toggle("lost", isLost);
   if (isLost) {
     // A hidden tab asks for nothing, so its figures are old through no fault of the server's.
-    const why = problem ?? (timer === null && Date.now() - askedAt > UPDATE_MS ? NO_ANSWER : "Waiting for an update.");
+    const why = problem ?? "No update has arrived.";
     setText("#contact", `${why} The figures are ${formatAge(waited / 1000)} old.`, "notice lost");
     setText("#live", "not live", "status lost");
     setText(".card .status:is(.running, .paused)", "no contact", "status lost");
@@ -75,21 +76,35 @@ function showAge() {
   }
 }
 
+function request(credentials, ms) {
+  // Not location.href, since fetch refuses a URL that has a password in it.
+  return fetch(`${location.origin}${location.pathname}?update=1`, { credentials, signal: AbortSignal.timeout(ms) });
+}
+
+// A request that needs a key waits for the browser's sign-in dialogue. One without credentials does not.
+async function whyNoAnswer() {
+  const reply = await request("omit", UPDATE_MS / 2).catch(() => null);
+  return reply?.status === 401 ? NEEDS_KEY : NO_ANSWER;
+}
+
 // Returns the page, or else a sentence that says why there is none.
 async function fetchPage() {
+  const before = updatedAt;
+  const overdue = setTimeout(async () => {
+    const why = await whyNoAnswer();
+    if (updatedAt === before) problem = why;
+  }, OVERDUE_MS - UPDATE_MS);
   try {
-    // Not location.href, since fetch refuses a URL that has a password in it.
-    const reply = await fetch(`${location.origin}${location.pathname}?update=1`, {
-      signal: AbortSignal.timeout(GIVE_UP_MS),
-      // With credentials, the browser would open its sign-in dialogue again at every try.
-      credentials: problem === NEEDS_KEY ? "omit" : "same-origin",
-    });
-    if (reply.status === 401) return NEEDS_KEY;
-    if (!reply.ok) return `The server answers with status ${reply.status}.`;
+    // Once the dialogue has been dismissed, it is not opened again.
+    const reply = await request(wasRefused ? "omit" : "same-origin", GIVE_UP_MS);
+    wasRefused = reply.status === 401;
+    if (!reply.ok) return wasRefused ? NEEDS_KEY : `The server answers with status ${reply.status}.`;
     const page = new DOMParser().parseFromString(await reply.text(), "text/html");
     return page.getElementById("charts") ? page : "Another program now answers at this address.";
   } catch {
-    return NO_ANSWER;
+    return await whyNoAnswer();
+  } finally {
+    clearTimeout(overdue);
   }
 }
 
@@ -110,7 +125,7 @@ async function update() {
 }
 
 async function keepUp() {
-  [timer, askedAt] = [null, Date.now()];
+  timer = null;
   try {
     if (!document.hidden) await update();
   } finally {
