@@ -1,7 +1,5 @@
 """What only a GPU can show. Offline, on random weights. Run by `make gpu-check`."""
 
-import os
-import signal
 from importlib.util import find_spec
 
 import pytest
@@ -13,8 +11,9 @@ from memwatch.recording.runs import open_run
 from memwatch.units import MIB
 from memwatch_kernels.attention.base import AttentionShape
 from tests.support.attention import BATCHES, attention_error
+from tests.support.clients import post
 from tests.support.engines import engine_for, random_prompts, worst_logprob_error
-from tests.support.programs import python, unowned_tensor_on_sigusr1, wait_for
+from tests.support.programs import PLANTING_SEED, python, unowned_tensor_on_request
 
 pytestmark = pytest.mark.gpu
 needs_flashinfer = pytest.mark.skipif(not find_spec("flashinfer"), reason="FlashInfer is not installed")
@@ -65,7 +64,7 @@ def test_bfloat16_stays_close_to_transformers(checkpoint, backend, eager):
 @both_backends
 def test_the_server_s_ledger_adds_up_and_an_unowned_tensor_is_unattributed(checkpoint, tmp_path, backend):
     options = ["--device=cuda", f"--attention-backend={backend}", "--max-total-tokens=1000000"]
-    with serving(checkpoint(), *options, env=unowned_tensor_on_sigusr1(tmp_path, "cuda:0")) as server:
+    with serving(checkpoint(), *options, env=unowned_tensor_on_request(tmp_path, "cuda:0")) as server:
         tokens_per_second(server.url, Workload(16, 64, 100, 100, 32), "ledger")
         gpu, *others = server.memory()["ledgers"]
         assert [(ledger["role"], ledger["device"]) for ledger in others] == [
@@ -75,8 +74,7 @@ def test_the_server_s_ledger_adds_up_and_an_unowned_tensor_is_unattributed(check
         assert (gpu["device"], gpu["unknown"], gpu["owners"]["kv/active"]) == ("cuda:0", {}, 0)
         assert gpu["owners"]["graphs"] > 0 < gpu["owners"]["baseline/context"]
         assert abs(gpu["unattributed_bytes"]) <= 0.02 * gpu["total_bytes"]
-        os.kill(gpu["pid"], signal.SIGUSR1)
-        wait_for((server.folder / "planted").exists)
+        post(server, "v1/completions", prompt="a", max_tokens=1, seed=PLANTING_SEED).raise_for_status()
         moved = server.memory()["ledgers"][0]["unattributed_inside_bytes"] - gpu["unattributed_inside_bytes"]
         assert moved == pytest.approx(96 * MIB, abs=5 * MIB)
         phases = open_run(server.folder / "memwatch-runs").processes[0].phase_totals("cuda:0")

@@ -1,7 +1,5 @@
 """SmolLM2-135M-Instruct, the default model."""
 
-import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -15,8 +13,8 @@ from memwatch.units import MIB
 from memwatch_models.hub import locate
 from memwatch_runtime.settings import DEFAULT_MODEL
 from tests.support.checkpoints import reference_greedy
-from tests.support.clients import assert_plan_matches
-from tests.support.programs import memwatch, unowned_tensor_on_sigusr1, wait_for
+from tests.support.clients import assert_plan_matches, post
+from tests.support.programs import PLANTING_SEED, memwatch, unowned_tensor_on_request, wait_for
 
 STORY = (
     "The lighthouse keeper had lived on the island for thirty years. Every evening he climbed the two "
@@ -29,7 +27,7 @@ OPTIONS = ("--device=cpu", "--dtype=float32", "--max-total-tokens=192", "--chunk
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with serving(*OPTIONS, env=unowned_tensor_on_sigusr1(tmp_path_factory.mktemp("plant"), "cpu")) as server:
+    with serving(*OPTIONS, env=unowned_tensor_on_request(tmp_path_factory.mktemp("plant"), "cpu")) as server:
         yield server
 
 
@@ -87,8 +85,7 @@ def test_the_ledgers_add_up_and_an_unowned_tensor_is_unattributed(server):
         assert abs(ledger["unattributed_bytes"]) <= 0.02 * resident
         assert ledger["unknown"] == {}
     assert worker["owners"]["kv/active"] == 0 < worker["owners"]["kv/cached"]
-    os.kill(worker["pid"], signal.SIGUSR1)
-    wait_for((server.folder / "planted").exists)
+    post(server, "v1/completions", prompt="a", max_tokens=1, seed=PLANTING_SEED).raise_for_status()
     memory = server.memory()
     moved = memory["ledgers"][0]["unattributed_bytes"] - worker["unattributed_bytes"]
     assert moved == pytest.approx(96 * MIB, abs=5 * MIB)

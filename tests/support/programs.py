@@ -40,16 +40,22 @@ def plant(folder, source, rank=None):
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
-def unowned_tensor_on_sigusr1(folder, device):
+#: A request with this seed makes the worker of `unowned_tensor_on_request` keep 96 MiB.
+PLANTING_SEED = 4711
+
+
+def unowned_tensor_on_request(folder, device):
+    """A signal would not do: it may go to another thread, and leave an idle worker asleep."""
     return plant(
         folder,
         f"""
-        import signal
-        held = []
-        def allocate(*_):
-            import torch
-            held.append(torch.ones(96 << 20, dtype=torch.uint8, device="{device}"))
-            open("planted", "w").close()
-        signal.signal(signal.SIGUSR1, allocate)
+        from memwatch_runtime.scheduler import Scheduler
+        submit, held = Scheduler.submit, []
+        def submitting(scheduler, request_id, prompt, sampling, *rest):
+            if sampling.seed == {PLANTING_SEED}:
+                import torch
+                held.append(torch.ones(96 << 20, dtype=torch.uint8, device="{device}"))
+            submit(scheduler, request_id, prompt, sampling, *rest)
+        Scheduler.submit = submitting
         """,
     )
