@@ -117,6 +117,9 @@ def answer(rank: int | None, pid: int, agent: str, command: str, arguments: dict
     try:
         return Answer(rank, pid, ask(agent, command, COMMAND_SECONDS, **arguments))
     except OSError as error:
+        kind, _, reason = str(error).partition(": ")
+        if kind == "NoRoomError":
+            return Answer(rank, pid, error=reason, no_room=True)
         return Answer(rank, pid, error=f"its agent did not answer ({error})")
 
 
@@ -136,18 +139,22 @@ def _ending(status: int, for_memory: bool | None) -> str:
 
 
 def _environment(address: str | None) -> dict[str, str]:
-    """gloo and NCCL would otherwise listen on whatever address the host's name has."""
-    # FlashInfer runs `ninja`, which pip has put beside this Python.
+    """Returns a worker's, in which gloo and NCCL listen at `address` and not at that of the host's name."""
     inherited = {
+        # NCCL would connect each algorithm at its first use, and so allocate after the plan is made.
+        "NCCL_RUNTIME_CONNECT": "0",
         **os.environ,
+        # FlashInfer runs `ninja`, which pip has put beside this Python.
         "PATH": os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)]),
     }
     if address is None:
-        return {**inherited, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    names = [
-        name for name, found in psutil.net_if_addrs().items() if any(x.address == address for x in found)
-    ]
-    return {
-        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if names else (), "".join(names[:1])),
-        **inherited,
-    }
+        return inherited | _listening_on("lo")
+    for name, found in psutil.net_if_addrs().items():
+        if any(each.address == address for each in found):
+            return _listening_on(name) | inherited
+    return inherited
+
+
+def _listening_on(interface: str) -> dict[str, str]:
+    # Without the equals sign NCCL takes the name as a prefix, so that eth1 would include eth10.
+    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}

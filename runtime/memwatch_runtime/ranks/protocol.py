@@ -69,6 +69,8 @@ class Answer(Struct, frozen=True):
     pid: int | None
     result: Any = None
     error: str | None = None
+    #: Whether the agent refused because its process's budget has no room.
+    no_room: bool = False
 
 
 class Inspection(Struct, frozen=True):
