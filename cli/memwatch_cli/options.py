@@ -16,6 +16,10 @@ def engine(text: str, *names: str, **options: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Engine", **options)
 
 
+def http(text: str, *names: str, **options: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="HTTP", **options)
+
+
 def ranks(text: str, *names: str, min: int) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Ranks", min=min, max=1024, metavar="N")
 
@@ -102,5 +106,14 @@ VisionCache = Annotated[
     engine("Image embeddings kept on each rank.", min=1, max=2**20, metavar="N", show_default="up to 256"),
 ]
 EncoderTokens = Annotated[
-    int, engine("A Qwen or Kimi image is scaled down to this.", min=4, max=2**20, metavar="N")
+    int | None,
+    engine(
+        "A Qwen or Kimi image is scaled down to this.",
+        min=4,
+        max=2**20,
+        metavar="N",
+        show_default="the checkpoint's limit, if it fits",
+    ),
 ]
+MaxQueued = Annotated[int, http("Past this, requests get 429.", min=0, metavar="N")]
+MaxOutput = Annotated[int, http("Output that the front end may hold.", min=1, max=2**20, metavar="N")]

@@ -9,9 +9,9 @@ from memwatch_cli import options
 from memwatch_cli.errors import explained
 from memwatch_cli.output import Output, check_output, emit
 from memwatch_reports.forecast import as_json, as_text
-from memwatch_runtime.settings import EngineSettings, Topology
+from memwatch_runtime.settings import EngineSettings, ServerSettings, Topology
 
-_DEFAULTS = EngineSettings()
+_DEFAULTS = ServerSettings()
 
 
 def plan(
@@ -31,14 +31,16 @@ def plan(
     chunked_prefill_size: options.ChunkSize = None,
     disable_cuda_graph: options.NoGraphs = False,
     vision_cache_mib: options.VisionCache = None,
-    max_encoder_tokens: options.EncoderTokens = _DEFAULTS.max_encoder_tokens,
+    max_encoder_tokens: options.EncoderTokens = None,
+    max_queued_requests: options.MaxQueued = _DEFAULTS.max_queued_requests,
+    max_output_mib: options.MaxOutput = _DEFAULTS.max_output_mib,
     trust_remote_code: options.TrustCode = False,
     format: Annotated[Literal["text", "json"], typer.Option()] = "text",
     output: Output = None,
 ) -> None:
     """Show what would fit, without loading any weights."""
     options.one_budget(memory_budget, mem_fraction_static)
-    settings = EngineSettings(
+    engine = EngineSettings(
         device=device,
         dtype=dtype,
         memory_budget=memory_budget,
@@ -51,10 +53,17 @@ def plan(
         vision_cache_mib=vision_cache_mib,
         max_encoder_tokens=max_encoder_tokens,
     )
+    settings = ServerSettings(
+        model=model,
+        max_queued_requests=max_queued_requests,
+        max_output_mib=max_output_mib,
+        topology=Topology(tp_size, dp_size),
+        engine=engine,
+    )
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     with explained():
         check_output(output)
         from memwatch_runtime.budget.forecast import forecast
 
-        result = forecast(model, settings, Topology(tp_size, dp_size), device_memory)
+        result = forecast(settings, device_memory)
         emit(as_json(result) if format == "json" else as_text(result), output)

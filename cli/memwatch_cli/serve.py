@@ -14,6 +14,7 @@ from memwatch_runtime.settings import (
     EngineSettings,
     LoadFormat,
     ReasoningName,
+    SamplingDefaults,
     ServerSettings,
     Topology,
     Watch,
@@ -21,10 +22,6 @@ from memwatch_runtime.settings import (
 
 _DEFAULTS = ServerSettings()
 _KEY_VARIABLE, _ADMIN_KEY_VARIABLE = options.KEY_VARIABLE, "MEMWATCH_ADMIN_API_KEY"
-
-
-def _http(text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="HTTP", **more)
 
 
 def _recording(text: str, **more: Any) -> Any:
@@ -53,25 +50,31 @@ def serve(
         str | None, typer.Argument(help="A hub name, or a folder of safetensors.", show_default=DEFAULT_MODEL)
     ] = None,
     model_path: Annotated[str | None, typer.Option(help="The same, as SGLang spells it.")] = None,
-    host: Annotated[str, _http("The address to listen on.")] = _DEFAULTS.host,
-    port: Annotated[int, _http("0 picks a free one.", min=0, max=65535, metavar="N")] = _DEFAULTS.port,
-    api_key: Annotated[str | None, _http("Guards all but /health.", envvar=_KEY_VARIABLE)] = None,
-    served_model_name: Annotated[str | None, _http("The model's name in the API.")] = None,
-    chat_template: Annotated[Path | None, _http("A Jinja file.", exists=True, dir_okay=False)] = None,
-    reasoning_parser: Annotated[ReasoningName | None, _http("Moves thinking to reasoning_content.")] = None,
+    host: Annotated[str, options.http("The address to listen on.")] = _DEFAULTS.host,
+    port: Annotated[int, options.http("0 picks a free one.", min=0, max=65535, metavar="N")] = _DEFAULTS.port,
+    api_key: Annotated[str | None, options.http("Guards all but /health.", envvar=_KEY_VARIABLE)] = None,
+    served_model_name: Annotated[str | None, options.http("The model's name in the API.")] = None,
+    chat_template: Annotated[Path | None, options.http("A Jinja file.", exists=True, dir_okay=False)] = None,
+    reasoning_parser: Annotated[
+        ReasoningName | None, options.http("Moves thinking to reasoning_content.")
+    ] = None,
+    sampling_defaults: Annotated[
+        SamplingDefaults, options.http("model takes them from generation_config.json.")
+    ] = _DEFAULTS.sampling_defaults,
     trust_remote_code: options.TrustCode = False,
-    max_queued_requests: Annotated[
-        int, _http("Past this, requests get 429.", min=0, metavar="N")
-    ] = _DEFAULTS.max_queued_requests,
-    admin_api_key: Annotated[str | None, _http("Guards control routes.", envvar=_ADMIN_KEY_VARIABLE)] = None,
+    max_queued_requests: options.MaxQueued = _DEFAULTS.max_queued_requests,
+    max_output_mib: options.MaxOutput = _DEFAULTS.max_output_mib,
+    admin_api_key: Annotated[
+        str | None, options.http("Guards control routes.", envvar=_ADMIN_KEY_VARIABLE)
+    ] = None,
     allowed_media_domains: Annotated[
-        list[str] | None, _http("Hosts that images may be fetched from.", metavar="HOST,...")
+        list[str] | None, options.http("Hosts that images may be fetched from.", metavar="HOST,...")
     ] = None,
     allowed_local_media_path: Annotated[
-        Path | None, _http("A folder that images may be read from.", exists=True, file_okay=False)
+        Path | None, options.http("A folder that images may be read from.", exists=True, file_okay=False)
     ] = None,
     watchdog_timeout: Annotated[
-        float, _http("Seconds without progress that make a stall.", min=0.1)
+        float, options.http("Seconds without progress that make a stall.", min=0.1)
     ] = _DEFAULTS.watchdog_timeout,
     tp_size: options.TpSize = 1,
     dp_size: options.DpSize = 1,
@@ -97,7 +100,7 @@ def serve(
         bool, options.engine("Plan a decode only once the last has ended.", "--disable-overlap-schedule")
     ] = False,
     vision_cache_mib: options.VisionCache = None,
-    max_encoder_tokens: options.EncoderTokens = _DEFAULTS.engine.max_encoder_tokens,
+    max_encoder_tokens: options.EncoderTokens = None,
     watch: Annotated[
         Watch, _recording("off records nothing; trace adds the lines that hold memory.")
     ] = _DEFAULTS.watch,
@@ -156,6 +159,8 @@ def serve(
         node_rank=node_rank,
         dist_init_addr=_meeting_point(topology, node_rank, dist_init_addr),
         max_queued_requests=max_queued_requests,
+        max_output_mib=max_output_mib,
+        sampling_defaults=sampling_defaults,
         watch=watch,
         run_dir=run_dir,
         engine=engine,

@@ -42,6 +42,10 @@ class Loader:
         self._tied.append((part, other))
         return True
 
+    def finish(self) -> None:
+        """Lets go of the first source, which would otherwise keep its files open after an update."""
+        del self._source
+
     def check(self, source: Source) -> None:
         """Raises `MemwatchError` unless `source` has all that was loaded, in the same shapes and fit
         types.
@@ -55,6 +59,17 @@ class Loader:
         for part, other in self._tied:
             if source.differs(part, other):
                 raise MemwatchError(f"{part.name} differs from {other.name}, and the two share their memory")
+
+    def check_finite(self, source: Source) -> None:
+        """Reads all of this rank's share of `source`, and writes nothing."""
+        for part, target in self._slots:
+            source.check_finite(part, target.dtype)
+
+    def check_equal(self, source: Source) -> None:
+        """Raises `MemwatchError` unless `source` has exactly the weights that are in memory."""
+        for part, target in self._slots:
+            if not source.holds(part, target):
+                raise MemwatchError(f"{part.name} has other values")
 
     def refill(self, source: Source) -> None:
         """Writes every tensor again, where it is."""

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from rich.console import Group, RenderableType
 
 from memwatch import Plan
+from memwatch.ledger import HOST
 from memwatch.plans import HEADROOM
 from memwatch.units import format_bytes
 from memwatch_reports.as_json import FORMAT
@@ -20,6 +21,9 @@ class Forecast:
     dp_size: int
     #: The plan and the bytes are for one rank; the rest for one replica.
     plan: Plan
+    frontend_plan: Plan
+    #: The embeddings to which images are scaled down, if the checkpoint allows more.
+    images_scaled_to: int | None
     kv_bytes_per_token: int
     #: Of those, the ones that are held only for the last `window` tokens.
     window_bytes_per_token: int
@@ -40,6 +44,10 @@ def as_text(forecast: Forecast) -> RenderableType:
         kv += f" A token more than {forecast.window:,} back keeps {lasting}."
     if forecast.cross_bytes_per_image:
         kv += f" Cross-attention takes {format_bytes(forecast.cross_bytes_per_image)} an image."
+    if forecast.images_scaled_to:
+        kv += (
+            f" Images are scaled down to {forecast.images_scaled_to:,} tokens, below the checkpoint's limit."
+        )
     return Group(
         plain(f"{forecast.model} · {forecast.device} · {ranks} rank{'s' * (ranks > 1)}", "bold"),
         "",
@@ -50,25 +58,36 @@ def as_text(forecast: Forecast) -> RenderableType:
             f"That leaves about {forecast.kv_tokens:,} tokens{each}: {count:,} request{'s' * (count != 1)} "
             f"of {forecast.context_length:,} tokens at once."
         ),
+        "",
+        plain("The front end, on the host", "bold"),
+        "",
+        plan_table(forecast.frontend_plan),
     )
 
 
 def as_json(forecast: Forecast) -> str:
-    plan, figures = forecast.plan, asdict(forecast)
-    del figures["plan"]
-    owners = {item: size for item, size in plan.items.items() if item != HEADROOM}
-    ledger: dict[str, object] = {
+    figures = asdict(forecast)
+    del figures["plan"], figures["frontend_plan"]
+    ledgers = [
+        _ledger(forecast.plan, "worker", 0, forecast.device),
+        _ledger(forecast.frontend_plan, "frontend", None, HOST),
+    ]
+    return json.dumps({"format": FORMAT, "ledgers": ledgers, "findings": [], **figures}, indent=2) + "\n"
+
+
+def _ledger(plan: Plan, role: str, rank: int | None, device: str) -> dict[str, object]:
+    return {
         "pid": None,
-        "role": "worker",
-        "rank": 0,
-        "device": forecast.device,
-        "owners": owners,
-    }
-    ledger |= {
+        "role": role,
+        "rank": rank,
+        "device": device,
+        "owners": {item: size for item, size in plan.items.items() if item != HEADROOM},
         "total_bytes": plan.total_bytes,
         "peak_bytes": plan.total_bytes,
         "budget_bytes": plan.budget_bytes,
+        "unattributed_bytes": 0,
+        "unknown": {},
+        "headroom_bytes": plan.items[HEADROOM],
+        "budget_source": plan.source,
+        "estimated": dict.fromkeys(plan.estimated, "not measured"),
     }
-    ledger |= {"unattributed_bytes": 0, "unknown": {}, "headroom_bytes": plan.items[HEADROOM]}
-    ledger |= {"budget_source": plan.source, "estimated": dict.fromkeys(plan.estimated, "not measured")}
-    return json.dumps({"format": FORMAT, "ledgers": [ledger], "findings": [], **figures}, indent=2) + "\n"

@@ -34,6 +34,7 @@ class Backlog:
             submit = next(iter(self._waiting.values()))
             sampling = submit.sampling
             size = len(submit.prompt.tokens) + 2 * (len(sampling.logit_bias) + len(sampling.stop_token_ids))
+            size += len(submit.output)
             if size + _REQUEST_TOKENS > self._room:
                 return
             self.sent[submit.request_id] = size + _REQUEST_TOKENS

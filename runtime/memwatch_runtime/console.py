@@ -5,6 +5,7 @@ from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColum
 from rich.progress import Progress as Bar
 
 from memwatch.recording.records import Run
+from memwatch.units import format_bytes
 from memwatch_reports.terminal import device_table, ledger_table, plain, plan_table
 from memwatch_runtime.messages import Progress
 
@@ -50,6 +51,8 @@ class StartupConsole:
         for plan in run.processes[0].info.plans.values():
             self._console.print("", plan_table(plan))
         self.say(f"\n{summary}")
+        for plan in run.processes[-1].info.plans.values():
+            self.say(f"The front end has a budget of {format_bytes(plan.budget_bytes)} on the host")
         self.say(f"Recording in {run.path}; see it with `memwatch report`" if run.path else "Not recording")
         host, port = address
         self.say(f"Serving {model} at http://{f'[{host}]' if ':' in host else host}:{port}", "bold")

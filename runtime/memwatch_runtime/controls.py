@@ -16,6 +16,7 @@ from memwatch_runtime.messages import Control, Done, Flush, Freed, Pause, Resume
 TAGS: tuple[Tag, ...] = get_args(Tag)
 _FLUSH_SECONDS = 10
 _MIXED = "an update failed, and the old weights could not be restored; /update_weights_from_disk must succeed"
+_BEHIND = "the weights were updated while the request was held back for its client to catch up"
 
 Order = Callable[[int, Stage], Control]
 
@@ -112,6 +113,7 @@ class Controls:
                     differing and "the machines have different files at that path"
                 ):
                     raise ApiError(400, f"nothing was changed: {error}")
+                dispatcher.fail_begun(ApiError(503, _BEHIND))
                 dispatcher.forget_prefixes()
                 outcome = await self._change(order)
                 if outcome.error is None:

@@ -95,6 +95,8 @@ class Submit(Struct, frozen=True, tag=True):
     request_id: int
     prompt: Prompt
     sampling: Sampling
+    #: What it had generated when it was held back for a slow client.
+    output: list[int] = []
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -181,6 +183,8 @@ class Ready(Struct, frozen=True, tag=True):
     #: The most embeddings that one image can have; with cross-attention, all of a request's.
     max_image_tokens: int
     summary: str
+    #: Beyond this many embeddings, an image that is encoded whole is scaled down. None for a text model.
+    max_encoder_tokens: int | None = None
 
 
 class Failed(Struct, frozen=True, tag=True):
@@ -207,8 +211,6 @@ class Token(Struct, frozen=True, array_like=True):
     index: int = 0
     #: How many of the prompt's tokens the prefix cache supplied.
     cached_tokens: int = 0
-    #: The front end adds them to the first token.
-    prompt_scores: list[Scored] = []
 
 
 class Tokens(Struct, frozen=True, tag=True):

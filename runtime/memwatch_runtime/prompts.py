@@ -1,13 +1,25 @@
 """From a request's text or token ids, and its images, to the prompt that a worker gets."""
 
 import asyncio
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+import msgspec
+
+from memwatch.units import format_bytes
 from memwatch_models.config import ModelConfig
+from memwatch_runtime.budget.frontend import (
+    PIECE_CHARACTERS,
+    PROMPTS,
+    TEXT_BYTES,
+    TOKEN_BYTES,
+    max_text_bytes,
+)
+from memwatch_runtime.buffers import Lease
 from memwatch_runtime.errors import ApiError
 from memwatch_runtime.images.pictures import Picture, Pictures
 from memwatch_runtime.messages import ImageRef, Position, Prompt
@@ -15,11 +27,35 @@ from memwatch_runtime.settings import MAX_IMAGES
 from memwatch_runtime.text.tokenizer import Tokenizer
 
 Result = TypeVar("Result")
+# What Python takes for each of an image's slots, and for each position under M-RoPE.
+_SLOT_BYTES, _POSITION_BYTES = 48, 136
 
 
 class Input(NamedTuple):
     prompt: Prompt
     pictures: list[Picture]
+
+    @property
+    def held_bytes(self) -> int:
+        """What the prompt takes in the front end. Its pictures are counted apart."""
+        prompt = self.prompt
+        slots, positions = sum(len(image.slots) for image in prompt.images), len(prompt.positions or ())
+        return sys.getsizeof(prompt.tokens) + _SLOT_BYTES * slots + _POSITION_BYTES * positions
+
+    def warnings(self) -> list[dict[str, Any]]:
+        """Returns what the reply must say of images that were scaled down."""
+        return [
+            {
+                "code": "image_scaled",
+                "message": f"image {index} was scaled down to {layout.slots} tokens, the server's limit "
+                f"(--max-encoder-tokens); the checkpoint's own processor gives {layout.unscaled_slots}",
+                "image": index,
+                "tokens": layout.slots,
+                "checkpoint_tokens": layout.unscaled_slots,
+            }
+            for index, layout in enumerate(picture.layout for picture in self.pictures)
+            if layout.unscaled_slots is not None
+        ]
 
 
 @dataclass(frozen=True)
@@ -34,7 +70,12 @@ class Prompts:
     _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "tokenise"))
 
     def __post_init__(self) -> None:
-        _ = self._spellings  # A tokenizer without the image token fails at start.
+        _ = self._spellings, self._ids  # A tokenizer without the image token fails at start.
+
+    @cached_property
+    def _ids(self) -> list[int]:
+        """All prompts share these integers, so that a token takes 8 bytes instead of 40."""
+        return list(range(self.config.vocab_size))
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
@@ -55,8 +96,28 @@ class Prompts:
     async def off_loop(self, work: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
+    def greeting(self) -> Input:
+        """Returns a short and ordinary prompt, for checking that the model can answer."""
+        tokens = self.tokenizer.encode("Hello, how are you?", special_tokens=True)
+        return Input(
+            Prompt([x for x in tokens if x < self.config.vocab_size][: self.context_length - 1] or [0]), []
+        )
+
+    def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        # A template makes several copies of what it is given, though it may leave some of that out.
+        if (size := len(msgspec.json.encode([messages, variables]))) > 4 * max_text_bytes(
+            self.context_length
+        ):
+            raise self._too_long(f"the chat has {format_bytes(size)} of text", "messages")
+        return self.tokenizer.render_chat(messages, variables)
+
     async def build(
-        self, given: Sequence[tuple[str | list[int], Sequence[str]]], param: str, *, special_tokens: bool
+        self,
+        given: Sequence[tuple[str | list[int], Sequence[str]]],
+        param: str,
+        lease: Lease,
+        *,
+        special_tokens: bool,
     ) -> list[Input]:
         """Each is a prompt with its images' sources. An image that several share is loaded once."""
         sources = dict.fromkeys(source for _, images in given for source in images)
@@ -66,13 +127,12 @@ class Prompts:
             raise ApiError(400, f"{count} images are more than the limit of {MAX_IMAGES} a request", param)
         for prompt, images in given:
             self._check_before_loading(prompt, len(images), param)
-        loaded = await self.pictures.load(sources) if self.pictures else {}
-        return [
-            await self.off_loop(
-                self._input, prompt, [loaded[source] for source in images], param, special_tokens
-            )
-            for prompt, images in given
-        ]
+        loaded, inputs = await self.pictures.load(sources, lease) if self.pictures else {}, []
+        for prompt, images in given:
+            pictures = [loaded[source] for source in images]
+            inputs.append(await self.off_loop(self._input, prompt, pictures, param, special_tokens))
+            lease.take(PROMPTS, inputs[-1].held_bytes)
+        return inputs
 
     def output_limit(self, prompt: Prompt, asked: int | None, default: int | None, param: str) -> int:
         """With no `default`, the rest of the context."""
@@ -86,9 +146,11 @@ class Prompts:
             raise ApiError(400, f"{param} has a token id outside 0 to {self.config.vocab_size - 1}", param)
 
     def _check_before_loading(self, prompt: str | list[int], images: int, param: str) -> None:
-        # Tokenising costs some 100 bytes a character, so what cannot fit is refused before it.
-        if isinstance(prompt, str) and len(prompt) > self.context_length * self.tokenizer.longest_token:
-            raise self._too_long(f"the prompt has {len(prompt)} characters", param)
+        most = max_text_bytes(self.context_length)
+        if isinstance(prompt, str) and (len(prompt) > most or len(prompt.encode()) > most):
+            raise self._too_long(
+                f"the prompt has {len(prompt)} characters, in over {format_bytes(most)}", param
+            )
         if self.config.vision is not None:
             placeholder, token = self._spellings["placeholder"], self.config.vision.placeholder_id
             found = prompt.count(placeholder) if isinstance(prompt, str) else prompt.count(token)
@@ -100,6 +162,7 @@ class Prompts:
     def _input(
         self, given: str | list[int], pictures: list[Picture], param: str, special_tokens: bool
     ) -> Input:
+        self._check_before_tokenising(given, pictures, param)
         tokens = self._tokens(given, pictures, special_tokens)
         if not tokens:
             raise ApiError(400, "the prompt is empty", param)
@@ -109,7 +172,24 @@ class Prompts:
         self.check_ids([token for token in tokens if token != slot], param)
         images = self._images(tokens, pictures, param)
         positions = _positions(len(tokens), images) if images and self.config.rope.mrope_section else None
-        return Input(Prompt(tokens, images, positions), pictures)
+        ids = self._ids
+        return Input(Prompt([x if x == slot else ids[x] for x in tokens], images, positions), pictures)
+
+    def _check_before_tokenising(self, given: str | list[int], pictures: list[Picture], param: str) -> None:
+        """Refuses a prompt that is far too long, since tokenising takes hundreds of bytes a token."""
+        if (slots := sum(picture.layout.slots for picture in pictures)) >= self.context_length:
+            raise self._too_long(f"the prompt's images have {slots} tokens", param)
+        room = TEXT_BYTES * max_text_bytes(self.context_length) + TOKEN_BYTES * self.context_length
+        if not isinstance(given, str) or len(given.encode()) * (TEXT_BYTES + TOKEN_BYTES) <= room:
+            return
+        count = 0
+        for start in range(0, len(given), PIECE_CHARACTERS):
+            # Each cut may split a token or two.
+            count += (
+                len(self.tokenizer.encode(given[start : start + PIECE_CHARACTERS], special_tokens=False)) - 16
+            )
+            if count > self.context_length:
+                raise self._too_long(f"the prompt has over {count} tokens", param)
 
     def _tokens(self, given: str | list[int], pictures: list[Picture], special_tokens: bool) -> list[int]:
         texts, encode = (
@@ -137,7 +217,7 @@ class Prompts:
             )
         images = []
         for picture, count in zip(pictures, counts, strict=True):
-            _, shape, pieces, grid, keys = picture.layout
+            _, shape, pieces, grid, keys, _ = picture.layout
             images.append(
                 ImageRef(picture.key, slots[:count], shape, pieces, grid, keys, bool(vision.block_tokens))
             )

@@ -3,7 +3,7 @@
 import time
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 
 from memwatch_kernels.pages import PAGE_TOKENS, pages_for
@@ -44,13 +44,15 @@ class Scheduler:
         """Of each layer group, and then of any cross-attention."""
         return [x.states for x in (*self.pool.allocators, self.images.cross) if x is not None]
 
-    def submit(self, request_id: int, prompt: Prompt, sampling: Sampling) -> None:
+    def submit(self, request_id: int, prompt: Prompt, sampling: Sampling, output: Sequence[int] = ()) -> None:
         # Such a request would wait at the head of the queue for ever.
         if not prompt.tokens or len(prompt.tokens) + sampling.max_tokens > self._max_length:
             raise ValueError(
                 f"request {request_id} is empty, or longer than the pool's {self._max_length} tokens"
             )
         request = Request(request_id, prompt, sampling)
+        for token in output:
+            request.append(token)
         if not all(map(self.images.could_hold, [request.attended, *([image] for image in prompt.images)])):
             raise ValueError(f"request {request_id} needs more than the vision cache at once")
         self.waiting[request_id] = request

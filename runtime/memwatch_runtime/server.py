@@ -14,11 +14,15 @@ from pathlib import Path
 
 import msgspec
 
-from memwatch import MemwatchError, Recorder, __version__
+from memwatch import MemwatchError, __version__
+from memwatch.agent import census
+from memwatch.ledger import HOST
 from memwatch.recording.folders import new_run_folder
 from memwatch.recording.live import process_from_reading
 from memwatch.recording.records import Run
 from memwatch.units import MIB
+from memwatch_runtime.budget.frontend import OUTPUT, SOCKETS, FrontEndLimits
+from memwatch_runtime.buffers import Buffer, FrontEndRecorder
 from memwatch_runtime.console import StartupConsole
 from memwatch_runtime.messages import Progress
 from memwatch_runtime.port import open_port, reserve_port
@@ -48,7 +52,7 @@ def serve(settings: ServerSettings) -> None:
         folder = _fetch(settings, console)
         run_dir = _run_folder(settings, console)
         if port is not None:
-            recorder = stack.enter_context(Recorder(run_dir, role="frontend"))
+            stack.enter_context(recorder := FrontEndRecorder(run_dir, role="frontend"))
             cluster = stack.enter_context(Cluster(settings, recorder))
             cluster.start(folder, run_dir)
             _load_and_listen(settings, folder, port, cluster, recorder, console)
@@ -82,7 +86,7 @@ def _load_and_listen(
     folder: Path,
     port: socket.socket,
     cluster: Cluster,
-    recorder: Recorder,
+    recorder: FrontEndRecorder,
     console: StartupConsole,
 ) -> None:
     console.show(Progress("imports"))
@@ -98,7 +102,10 @@ def _load_and_listen(
         from memwatch_runtime.controls import Controls
         from memwatch_runtime.dispatcher import Dispatcher
         from memwatch_runtime.http.app import Service, create_app
+        from memwatch_runtime.http.clients import Clients
+        from memwatch_runtime.http.generation import Admission
         from memwatch_runtime.http.listener import listen
+        from memwatch_runtime.http.schema import sampling_defaults
         from memwatch_runtime.images.pictures import Pictures
         from memwatch_runtime.images.sources import Sources
         from memwatch_runtime.prompts import Prompts
@@ -108,16 +115,14 @@ def _load_and_listen(
 
         config = read_config(folder)
     check_fits(settings.engine, settings.topology, config)
+    defaults = sampling_defaults(folder) if settings.sampling_defaults == "model" else {}
     cluster.load(folder, config, console.show)
     console.show(Progress("tokenizer"))
     with recorder.startup("tokenizer", "baseline/tokenizer"):
-        tokenizer, pictures = Tokenizer(folder, settings.chat_template), None
-        if config.vision is not None:
-            sources = Sources(settings.allowed_media_domains, settings.allowed_local_media_path)
-            pictures = Pictures(
-                vision_family(folder, config.vision, settings.engine.max_encoder_tokens), sources
-            )
-            pictures.warm_up()
+        tokenizer = Tokenizer(folder, settings.chat_template)
+        sources = Sources(settings.allowed_media_domains, settings.allowed_local_media_path)
+        if config.vision is not None:  # Its imports and its faults need not wait for the workers' limit.
+            Pictures(vision_family(folder, config.vision), sources).warm_up()
     versions = {
         "memwatch": __version__,
         "transformers": version("transformers"),
@@ -130,16 +135,29 @@ def _load_and_listen(
         return Run(recorder.run_dir, [*cluster.read_memory(), process_from_reading(recorder.reading())])
 
     least = min(ready, key=lambda rank: rank.max_total_tokens)
+    family = None if config.vision is None else vision_family(folder, config.vision, least.max_encoder_tokens)
+    limits = FrontEndLimits.of(settings, family, least.context_length, least.max_running_requests)
     with recorder.startup("routes", "baseline/http"):
-        dispatcher = Dispatcher(Connections(cluster), settings.topology, ready, settings.max_queued_requests)
+        buffers = {owner: Buffer(owner, size) for owner, size in limits.buffers.items()}
+        connections, queued = Connections(cluster), settings.max_queued_requests
+        dispatcher = Dispatcher(connections, settings.topology, ready, queued, buffers[OUTPUT])
         watchdog = Watchdog(dispatcher, cluster.inspect, recorder, settings.watchdog_timeout, console.say)
+        pictures = None if family is None else Pictures(family, sources)
         prompts = Prompts(config, tokenizer, pictures, least.context_length, least.max_image_tokens)
+        admission = Admission(dispatcher, buffers, limits)
         controls = Controls(dispatcher, len(ready))
-        app = create_app(
-            Service(settings, least, prompts, dispatcher, controls, read_memory, cluster.ask, recorder)
-        )
+        parts = prompts, defaults, admission, dispatcher, controls
+        app = create_app(Service(settings, least, *parts, read_memory, cluster.ask, recorder))
+    recorder.buffers += buffers.values()
+    recorder.plan(HOST, limits.plan(_baseline_bytes(recorder), census.estimated_bytes()))
     if settings.watch == "trace":
         cluster.ask("trace", mode="sample")
     announce = partial(console.announce, read_memory(), least.summary, settings.name, port.getsockname()[:2])
     open_port(port)
-    asyncio.run(listen(app, port, dispatcher, watchdog, announce))
+    asyncio.run(
+        listen(app, port, Clients(limits.connections, buffers[SOCKETS]), dispatcher, watchdog, announce)
+    )
+
+
+def _baseline_bytes(recorder: FrontEndRecorder) -> int:
+    return sum(size for owner, size in recorder.ledger(HOST).owners.items() if owner.startswith("baseline/"))

@@ -17,6 +17,7 @@ DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 BackendName = Literal["auto", "flashinfer", "triton", "cpu", "torch"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
 ReasoningName = Literal["kimi", "kimi_k2", "deepseek-r1", "deepseek-v3", "qwen3"]
+SamplingDefaults = Literal["model", "openai"]
 Watch = Literal["off", "counters", "trace"]
 
 
@@ -38,7 +39,7 @@ class EngineSettings(Struct, frozen=True):
     disable_cuda_graph: bool = False
     disable_overlap_schedule: bool = False
     vision_cache_mib: int | None = None
-    max_encoder_tokens: int = 4096
+    max_encoder_tokens: int | None = None
 
 
 class Topology(Struct, frozen=True):
@@ -70,11 +71,13 @@ class ServerSettings(Struct, frozen=True):
     served_model_name: str | None = None
     chat_template: Path | None = None
     reasoning_parser: ReasoningName | None = None
+    sampling_defaults: SamplingDefaults = "model"
     api_key: str | None = None
     admin_api_key: str | None = None
     allowed_media_domains: tuple[str, ...] = ()
     allowed_local_media_path: Path | None = None
     max_queued_requests: int = 1024
+    max_output_mib: int = 128
     watchdog_timeout: float = 300
     topology: Topology = Topology()
     node_rank: int = 0

@@ -26,7 +26,10 @@ def test_case_3_from_a_config_alone(plan):
         "--context-length=8192",
     )
     said = json.loads(plan(*options, "--format=json").stdout)
-    (ledger,) = said["ledgers"]
+    ledger, frontend = said["ledgers"]
+    assert (frontend["role"], frontend["device"]) == ("frontend", "cpu")
+    assert frontend["total_bytes"] + frontend["headroom_bytes"] == frontend["budget_bytes"]
+    assert frontend["owners"]["replies/output"] == 128 << 20
     on_every_rank = 161 * 8192  # The norms.
     rope_tables = 64 * (4 + 8)
     assert (

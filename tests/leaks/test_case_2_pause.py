@@ -266,6 +266,11 @@ NORM = "model.norm.weight"
         (lambda w: w.update({NORM: w[NORM].float()}), "would be rounded"),
         (lambda w: w.update({NORM: w[NORM].to(torch.int16)}), "stored as I16"),
         (lambda w: w.update({"extra": torch.ones(3)}), "such as extra"),
+        # Only the second rank of each replica has this value.
+        (
+            lambda w: w["model.layers.1.mlp.up_proj.weight"][-1, -1].fill_(torch.nan),
+            "rank 1, 3: model.layers.1",
+        ),
         ("cut short", "cut short"),
         ("other config", "norm_eps"),
         ("missing", "neither a folder"),

@@ -1,9 +1,11 @@
+import json
 import random
+import shutil
 
 import pytest
 from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models, normalizers
-from transformers import PreTrainedTokenizerFast
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from memwatch import MemwatchError
 from memwatch_runtime.errors import ApiError
@@ -104,3 +106,25 @@ def test_a_vision_model_s_template_may_print_a_message_whole(checkpoint, tmp_pat
     )
     message = Message("system", "Be brief. ").for_template(vision=True)
     assert Tokenizer(checkpoint(), template).render_chat([message] * 2, {}) == "Be brief.|text"
+
+
+@pytest.mark.parametrize("rebuilt", [False, True], ids=["as-installed", "as-before-5.22"])
+def test_a_byte_level_tokenizer_that_is_declared_as_llama_s(checkpoint, tmp_path, monkeypatch, rebuilt):
+    folder, text = shutil.copytree(checkpoint(), tmp_path / "model"), "the sun  and\nthe sea é"
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"}))
+    if rebuilt:
+        load = AutoTokenizer.from_pretrained
+
+        def as_sentencepiece(*arguments, **options):
+            loaded = load(*arguments, **options)
+            loaded.backend_tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(split=False)
+            loaded.backend_tokenizer.decoder = decoders.Metaspace()
+            return loaded
+
+        monkeypatch.setattr(AutoTokenizer, "from_pretrained", as_sentencepiece)
+    ours = Tokenizer(folder)
+    ids = ours.encode(text, special_tokens=True)
+    assert ids == Backend.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    assert b"".join(map(ours.token_bytes, ids)).decode() == text
+    assert "<|start|>user" in ours.render_chat([{"role": "user", "content": "a"}], {})

@@ -57,7 +57,10 @@ def phase_count(server, name):
 def assert_plan_matches(server, model, *options):
     """`memwatch plan` against the first rank of a server that was started with the same options."""
     done = CliRunner().invoke(app, ["plan", str(model), *options, "--format=json"])
-    (said,), seen = json.loads(done.stdout)["ledgers"], workers(server)[0]
+    (said, frontend), seen = json.loads(done.stdout)["ledgers"], workers(server)[0]
+    planned = server.memory()["ledgers"][-1]["plan"]
+    for item in frontend["owners"].keys() - frontend["estimated"].keys():
+        assert frontend["owners"][item] == planned[item]
     for owner in ("weights", "vision/weights"):
         assert said["owners"].get(owner) == seen["owners"].get(owner)
     assert said["owners"]["kv"] == seen["plan"]["kv"]

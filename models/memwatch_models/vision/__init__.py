@@ -9,6 +9,7 @@ from memwatch_models.config import VisionConfig
 if TYPE_CHECKING:
     from memwatch_models.vision.base import VisionFamily
 
+_UNLIMITED = 2**40
 _CLASSES = {
     **dict.fromkeys(("idefics3", "smolvlm"), "idefics.Idefics"),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), "qwen.QwenVl"),
@@ -22,11 +23,16 @@ _CLASSES = {
 }
 
 
-def vision_family(folder: Path | None, config: VisionConfig, piece_tokens: int) -> "VisionFamily":
+def vision_family(
+    folder: Path | None, config: VisionConfig, piece_tokens: int | None = None
+) -> "VisionFamily":
     """Imports a good part of transformers, which a text model's worker never needs.
 
     An image that cannot be encoded in pieces is scaled down to at most `piece_tokens` embeddings.
+    With None, the checkpoint's own limit is the only one.
     """
     module, name = _CLASSES[config.family].split(".")
-    family: VisionFamily = getattr(import_module(f"{__name__}.{module}"), name)(folder, config, piece_tokens)
+    family: VisionFamily = getattr(import_module(f"{__name__}.{module}"), name)(
+        folder, config, piece_tokens or _UNLIMITED
+    )
     return family

@@ -1,5 +1,6 @@
 """What a vision family provides, and the parts that all of them share."""
 
+import math
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +30,8 @@ class Layout(NamedTuple):
     grid: tuple[int, int] | None = None
     #: With cross-attention its embeddings become keys: how many show the image, and how many with padding.
     keys: tuple[int, int] | None = None
+    #: If it was made smaller than the checkpoint's own processor makes it, the embeddings that that gives.
+    unscaled_slots: int | None = None
 
     @property
     def slots(self) -> int:
@@ -46,6 +49,11 @@ class Bounds(NamedTuple):
     temporaries: int
     #: In the largest image.
     pieces: int
+
+    @property
+    def image_bytes(self) -> int:
+        """The size of the largest image's pixels."""
+        return self.pieces * math.prod(self.shape)
 
 
 class VisionFamily(ABC):

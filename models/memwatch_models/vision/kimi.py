@@ -34,9 +34,8 @@ class Kimi(VisionFamily):
             raise refusal("vision_config.hidden_act", tower.hidden_act)
         self._merged, settings = math.prod(tower.merge_kernel_size), _processor_settings(folder)
         limits = [settings[x] for x in ("max_patches", "in_patch_limit", "in_token_limit") if x in settings]
-        self._patches = min(
-            *limits or [4096 if config.family == "kimi_vl" else 16384], max_tokens * self._merged
-        )
+        self._own_patches = min(limits or [4096 if config.family == "kimi_vl" else 16384])
+        self._patches = min(self._own_patches, max_tokens * self._merged)
         self._side = settings.get("patch_limit_on_one_side") or settings.get("size", {}).get(
             "max_height", 512
         )
@@ -47,19 +46,28 @@ class Kimi(VisionFamily):
             )
 
     def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
-        patch, (down, across) = self._tower.patch_size, self._tower.merge_kernel_size
-        whole = max(1, image.width // patch) * max(1, image.height // patch)
-        scale = min(1, math.sqrt(self._patches / whole), self._side * patch / max(image.size))
-        width, height = (max(1, int(side * scale)) for side in image.size)
-        rows, columns = math.ceil(height / patch / down) * down, math.ceil(width / patch / across) * across
-        image = image.resize((width, height), options.get("resample", Image.Resampling.BICUBIC))
+        patch = self._tower.patch_size
+        size, (rows, columns) = self._fit(image, self._patches)
+        own_size, own_grid = self._fit(image, self._own_patches)
+        unscaled = None if size == own_size else math.prod(own_grid) // self._merged
+        image = image.resize(size, options.get("resample", Image.Resampling.BICUBIC))
         padded = np.asarray(image.crop((0, 0, columns * patch, rows * patch)))
         patches = (
             padded.reshape(rows, patch, columns, patch, 3)
             .transpose(0, 2, 4, 1, 3)
             .reshape(-1, 3, patch, patch)
         )
-        return Layout(SLOT * (len(patches) // self._merged), patches.shape, 1, (rows, columns)), patches
+        text = SLOT * (len(patches) // self._merged)
+        return Layout(text, patches.shape, 1, (rows, columns), None, unscaled), patches
+
+    def _fit(self, image: Image.Image, limit: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        """Returns the image's width and height under a limit of patches, and its rows and columns of them."""
+        patch, (down, across) = self._tower.patch_size, self._tower.merge_kernel_size
+        whole = max(1, image.width // patch) * max(1, image.height // patch)
+        scale = min(1, math.sqrt(limit / whole), self._side * patch / max(image.size))
+        width, height = (max(1, int(side * scale)) for side in image.size)
+        rows, columns = math.ceil(height / patch / down) * down, math.ceil(width / patch / across) * across
+        return (width, height), (rows, columns)
 
     def bounds(self) -> Bounds:
         """The limit counts whole patches before padding, so each edge can add a fringe."""

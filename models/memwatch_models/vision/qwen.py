@@ -30,11 +30,17 @@ class QwenVl(VisionFamily):
         }
 
     def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
         output, patches = self._processor([image], size=dict(self._areas), **options)
         rows, columns = (
             int(side) // self._config.spatial_merge_size for side in output["image_grid_thw"][0][1:]
         )
-        return Layout(SLOT * (rows * columns), patches.shape, 1, (rows, columns)), patches
+        size, side = self._processor.settings.size, self._config.patch_size * self._config.spatial_merge_size
+        own = smart_resize(image.height, image.width, side, size["shortest_edge"], size["longest_edge"])
+        scaled = self._processor.settings.do_resize and own != (rows * side, columns * side)
+        unscaled = math.prod(own) // side**2 if scaled else None
+        return Layout(SLOT * (rows * columns), patches.shape, 1, (rows, columns), None, unscaled), patches
 
     def bounds(self) -> Bounds:
         tower, merge = self._config, self._config.spatial_merge_size

@@ -1,1 +1,1 @@
-"""A worker's ceiling, and how it is divided. `memwatch serve` measures the parts; `plan` estimates them."""
+"""How each process's budget is divided. `memwatch serve` measures the parts; `plan` estimates them."""

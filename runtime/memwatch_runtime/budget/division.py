@@ -79,6 +79,12 @@ def divide(
     return Division(pages, images, plan)
 
 
+def least_bytes(needs: Needs, shapes: Shapes) -> int:
+    """Returns the ceiling under which a rank would have the smallest caches that are useful."""
+    pages = _least_pages(shapes, _USEFUL_TOKENS)
+    return sum(_items(needs, shapes, pages, _least_images(needs, shapes)).values())
+
+
 def too_small(ceiling: Ceiling, needs: Needs, shapes: Shapes, room_tokens: int = 0) -> MemwatchError:
     """Says what needs how much, and what would make it fit."""
     settings, pages = shapes.settings, _least_pages(shapes, _USEFUL_TOKENS)

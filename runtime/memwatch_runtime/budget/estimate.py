@@ -1,7 +1,5 @@
 """What a rank will need, from the model's config alone."""
 
-import math
-
 import torch
 
 from memwatch.units import MIB
@@ -33,7 +31,7 @@ def with_slack(measured: int) -> int:
 
 def pixel_bytes(bounds: Bounds) -> int:
     """A leader holds two images' pixels, and one more copy while they arrive."""
-    return 3 * bounds.pieces * math.prod(bounds.shape)
+    return 3 * bounds.image_bytes
 
 
 def estimate(shapes: Shapes, family: VisionFamily | None, source: Source | None = None) -> Needs:

@@ -1,5 +1,6 @@
 """`memwatch plan`: the division of a device that need not be here."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,17 @@ from memwatch_models.vision import vision_family
 from memwatch_reports.forecast import Forecast
 from memwatch_runtime.budget.ceiling import choose_ceiling
 from memwatch_runtime.budget.division import divide
+from memwatch_runtime.budget.encoder import encoder_tokens
 from memwatch_runtime.budget.estimate import estimate
+from memwatch_runtime.budget.frontend import FrontEndLimits
 from memwatch_runtime.budget.shapes import Shapes
 from memwatch_runtime.devices import cpu, cuda
-from memwatch_runtime.settings import EngineSettings, Topology, check_fits
+from memwatch_runtime.settings import EngineSettings, ServerSettings, check_fits
 
 
-def forecast(model: str, settings: EngineSettings, topology: Topology, device_bytes: int | None) -> Forecast:
-    """For a replica's first rank, which has the largest share. The device is taken to be empty."""
+def forecast(server: ServerSettings, device_bytes: int | None) -> Forecast:
+    """For the front end, and for a replica's first rank, which has the largest share of an empty device."""
+    model, settings, topology = server.model, server.engine, server.topology
     config = read_config(folder := locate(model, weights=False))
     check_fits(settings, topology, config)
     on_cuda = settings.device == "cuda" or (
@@ -33,9 +37,11 @@ def forecast(model: str, settings: EngineSettings, topology: Topology, device_by
     ceiling = choose_ceiling(settings, capacity, capacity, 0, 1 if on_cuda else topology.ranks_a_node)
     shard = shard_of(config, 0, topology.tp_size)
     shapes = Shapes(config, settings, shard, kind.DEFAULTS, kind.dtypes(settings.dtype, config.dtype))
-    family = None
+    family, tokens = None, None
     if config.vision is not None:
-        family = vision_family(_with_processor(folder), config.vision, settings.max_encoder_tokens)
+        family_for = partial(vision_family, _with_processor(folder), config.vision)
+        family = family_for(tokens := encoder_tokens(ceiling, shapes, family_for))
+        tokens = tokens if family.bounds() != family_for(None).bounds() else None
     division = divide(ceiling, needs := estimate(shapes, family), shapes)
     groups = list(zip(shapes.page_bytes, config.groups, strict=False))
     context = min(shapes.context, division.pages * PAGE_TOKENS)
@@ -45,6 +51,8 @@ def forecast(model: str, settings: EngineSettings, topology: Topology, device_by
         tp_size=topology.tp_size,
         dp_size=topology.dp_size,
         plan=division.plan,
+        frontend_plan=FrontEndLimits.of(server, family, context, shapes.max_running).estimated_plan(),
+        images_scaled_to=tokens,
         kv_bytes_per_token=sum(size for size, _ in groups) // PAGE_TOKENS,
         window_bytes_per_token=sum(size for size, group in groups if group.window) // PAGE_TOKENS,
         window=max((group.window for _, group in groups if group.window), default=None),

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,18 +13,18 @@ from starlette.exceptions import HTTPException
 
 from memwatch import Recorder, __version__
 from memwatch.recording.records import Run
-from memwatch.units import MIB
 from memwatch_runtime.controls import Controls
 from memwatch_runtime.dispatcher import Dispatcher
 from memwatch_runtime.errors import ApiError
 from memwatch_runtime.http.control import TagsRequest, UpdateRequest, control_routes
 from memwatch_runtime.http.control_guard import require_control
 from memwatch_runtime.http.document import describe_bodies
-from memwatch_runtime.http.guards import Bodies, RequireKey
+from memwatch_runtime.http.generation import Admission, Generation, Prepare
+from memwatch_runtime.http.guards import RequireKey
 from memwatch_runtime.http.inspection import inspection_routes
 from memwatch_runtime.http.monitoring import monitoring_routes
 from memwatch_runtime.http.openai import OpenAiApi
-from memwatch_runtime.http.reply import Reply, error_response, json_response, unless_hung_up
+from memwatch_runtime.http.reply import error_response, json_response
 from memwatch_runtime.http.schema import ChatRequest, CompletionRequest
 from memwatch_runtime.http.sglang import GenerateRequest, SglangApi
 from memwatch_runtime.messages import Ready
@@ -32,7 +32,6 @@ from memwatch_runtime.prompts import Prompts
 from memwatch_runtime.ranks.protocol import Answer
 from memwatch_runtime.settings import ServerSettings
 
-_TEXT_BODY_BYTES, _IMAGE_BODY_BYTES = 8 * MIB, 32 * MIB
 _HEALTH_SECONDS = 20
 _BODIES = {
     "/v1/completions": CompletionRequest,
@@ -49,6 +48,8 @@ class Service:
     settings: ServerSettings
     ready: Ready
     prompts: Prompts
+    sampling_defaults: dict[str, Any]
+    admission: Admission
     dispatcher: Dispatcher
     controls: Controls
     read_memory: Callable[[], Run]
@@ -103,29 +104,27 @@ def create_app(service: Service) -> FastAPI:
 
 
 def _add_generation(app: FastAPI, service: Service) -> None:
-    openai = OpenAiApi(
-        service.settings.name, service.prompts, service.dispatcher, service.settings.reasoning_parser
+    settings, prompts, defaults = service.settings, service.prompts, service.sampling_defaults
+    openai, sglang = (
+        OpenAiApi(settings.name, prompts, defaults, settings.reasoning_parser),
+        SglangApi(prompts, defaults),
     )
-    sglang = SglangApi(service.prompts, service.dispatcher)
-    bodies = Bodies(_TEXT_BODY_BYTES if service.prompts.pictures is None else _IMAGE_BODY_BYTES)
 
-    async def reply(request: Request, prepare: Callable[[bytes], Awaitable[Reply]]) -> Response:
+    def reply(prepare: Prepare) -> Response:
         service.recorder.count("served")
-        service.dispatcher.check_room()
-        async with bodies.read(request) as body:
-            return await unless_hung_up(prepare(body), request.receive)
+        return Generation(service.admission, prepare)
 
     @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await reply(request, openai.completion)
+    async def completions() -> Response:
+        return reply(openai.completion)
 
     @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await reply(request, openai.chat)
+    async def chat_completions() -> Response:
+        return reply(openai.chat)
 
     @app.post("/generate")
-    async def generate(request: Request) -> Response:
-        return await reply(request, sglang.generate)
+    async def generate() -> Response:
+        return reply(sglang.generate)
 
 
 def _add_information(app: FastAPI, service: Service, model: dict[str, Any]) -> None:
@@ -148,6 +147,7 @@ def _add_information(app: FastAPI, service: Service, model: dict[str, Any]) -> N
         chosen = {
             "served_model_name": settings.name,
             "version": __version__,
+            "sampling_defaults": service.sampling_defaults,
             "max_total_num_tokens": ready.max_total_tokens,
         }
         parts = (settings.engine, settings.topology, ready)
@@ -157,13 +157,32 @@ def _add_information(app: FastAPI, service: Service, model: dict[str, Any]) -> N
 
 
 def _add_health(app: FastAPI, service: Service) -> None:
-    dispatcher, controls = service.dispatcher, service.controls
+    dispatcher, controls, greeting = service.dispatcher, service.controls, service.prompts.greeting()
 
-    @app.get("/health")
-    async def health() -> Response:
+    async def probe() -> None:
+        try:
+            async with asyncio.timeout(_HEALTH_SECONDS):
+                await dispatcher.probe(greeting)
+        except TimeoutError:
+            raise ApiError(503, f"a replica generated no token within {_HEALTH_SECONDS} seconds") from None
+        except ApiError as error:
+            if error.code != "paused":
+                raise
+
+    def state() -> Response:
         if dispatcher.closed_because is not None or controls.mixed:
             return json_response({"status": "no weights" if controls.mixed else "stopping"}, 503)
         return json_response({"status": "ok" if dispatcher.refusal is None else "paused"})
+
+    @app.get("/health")
+    async def health() -> Response:
+        # One request's output may overflow where others' do not, so a replica that has just failed is tried.
+        if dispatcher.failing and dispatcher.closed_because is None:
+            try:
+                await probe()
+            except ApiError:
+                return json_response({"status": "cannot generate"}, 503)
+        return state()
 
     @app.get("/is_sleeping")
     async def is_sleeping() -> Response:
@@ -171,12 +190,5 @@ def _add_health(app: FastAPI, service: Service) -> None:
 
     @app.get("/health_generate")
     async def health_generate() -> Response:
-        try:
-            async with asyncio.timeout(_HEALTH_SECONDS):
-                await dispatcher.probe()
-        except TimeoutError:
-            raise ApiError(503, f"a replica generated no token within {_HEALTH_SECONDS} seconds") from None
-        except ApiError as error:
-            if error.code != "paused":
-                raise
-        return await health()
+        await probe()
+        return state()

@@ -56,7 +56,7 @@ def control_routes(controls: Controls, config: ModelConfig, model: dict[str, Any
 
     async def read(request: Request, kind: type[Body]) -> Body:
         async with bodies.read(request) as body:
-            return parse(body if body.strip() not in (b"", b"null") else b"{}", kind)
+            return parse(body if bytes(body).strip() not in (b"", b"null") else b"{}", kind)
 
     def state(**more: object) -> Response:
         return json_response({"is_sleeping": controls.is_sleeping, "paused": controls.paused, **more})

@@ -2,26 +2,33 @@
 
 from typing import Protocol
 
+from memwatch_runtime.http.encoded import Encoded
 from memwatch_runtime.http.reply import Json
 from memwatch_runtime.text.stream import Delta
 from memwatch_runtime.text.tokenizer import Tokenizer
+
+Text = str | Encoded
 
 
 class Format(Protocol):
     id_prefix: str
     whole_object: str
     chunk_object: str
+    #: The fewest bytes that a log-probability takes.
+    logprob_bytes: int
 
     def opening(self) -> Json | None:
         """What a stream sends for a choice before its first token."""
 
-    def content(self, delta: Delta, streamed: bool) -> Json: ...
+    def content(self, text: Text, thinking: Text, streamed: bool) -> Json: ...
 
-    def logprobs(self, delta: Delta) -> Json: ...
+    def logprobs(self, delta: Delta) -> Json:
+        """Returns lists that have an entry for each of its tokens."""
 
 
 class CompletionFormat:
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    logprob_bytes = 12
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -29,8 +36,8 @@ class CompletionFormat:
     def opening(self) -> Json | None:
         return None
 
-    def content(self, delta: Delta, streamed: bool) -> Json:
-        return {"text": delta.text}
+    def content(self, text: Text, thinking: Text, streamed: bool) -> Json:
+        return {"text": text}
 
     def logprobs(self, delta: Delta) -> Json:
         tokens = [placed.token for placed in delta.tokens]
@@ -50,6 +57,7 @@ class CompletionFormat:
 
 class ChatFormat:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    logprob_bytes = 44
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -57,8 +65,8 @@ class ChatFormat:
     def opening(self) -> Json | None:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def content(self, delta: Delta, streamed: bool) -> Json:
-        said = {"content": delta.text} | ({"reasoning_content": delta.thinking} if delta.thinking else {})
+    def content(self, text: Text, thinking: Text, streamed: bool) -> Json:
+        said: Json = {"content": text} | ({"reasoning_content": thinking} if thinking else {})
         return {"delta": said} if streamed else {"message": {"role": "assistant"} | said}
 
     def logprobs(self, delta: Delta) -> Json:

@@ -1,19 +1,23 @@
 """What a request must pass before a route looks at it."""
 
+import asyncio
 import base64
 import hmac
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from memwatch.units import format_bytes
+from memwatch_runtime.budget.frontend import ALL_BODIES, BODIES
+from memwatch_runtime.buffers import Buffer
 from memwatch_runtime.errors import ApiError
 from memwatch_runtime.http.reply import error_response
 
-#: How many bodies of the largest size fit.
-_ALL_BODIES = 8
+#: An upload times out when it has fallen this far behind the slowest rate, in bytes a second.
+_UPLOAD_SECONDS, _UPLOAD_RATE = 20.0, 4096
 
 
 def bears(scope: Scope, keys: list[str]) -> bool:
@@ -60,31 +64,73 @@ class RequireKey:
         await response(scope, receive, send)
 
 
-class Bodies:
-    """Bounds the bodies of requests that have arrived and are not yet in the queue."""
+@dataclass(eq=False)
+class _Upload:
+    timeout: asyncio.Timeout
+    body: bytearray = field(default_factory=bytearray)
+    displaced: bool = False
 
-    def __init__(self, limit: int) -> None:
-        self._limit, self._held = limit, 0
+
+class Bodies:
+    """Bounds the bodies of requests that have arrived and are not yet in the queue.
+
+    When there is no room, the oldest unfinished uploads give way, so stalled ones cannot keep others out.
+    """
+
+    def __init__(self, limit: int, buffer: Buffer | None = None) -> None:
+        """`limit` is for one body, and `buffer` counts them all."""
+        self._limit, self._buffer = limit, buffer or Buffer(BODIES, ALL_BODIES * limit)
+        self._unfinished: dict[_Upload, None] = {}
 
     @asynccontextmanager
-    async def read(self, request: Request) -> AsyncIterator[bytes]:
-        too_large = f"the body is larger than the limit of {format_bytes(self._limit)}"
+    async def read(self, request: Request) -> AsyncIterator[bytearray]:
         if int(request.headers.get("content-length", 0)) > self._limit:
-            raise ApiError(413, too_large)
-        chunks, size = [], 0
+            raise self._too_large()
+        upload = _Upload(asyncio.timeout(_UPLOAD_SECONDS))
         try:
-            async for chunk in request.stream():
-                chunks.append(chunk)
-                size, self._held = size + len(chunk), self._held + len(chunk)
-                if size > self._limit:
-                    raise ApiError(413, too_large)
-                if self._held > _ALL_BODIES * self._limit:
-                    raise ApiError(
-                        429, "the queue is full of requests that are still being read; retry later"
-                    )
-            chunks = [b"".join(chunks)]
-            yield chunks[0]
+            await self._receive(request, upload)
+            yield upload.body
         except ClientDisconnect as error:
             raise ApiError(400, "the client hung up") from error
         finally:
-            self._held -= size
+            self._discard(upload)
+
+    async def _receive(self, request: Request, upload: _Upload) -> None:
+        self._unfinished[upload] = None
+        try:
+            async with upload.timeout:
+                async for chunk in request.stream():
+                    self._add(upload, chunk)
+        except TimeoutError:
+            if not upload.displaced:
+                raise ApiError(408, "the body stalled, or came too slowly") from None
+        finally:
+            self._unfinished.pop(upload, None)
+        if upload.displaced:
+            raise ApiError(429, "the queue is full of requests that are still being read; retry later")
+
+    def _add(self, upload: _Upload, chunk: bytes) -> None:
+        if len(upload.body) + len(chunk) > self._limit:
+            raise self._too_large()
+        while not upload.displaced and self._buffer.held + len(chunk) > self._buffer.limit:
+            self._displace(next(x for x in self._unfinished if x.body or x is upload))
+        if upload.displaced:
+            raise TimeoutError
+        upload.body += chunk
+        self._buffer.held += len(chunk)
+        earned = (upload.timeout.when() or 0) + len(chunk) / _UPLOAD_RATE
+        upload.timeout.reschedule(min(earned, asyncio.get_running_loop().time() + _UPLOAD_SECONDS))
+
+    def _displace(self, upload: _Upload) -> None:
+        del self._unfinished[upload]
+        upload.displaced = True
+        self._discard(upload)
+        if not upload.timeout.expired():
+            upload.timeout.reschedule(0)
+
+    def _discard(self, upload: _Upload) -> None:
+        self._buffer.held -= len(upload.body)
+        upload.body = bytearray()
+
+    def _too_large(self) -> ApiError:
+        return ApiError(413, f"the body is larger than the limit of {format_bytes(self._limit)}")

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Response
 
 from memwatch_runtime.controls import Controls
+from memwatch_runtime.errors import ApiError
 from memwatch_runtime.http.reply import json_response
 from memwatch_runtime.ranks.protocol import Answer
 
@@ -19,7 +20,10 @@ def inspection_routes(controls: Controls, ask: Callable[..., list[Answer]]) -> A
     async def census(timeout: Annotated[float, Query(ge=0, le=3600)] = 30) -> Response:
         async with controls.between_steps(timeout):
             answers = await asyncio.to_thread(ask, "census", largest=True)
-        return json_response({"processes": [_process(x, "largest", "grown") for x in answers]})
+        body = {"processes": [_process(x, "largest", "grown") for x in answers]}
+        if refused := [answer for answer in answers if answer.no_room]:
+            return json_response(_refusal(refused).body() | body, 409)
+        return json_response(body)
 
     @routes.post("/trace")
     async def trace(mode: Literal["sample", "all", "off"] = "sample") -> Response:
@@ -27,6 +31,11 @@ def inspection_routes(controls: Controls, ask: Callable[..., list[Answer]]) -> A
         return json_response({"mode": mode, "processes": [_process(answer) for answer in answers]})
 
     return routes
+
+
+def _refusal(refused: list[Answer]) -> ApiError:
+    reasons = (f"{'the front end' if x.rank is None else f'rank {x.rank}'}: {x.error}" for x in refused)
+    return ApiError(409, f"the census was refused by {'; '.join(reasons)}", code="no_room")
 
 
 def _process(answer: Answer, *lists: str) -> dict[str, Any]:

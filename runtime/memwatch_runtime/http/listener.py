@@ -12,6 +12,7 @@ from fastapi import FastAPI
 
 from memwatch.errors import MemwatchError
 from memwatch_runtime.dispatcher import Dispatcher
+from memwatch_runtime.http.clients import Clients
 from memwatch_runtime.watchdog import Watchdog
 
 #: How long open requests may go on after a signal. A second signal ends them at once.
@@ -21,9 +22,14 @@ _WEDGED_SECONDS = 5
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: FastAPI, on_listening: Callable[[], None]) -> None:
+    def __init__(self, app: FastAPI, clients: Clients, on_listening: Callable[[], None]) -> None:
         config = uvicorn.Config(
-            app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS + 2
+            app,
+            http=clients.connect,  # type: ignore[arg-type]
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            timeout_graceful_shutdown=_GRACE_SECONDS + 2,
         )
         super().__init__(config)
         self._on_listening = on_listening
@@ -40,6 +46,7 @@ class _Server(uvicorn.Server):
 async def listen(
     app: FastAPI,
     port: socket.socket,
+    clients: Clients,
     dispatcher: Dispatcher,
     watchdog: Watchdog,
     on_listening: Callable[[], None],
@@ -49,8 +56,9 @@ async def listen(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     await dispatcher.connections.open()
-    server = _Server(app, on_listening)
+    server = _Server(app, clients, on_listening)
     serving = asyncio.create_task(server.serve([port]))
+    watching = asyncio.create_task(clients.watch())
     lost = asyncio.create_task(dispatcher.connections.until_failure(dispatcher.deliver))
     wedged = asyncio.create_task(watchdog.until_wedged())
 
@@ -69,6 +77,7 @@ async def listen(
     failure = next((task.result() for task in (wedged, lost) if task.done()), None)
     lost.cancel()
     wedged.cancel()
+    watching.cancel()
     dispatcher.close(failure or "the server is shutting down")
     dispatcher.connections.close()
     await serving

@@ -1,9 +1,10 @@
 """Sends a job's output, whole or as a stream, and gives the job up if the client hangs up."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+import time
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -11,9 +12,14 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from memwatch_runtime.buffers import Lease
+from memwatch_runtime.dispatcher import Dispatcher
 from memwatch_runtime.errors import ApiError
+from memwatch_runtime.http.clients import disconnect
+from memwatch_runtime.http.encoded import encode, in_blocks
 from memwatch_runtime.job import Job
-from memwatch_runtime.messages import Token
+from memwatch_runtime.messages import FinishReason, Sampling, Scored, Scores, Token
+from memwatch_runtime.prompts import Input
 from memwatch_runtime.text.stream import Delta, TextStream
 
 Json = dict[str, Any]
@@ -29,35 +35,38 @@ def error_response(error: ApiError) -> Response:
     return json_response(error.body(), error.status, headers)
 
 
-@dataclass
+@dataclass(slots=True)
 class Output:
-    """One sequence so far."""
+    """What is known of one sequence so far, apart from its content."""
 
     stream: TextStream
     prompt_tokens: int
-    tokens: list[Token] = field(default_factory=list)
-    #: All its deltas together.
-    whole: Delta = field(default_factory=Delta)
-
-    @property
-    def cached_tokens(self) -> int:
-        return self.tokens[0].cached_tokens if self.tokens else 0
+    tokens: int = 0
+    cached_tokens: int = 0
+    finish: FinishReason | None = None
 
     def push(self, token: Token) -> Delta:
+        if not self.tokens:
+            self.cached_tokens = token.cached_tokens
         delta = self.stream.push(token)
-        self.tokens.append(token)
-        self.whole.text += delta.text
-        self.whole.thinking += delta.thinking
-        self.whole.tokens += delta.tokens
-        self.whole.finish = delta.finish
+        self.tokens += 1
+        self.finish = delta.finish
         return delta
 
 
 class Dialect(Protocol):
-    """An API's shape of reply, over one request's outputs."""
+    """An API's shape of reply, over one request's outputs. What it returns may have `Encoded` values."""
 
     outputs: list[Output]
     streams: bool
+    #: The fewest bytes that it keeps for a log-probability.
+    logprob_bytes: int
+
+    def keep(self, index: int, token: Token, delta: Delta) -> int:
+        """Keeps what the reply will need of a token, and returns how many bytes that is."""
+
+    def keep_scores(self, index: int, scores: list[Scored]) -> int:
+        """Does the same for the next of a prompt's scores."""
 
     def whole(self) -> object: ...
 
@@ -68,51 +77,95 @@ class Dialect(Protocol):
     def closing(self) -> list[Json]: ...
 
 
-class Reply(Response):
-    """The job is submitted and closed in one function, so that no path can leave it running."""
+@dataclass(frozen=True)
+class Reply:
+    dialect: Dialect
+    sequences: Sequence[tuple[Input, Sampling]]
 
-    def __init__(self, dialect: Dialect, submit: Callable[[], Job]) -> None:
-        super().__init__()
-        self._dialect, self._submit = dialect, submit
+    async def send(
+        self, dispatcher: Dispatcher, lease: Lease, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """The job is submitted and closed in this one function, so that no path can leave it running."""
+        if self.dialect.logprob_bytes * self._certain_logprobs() > dispatcher.jobs.output.limit:
+            raise dispatcher.jobs.too_large()
+        with closing(job := dispatcher.submit(self.sequences)), suppress(ClientDisconnect):
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        job = self._submit()
-        answer = self._stream(job, send) if self._dialect.streams else self._whole(job, scope, receive, send)
-        with closing(job), suppress(ClientDisconnect):
-            await unless_hung_up(answer, receive)
+            def give_way() -> None:
+                lease.close()
+                if job.writing_since is not None:
+                    disconnect(scope)
 
-    async def _deltas(self, job: Job) -> AsyncIterator[tuple[int, Delta]]:
-        async for index, token in job.tokens():
-            delta = self._dialect.outputs[index].push(token)
+            job.on_drop, writer = give_way, _Writer(self.dialect, job, send)
+            try:
+                await unless_hung_up(writer.stream() if self.dialect.streams else writer.whole(), receive)
+            finally:
+                job.on_drop = lambda: None  # The job and this function would otherwise keep each other alive.
+
+    def _certain_logprobs(self) -> int:
+        """Counts those that the reply will have however the model answers."""
+        count = 0
+        for (given, sampling), output in zip(self.sequences, self.dialect.outputs, strict=True):
+            if sampling.logprobs is not None:
+                tokens = 1 if sampling.stop_token_ids or output.stream.stops else sampling.max_tokens
+                if sampling.score_prompt_after is not None:
+                    tokens += max(0, len(given.prompt.tokens) - 1 - sampling.score_prompt_after)
+                count += tokens * (1 + sampling.logprobs)
+        return count
+
+
+@dataclass(frozen=True)
+class _Writer:
+    dialect: Dialect
+    job: Job
+    send: Send
+
+    async def whole(self) -> None:
+        async for _ in self._deltas():
+            pass
+        pieces = encode(self.dialect.whole())
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, pieces)))]
+        await self.send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._write(pieces)
+        await self.send({"type": "http.response.body"})
+
+    async def stream(self) -> None:
+        headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+        await self.send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._write(_events(*self.dialect.opening()))
+        try:
+            async for index, delta in self._deltas():
+                await self._write(_events(self.dialect.chunk(index, delta)))
+            await self._write(_events(*self.dialect.closing()))
+        except ApiError as error:
+            await self._write(_events(error.body()))
+        await self.send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    async def _deltas(self) -> AsyncIterator[tuple[int, Delta]]:
+        dialect, job = self.dialect, self.job
+        async for index, item in job.tokens():
+            if isinstance(item, Scores):
+                job.count(dialect.keep_scores(index, item.scores))
+                continue
+            delta = dialect.outputs[index].push(item)
             if delta.finish:
                 job.finish(index)
-            if delta.text or delta.thinking or delta.tokens or delta.finish:
+            if kept := dialect.keep(index, item, delta):
+                job.count(kept)
+            if job.is_open and (delta.text or delta.thinking or delta.tokens or delta.finish):
                 yield index, delta
 
-    async def _whole(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            async for _ in self._deltas(job):
-                pass
-            response = json_response(self._dialect.whole())
-        except ApiError as error:
-            response = error_response(error)
-        await response(scope, receive, send)
+    async def _write(self, pieces: list[bytes | bytearray]) -> None:
+        for block in in_blocks(pieces):
+            self.job.writing_since = time.monotonic()
+            await self.send({"type": "http.response.body", "body": block, "more_body": True})
+        self.job.writing_since = None
 
-    async def _stream(self, job: Job, send: Send) -> None:
-        async def events(*data: Json) -> None:
-            body = b"".join(b"data: " + msgspec.json.encode(each) + b"\n\n" for each in data)
-            await send({"type": "http.response.body", "body": body, "more_body": True})
 
-        headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await events(*self._dialect.opening())
-        try:
-            async for index, delta in self._deltas(job):
-                await events(self._dialect.chunk(index, delta))
-            await events(*self._dialect.closing())
-        except ApiError as error:
-            await events(error.body())
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+def _events(*data: Json) -> list[bytes | bytearray]:
+    pieces: list[bytes | bytearray] = []
+    for each in data:
+        pieces += (b"data: ", *encode(each), b"\n\n")
+    return pieces
 
 
 async def unless_hung_up(work: Awaitable[Result], receive: Receive) -> Result:
@@ -126,6 +179,7 @@ async def unless_hung_up(work: Awaitable[Result], receive: Receive) -> Result:
     finally:
         working.cancel()
         hanging_up.cancel()
+        del working, work  # An error's traceback holds this frame, and a cycle would keep the request alive.
 
 
 async def _disconnect(receive: Receive) -> None:

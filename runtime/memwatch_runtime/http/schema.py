@@ -2,17 +2,30 @@
 
 import re
 import secrets
+import sys
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from memwatch import MemwatchError
+from memwatch_models.families import read_json
 from memwatch_runtime.errors import ApiError
 from memwatch_runtime.messages import Sampling
 
 MAX_CHOICES = 128
 # Each list or object takes some 60 bytes once parsed, and as few as 3 in a body.
 _MAX_BRACKETS = 500_000
+# A chat template walks its variables by recursion.
+_MAX_DEPTH = 64
+_SEQUENCE_BYTES = 3 << 10
+#: What `generation_config.json` can set for a request that is silent.
+_MODEL_DEFAULTS = (
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+)
 
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -66,6 +79,12 @@ class SamplingOptions(Struct, kw_only=True):
     @property
     def stops(self) -> list[str]:
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+
+    @property
+    def held_bytes(self) -> int:
+        """What the front end holds for these options and their sequences, apart from prompts and output."""
+        shared = 100 * len(self.logit_bias) + sum(map(sys.getsizeof, self.stops))
+        return shared + self.n * (_SEQUENCE_BYTES + 64 * len(self.stop_token_ids))
 
     def sampling(self, choice: int, max_tokens: int, logprobs: int | None, eos: frozenset[int]) -> Sampling:
         return Sampling(
@@ -158,8 +177,21 @@ class ChatRequest(Options, kw_only=True):
 Body = TypeVar("Body", bound=Struct)
 
 
-def parse(body: bytes, kind: type[Body]) -> Body:
-    if body.count(b"[") + body.count(b"{") > _MAX_BRACKETS:
+def sampling_defaults(folder: Path) -> dict[str, Any]:
+    """Returns the checkpoint's own. As in vLLM and SGLang, `do_sample` is not read."""
+    stored = read_json(path) if (path := folder / "generation_config.json").exists() else {}
+    defaults = {name: stored[name] for name in _MODEL_DEFAULTS if stored.get(name) is not None}
+    try:
+        convert(defaults, SamplingOptions)
+    except ApiError as error:
+        raise MemwatchError(
+            f"{path}: {error}. Correct it, or serve with --sampling-defaults openai"
+        ) from error
+    return defaults
+
+
+def parse(body: bytes | bytearray, kind: type[Body], defaults: Mapping[str, Any] | None = None) -> Body:
+    if (brackets := body.count(b"[") + body.count(b"{")) > _MAX_BRACKETS:
         raise ApiError(400, f"the body has more than {_MAX_BRACKETS:,} opening brackets")
     try:
         fields = msgspec.json.decode(body)
@@ -167,11 +199,23 @@ def parse(body: bytes, kind: type[Body]) -> Body:
         raise ApiError(400, f"the body is not valid JSON: {error}") from error
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
-    return convert(fields, kind)
+    if brackets > _MAX_DEPTH:
+        _check_depth(fields)
+    return convert(fields, kind, defaults)
 
 
-def convert(fields: dict[str, Any], kind: type[Body]) -> Body:
-    fields = _implemented(fields, kind)
+def _check_depth(fields: dict[str, Any]) -> None:
+    level: list[Any] = [fields]
+    for _ in range(_MAX_DEPTH):
+        contents = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in contents for item in items if type(item) in (dict, list)]
+    if level:
+        raise ApiError(400, f"the body is nested more than {_MAX_DEPTH} levels deep")
+
+
+def convert(fields: dict[str, Any], kind: type[Body], defaults: Mapping[str, Any] | None = None) -> Body:
+    """`defaults` take the place of fields that are absent or null."""
+    fields = {**(defaults or {}), **_implemented(fields, kind)}
     if isinstance(messages := fields.get("messages"), list):
         fields["messages"] = [_implemented(m, Message) if isinstance(m, dict) else m for m in messages]
     try:

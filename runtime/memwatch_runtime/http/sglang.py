@@ -9,8 +9,10 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from memwatch_runtime.dispatcher import Dispatcher
+from memwatch_runtime.budget.frontend import PROMPTS
+from memwatch_runtime.buffers import Lease
 from memwatch_runtime.errors import ApiError
+from memwatch_runtime.http.encoded import Encoded
 from memwatch_runtime.http.reply import Json, Output, Reply
 from memwatch_runtime.http.schema import MAX_CHOICES, Alternatives, SamplingOptions, convert, parse
 from memwatch_runtime.messages import Sampling, Scored, Token
@@ -74,23 +76,26 @@ class GenerateRequest(Struct):
 @dataclass(frozen=True)
 class SglangApi:
     prompts: Prompts
-    dispatcher: Dispatcher
+    sampling_defaults: Json
 
-    async def generate(self, body: bytes) -> Reply:
+    async def generate(self, body: bytearray, lease: Lease) -> Reply:
         request = await self.prompts.off_loop(parse, body, GenerateRequest)
         given, batch = request.prompts()
         if not 0 < len(given) <= MAX_CHOICES:
             raise ApiError(400, f"a batch must have 1 to {MAX_CHOICES} prompts", "text")
         each = partial(request.each, count=len(given))
-        params = [convert(fields, Params) for fields in each("sampling_params")]
+        params = [convert(fields, Params, self.sampling_defaults) for fields in each("sampling_params")]
         if sum(options.n for options in params) > MAX_CHOICES:
             raise ApiError(400, f"prompts times n is over {MAX_CHOICES} choices", "n")
         scoring = list(
             zip(each("return_logprob"), each("logprob_start_len"), each("top_logprobs_num"), strict=True)
         )
         images = request.images(len(given), batch)
-        inputs = await self.prompts.build(list(zip(given, images, strict=True)), "text", special_tokens=True)
-        sequences, outputs, shown = [], [], []
+        inputs = await self.prompts.build(
+            list(zip(given, images, strict=True)), "text", lease, special_tokens=True
+        )
+        lease.take(PROMPTS, sum(options.held_bytes for options in params))
+        sequences, outputs, kept = [], [], []
         for one, options, (scores, start, top) in zip(inputs, params, scoring, strict=True):
             for choice in range(options.n):
                 sequences.append((one, self._sampling(one, options, choice, top if scores else None, start)))
@@ -99,10 +104,10 @@ class SglangApi:
                     self.prompts.tokenizer, options.stops, continues_prompt=True, special_tokens=keep
                 )
                 outputs.append(Output(stream, len(one.prompt.tokens)))
-                shown.append(_Shown(options.max_new_tokens != 0, scores, bool(top)))
+                kept.append(_Kept(options.max_new_tokens != 0, scores, bool(top), one.warnings()))
         tokenizer = self.prompts.tokenizer if request.return_text_in_logprobs else None
-        dialect = _Dialect(outputs, request.stream, shown, batch or len(outputs) > 1, tokenizer)
-        return Reply(dialect, partial(self.dispatcher.submit, sequences))
+        dialect = _Dialect(outputs, request.stream, kept, batch or len(outputs) > 1, tokenizer)
+        return Reply(dialect, sequences)
 
     def _sampling(
         self, one: Input, options: Params, choice: int, logprobs: int | None, start: int
@@ -119,27 +124,49 @@ class SglangApi:
         return msgspec.structs.replace(sampling, score_prompt_after=start if scores_prompt else None)
 
 
-@dataclass(frozen=True)
-class _Shown:
-    output: bool
-    logprobs: bool
-    alternatives: bool
+class _Kept:
+    """The content of one sequence's reply."""
+
+    def __init__(self, shows_output: bool, logprobs: bool, alternatives: bool, warnings: list[Json]) -> None:
+        self.shows_output, self.warnings = shows_output, warnings
+        self.text, self.ids, self.last_id = Encoded(str), Encoded(list), 0
+        kinds = ("token", "top")[: logprobs + (logprobs and alternatives)]
+        self.logprobs = {
+            f"{side}_{kind}_logprobs": Encoded(list) for side in ("input", "output") for kind in kinds
+        }
+        self.prompt_logprob, self.scored = 0.0, 0
 
 
 class _Dialect:
     """Every chunk repeats all that came before it."""
 
+    logprob_bytes = 14
+
     def __init__(
         self,
         outputs: list[Output],
         streams: bool,
-        shown: list[_Shown],
+        kept: list[_Kept],
         several: bool,
         tokenizer: Tokenizer | None,
     ) -> None:
         self.outputs, self.streams = outputs, streams
-        self._shown, self._several, self._tokenizer = shown, several, tokenizer
+        self._kept, self._several, self._tokenizer = kept, several, tokenizer
         self._id = secrets.token_hex(14)
+
+    def keep(self, index: int, token: Token, delta: Delta) -> int:
+        kept = self._kept[index]
+        if not kept.shows_output:
+            return 0
+        kept.last_id = token.token_id
+        size = kept.text.extend(delta.text) + kept.ids.extend([token.token_id])
+        return size + (self._keep_logprobs(kept, "output", [token]) if kept.logprobs else 0)
+
+    def keep_scores(self, index: int, scores: list[Scored]) -> int:
+        kept = self._kept[index]
+        kept.prompt_logprob += sum(score.logprob for score in scores)
+        kept.scored += len(scores)
+        return self._keep_logprobs(kept, "input", scores)
 
     def whole(self) -> object:
         replies = [self._reply(index) for index in range(len(self.outputs))]
@@ -155,36 +182,32 @@ class _Dialect:
         return []
 
     def _reply(self, index: int) -> Json:
-        output, shown = self.outputs[index], self._shown[index]
-        tokens, finish = (output.tokens, output.whole.finish) if shown.output else ([], "length")
-        reason = {"type": finish, "length": len(tokens)} if finish == "length" else None
+        output, kept = self.outputs[index], self._kept[index]
+        tokens, finish = (output.tokens, output.finish) if kept.shows_output else (0, "length")
+        reason = {"type": finish, "length": tokens} if finish == "length" else None
         if finish == "stop":
-            reason = {"type": finish, "matched": output.stream.matched or tokens[-1].token_id}
+            reason = {"type": finish, "matched": output.stream.matched or kept.last_id}
         meta: Json = {
             "id": f"{self._id}{index:04x}",
             "finish_reason": reason,
             "prompt_tokens": output.prompt_tokens,
-            "completion_tokens": len(tokens),
+            "completion_tokens": tokens,
             "cached_tokens": output.cached_tokens,
+            **kept.logprobs,
         }
-        if shown.logprobs:
-            scores = output.tokens[0].prompt_scores
-            meta |= self._logprobs("input", scores, shown) | self._logprobs("output", tokens, shown)
-            meta["normalized_prompt_logprob"] = (
-                sum(x.logprob for x in scores) / len(scores) if scores else None
-            )
-        text = output.whole.text if shown.output else ""
-        return {"text": text, "output_ids": [token.token_id for token in tokens], "meta_info": meta}
+        if kept.logprobs:
+            meta["normalized_prompt_logprob"] = kept.prompt_logprob / kept.scored if kept.scored else None
+        if kept.warnings:
+            meta["warnings"] = kept.warnings
+        return {"text": kept.text, "output_ids": kept.ids, "meta_info": meta}
 
-    def _logprobs(self, side: str, tokens: Sequence[Scored | Token], shown: _Shown) -> Json:
-        logprobs = {
-            f"{side}_token_logprobs": [self._triple(token.token_id, token.logprob) for token in tokens]
-        }
-        if not shown.alternatives:
-            return logprobs
-        return logprobs | {
-            f"{side}_top_logprobs": [[self._triple(*x) for x in token.alternatives] for token in tokens]
-        }
+    def _keep_logprobs(self, kept: _Kept, side: str, tokens: Sequence[Scored | Token]) -> int:
+        size = kept.logprobs[f"{side}_token_logprobs"].extend(
+            [self._triple(x.token_id, x.logprob) for x in tokens]
+        )
+        if (tops := kept.logprobs.get(f"{side}_top_logprobs")) is not None:
+            size += tops.extend([[self._triple(*x) for x in token.alternatives] for token in tokens])
+        return size
 
     def _triple(self, token_id: int, logprob: float | None) -> Any:
         return (

@@ -8,14 +8,22 @@ from contextlib import suppress
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from memwatch_runtime.budget.frontend import MAX_PIXELS
 from memwatch_runtime.errors import ApiError
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-MAX_PIXELS = 50_000_000
 _PHOTOMETRIC = 262
 
 # Pillow warns of a large image before we can refuse it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def longest_side(file: bytes) -> int:
+    """Reads only the header. Returns 0 for a file that `decode` will refuse at once."""
+    try:
+        return max(Image.open(io.BytesIO(file), formats=FORMATS).size)
+    except Exception:  # Each format's reader has its own ways to fail.
+        return 0
 
 
 def decode(file: bytes) -> Image.Image:

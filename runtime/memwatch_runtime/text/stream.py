@@ -40,7 +40,7 @@ class TextStream:
         reasoning: Reasoning | None = None,
     ) -> None:
         self._reasoning = reasoning
-        self._tokenizer, self._stops, self._special_tokens = tokenizer, stops, special_tokens
+        self._tokenizer, self.stops, self._special_tokens = tokenizer, stops, special_tokens
         #: The stop string that ended the stream.
         self.matched: str | None = None
         self._first = not continues_prompt
@@ -53,7 +53,7 @@ class TextStream:
         """After a delta that has a `finish`, the stream is over; half a character is then dropped."""
         if token.finish != "stop":
             self._append(token)
-        found = {at: stop for stop in self._stops if (at := self._held.find(stop)) >= 0}
+        found = {at: stop for stop in self.stops if (at := self._held.find(stop)) >= 0}
         finish = "stop" if found else token.finish
         cut = min(found) if found else len(self._held) if finish else self._safe_length()
         self.matched = found.get(cut)
@@ -84,6 +84,6 @@ class TextStream:
 
     def _safe_length(self) -> int:
         tails = (
-            at for at in range(len(self._held)) if any(s.startswith(self._held[at:]) for s in self._stops)
+            at for at in range(len(self._held)) if any(s.startswith(self._held[at:]) for s in self.stops)
         )
         return next(tails, len(self._held))

@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-import jinja2
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from memwatch.errors import MemwatchError
 from memwatch_models.families import read_json
@@ -22,11 +21,7 @@ _TO_BYTES = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
         try:
-            self._template_owner: Any = (
-                kimi.load(folder)
-                if (folder / kimi.VOCABULARY).exists() and not (folder / "tokenizer.json").exists()
-                else AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            )
+            self._template_owner: Any = _load(folder)
             self._backend: Any = self._template_owner.backend_tokenizer
         except Exception as error:  # Each tokenizer format fails in its own way.
             reason = str(error).strip().partition("\n")[0]
@@ -39,8 +34,6 @@ class Tokenizer:
         ):  # transformers makes one up when files are missing.
             raise MemwatchError(f"{folder} has no tokenizer: it needs a tokenizer.json")
         self._special = {token_id for token_id, token in added.items() if token.special}
-        #: No text can have more characters for each of its tokens than this.
-        self.longest_token = max(map(len, self._backend.get_vocab()))
         self.stop_ids = frozenset(_stop_ids(folder)) | {self._template_owner.eos_token_id} - {None}
         #: Such as `bos_token`.
         self.named_tokens: dict[str, str] = self._template_owner.special_tokens_map
@@ -70,7 +63,7 @@ class Tokenizer:
             raise ApiError(400, f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
         try:
             text = str(render(messages, tokenize=False, add_generation_prompt=True, **variables))
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # A template is a program, and these values come from the client.
             raise ApiError(
                 400, f"the model's chat template refuses these messages: {error}", "messages"
             ) from error
@@ -105,6 +98,24 @@ class Tokenizer:
             self.render_chat([{"role": "user", "content": "Hello"}], {})
         except (OSError, ValueError, ApiError) as error:
             raise MemwatchError(f"--chat-template {path}: {error.__cause__ or error}") from error
+
+
+def _load(folder: Path) -> Any:
+    has_json = (folder / "tokenizer.json").exists()
+    if (folder / kimi.VOCABULARY).exists() and not has_json:
+        return kimi.load(folder)
+    loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # Before 5.22, transformers rebuilds a byte-level tokenizer that is declared as Llama's in the manner of
+    # SentencePiece. It then gives wrong ids and loses its spaces, so the file is used as it is.
+    if has_json and not _keeps_spaces(loaded):
+        as_stored = PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
+        return as_stored if _keeps_spaces(as_stored) else loaded
+    return loaded
+
+
+def _keeps_spaces(tokenizer: Any) -> bool:
+    backend = tokenizer.backend_tokenizer
+    return "a b" in backend.decode(backend.encode("a b", add_special_tokens=False).ids)
 
 
 def _stop_ids(folder: Path) -> list[int]:

@@ -31,6 +31,8 @@ class Custodian:
         #: What the operation in progress has resumed, and whether it has written to the weights.
         self._woken: list[Tag] = []
         self._overwritten = False
+        #: Whether the pause in progress copies the weights to the host.
+        self._backs_up = False
         recorder.own("backup", lambda: weights.backup)
 
     def carry_out(self, control: Control) -> Done:
@@ -55,8 +57,11 @@ class Custodian:
         if order.stage == "check":
             if tags and device.cannot_pause is not None:
                 raise MemwatchError(device.cannot_pause)
+            self._backs_up = order.backup and "weights" in tags and self._has_room_for_backup()
+            if "weights" in tags and not self._backs_up:
+                self._weights.check_spare_copy()
             return None
-        if order.backup and "weights" in tags and self._has_room_for_backup():
+        if self._backs_up:
             self._weights.back_up()
         device.settle()  # First, or the allocator's cache would pass for what the pause freed.
         before = self._ledger()
@@ -83,8 +88,6 @@ class Custodian:
         tags = [tag for tag in order.tags if tag in self._paused]
         if order.stage == "check":
             self._check_room(tags)
-            if "weights" in tags:
-                self._weights.check_restorable()
         elif order.stage == "apply":
             self._wake(tags)
             if "weights" in tags:
@@ -100,14 +103,14 @@ class Custodian:
         asleep: list[Tag] = ["weights"] if "weights" in self._paused else []
         if order.stage == "check":
             self._check_room(asleep)
-            self._weights.check(folder)
+            self._weights.check_update(folder)
             return None if folder is None else fingerprint(folder, weights=True)
         if order.stage == "apply":
             self._wake(asleep)
             self._overwritten = True
             self._weights.overwrite(folder)
         elif order.stage == "commit":
-            self._weights.accept(folder)
+            self._weights.accept()
             self._recorder.event("update")
             self._finish()
         else:
@@ -132,6 +135,7 @@ class Custodian:
         self._device.settle()
 
     def _undo(self) -> None:
+        self._weights.abandon()
         for tag in self._woken:
             self._release(tag)
         try:

@@ -72,7 +72,7 @@ class Leader:
         scheduler, vision = self.scheduler, self.executor.vision
         match message:
             case Submit():
-                scheduler.submit(message.request_id, message.prompt, message.sampling)
+                scheduler.submit(message.request_id, message.prompt, message.sampling, message.output)
                 self._recorder.count("requests")
                 self._recorder.count("served")
                 self._served += 1

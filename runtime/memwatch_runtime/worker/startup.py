@@ -25,10 +25,11 @@ from memwatch_models.layers import Kit
 from memwatch_models.loader import Loader
 from memwatch_models.sharding import shard_of
 from memwatch_models.vision import vision_family
-from memwatch_models.vision.base import VisionFamily
+from memwatch_models.vision.base import Bounds, VisionFamily
 from memwatch_models.vision.tower import load_tower
 from memwatch_runtime.budget.ceiling import choose_ceiling
 from memwatch_runtime.budget.division import Division, Needs, divide, too_small
+from memwatch_runtime.budget.encoder import USUAL_TOKENS, encoder_tokens
 from memwatch_runtime.budget.estimate import estimate, with_slack
 from memwatch_runtime.budget.shapes import Shapes
 from memwatch_runtime.devices.base import Device, Region
@@ -48,7 +49,7 @@ from memwatch_runtime.worker.graphs import DecodeGraphs
 from memwatch_runtime.worker.group import Group
 from memwatch_runtime.worker.runner import Runner
 from memwatch_runtime.worker.vision import Vision
-from memwatch_runtime.worker.weights import Weights, open_source
+from memwatch_runtime.worker.weights import Origin, Weights, open_source
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,9 @@ class Startup:
         )
         agree(0)  # Every rank has seen what is free before any takes its part.
         self._checkpoint = None if settings.load_format == "dummy" else folder
-        self._source = open_source(self._checkpoint, config, lambda *n: report(Progress("weights", *n)))
+        self._encoder_tokens: int | None = None
+        #: Of the image that is encoded as a trial. Attention over the largest could take minutes.
+        self._tried: Bounds | None = None
 
     def run(self) -> Rank:
         device, config, family = self._device, self._config, None
@@ -96,7 +99,10 @@ class Startup:
                 self._recorder.own(region, partial(device.tensors, region))
         with self._step("estimate", "baseline/vision" if config.vision else "baseline/model"):
             if config.vision is not None:
-                family = vision_family(self._folder, config.vision, self._settings.max_encoder_tokens)
+                family_for = partial(vision_family, self._folder, config.vision)
+                tokens = self._agree(encoder_tokens(self._ceiling, self._shapes, family_for))
+                family, self._encoder_tokens = family_for(tokens), tokens
+                self._tried = family_for(self._settings.max_encoder_tokens or USUAL_TOKENS).bounds()
             guess = estimate(self._shapes, family, open_source(self._checkpoint, config, lambda *_: None))
         device.limit(self._ceiling.size)
         try:
@@ -133,16 +139,20 @@ class Startup:
                 ).zero_()
             runner = Runner(model, self._config, backends, logits, self._activity)
             runner.attach([logits.new_zeros((1, *page), dtype=shapes.dtypes.kv) for page in shapes.pages])
-        vision = None
-        if family is not None and tower is not None:
-            compute = shapes.dtypes.compute
-            vision = Vision(family, tower, compute, runner, device, self._group, recorder, self._activity)
+        vision, image_scale = None, 1.0
+        if family is not None and tower is not None and (tried := self._tried) is not None:
+            compute, image_scale = shapes.dtypes.compute, family.bounds().tokens / tried.tokens
+            vision = Vision(
+                family, tried, tower, compute, runner, device, self._group, recorder, self._activity
+            )
         with self._step("warm-up", "baseline/kernels"):
             peaks, estimated = self._try_steps(runner, vision, guess, grows_with_context=backend == "torch")
         graphs, graph_bytes = self._try_graphs(runner, guess) if shapes.graphs else (None, 0)
 
         items = self._holdings() + Counter(graphs=graph_bytes)
-        items["activations"] = with_slack(max(peaks.step_bytes, peaks.encoder_bytes))
+        items["activations"] = with_slack(max(peaks.step_bytes, int(peaks.encoder_bytes * image_scale)))
+        if image_scale > 1:
+            estimated = ["activations"]
         if "multimodal" in guess.items:
             items["multimodal"] = guess.items["multimodal"]
         division = divide(
@@ -179,25 +189,21 @@ class Startup:
             self._device.settle()
 
     def _load_weights(self, family: VisionFamily | None) -> tuple[Decoder, nn.Module | None, Weights]:
-        device, dtypes, tower = self._device, self._shapes.dtypes, None
+        device, dtypes, report, tower = self._device, self._shapes.dtypes, self._report, None
         with self._step("weights", "baseline/model"):
-            loaders = [Loader(self._source, partial(device.allocate, "weights"), dtypes.weights)]
+            source = open_source(self._checkpoint, self._config, lambda *n: report(Progress("weights", *n)))
+            origin = Origin(self._checkpoint, source, source.version())
+            loaders = [Loader(source, partial(device.allocate, "weights"), dtypes.weights)]
             values = self._shapes.expert_values
             workspace = device.allocate("workspace", (values,), dtypes.compute).zero_() if values else None
             kit = Kit(self._config, self._shapes.shard, device.ops, loaders[0], workspace)
             model = Decoder(kit, dtypes.compute)
             if family is not None:
-                loaders.append(
-                    Loader(self._source, partial(device.allocate, "vision/weights"), dtypes.weights)
-                )
+                loaders.append(Loader(source, partial(device.allocate, "vision/weights"), dtypes.weights))
                 tower = load_tower(family.build_tower, device.ops, loaders[1], dtypes.compute)
-            self._source.check_all_used()
+            source.check_all_used()
             tensors = [*device.tensors("weights"), *device.tensors("vision/weights")]
-            return (
-                model,
-                tower,
-                Weights(loaders, tensors, self._checkpoint, self._config, self._activity.moved),
-            )
+            return model, tower, Weights(loaders, tensors, origin, self._config, self._activity.moved)
 
     def _try_steps(
         self, runner: Runner, vision: Vision | None, guess: Needs, *, grows_with_context: bool
@@ -275,9 +281,10 @@ class Startup:
             | {"device": description, "attention_backend": backend, "torch": str(torch.__version__)}
             | {"context_length": context, "max_total_tokens": pool_tokens}
             | {"max_running_requests": shapes.max_running, "chunked_prefill_size": shapes.chunk}
+            | {"max_encoder_tokens": self._encoder_tokens}
         )
         summary = (
             f"{description}; {backend} attention; KV for {pool_tokens:,} tokens "
             f"({format_bytes(shapes.kv_bytes(pages) - shapes.kv_bytes(0))}); context {context:,}"
         )
-        return Ready(context, shapes.max_running, pool_tokens, image_capacity, summary)
+        return Ready(context, shapes.max_running, pool_tokens, image_capacity, summary, self._encoder_tokens)

@@ -9,7 +9,7 @@ from memwatch import Recorder
 from memwatch.units import MIB
 from memwatch_kernels.pages import NULL_PAGE, pages_for
 from memwatch_models.sharding import Exchange
-from memwatch_models.vision.base import VisionFamily
+from memwatch_models.vision.base import Bounds, VisionFamily
 from memwatch_models.vision.tower import shallow
 from memwatch_runtime.devices.base import Device
 from memwatch_runtime.messages import Encode, ImageRef
@@ -26,6 +26,7 @@ class Vision:
     def __init__(
         self,
         family: VisionFamily,
+        bounds: Bounds,
         tower: nn.Module,
         dtype: torch.dtype,
         runner: Runner,
@@ -34,13 +35,13 @@ class Vision:
         recorder: Recorder,
         activity: Activity,
     ) -> None:
+        """`bounds` are those of the image that is tried at start."""
         self._family, self._tower, self._dtype, self._runner = family, tower, dtype, runner
         self._device, self._group = device.torch_device, group
         self._buffer = group.staging = device.staging_buffer(BROADCAST_BYTES)
-        bounds = family.bounds()
         count = min(bounds.pieces, device.defaults.image_pieces)
         shape, slots = (count * bounds.shape[0], *bounds.shape[1:]), [0] * (count * bounds.tokens)
-        #: The most that one step can encode.
+        #: The most that one step can encode, within `bounds`.
         self.largest = Encode(
             ImageRef(b"", slots, shape, count, bounds.grid),
             0,

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,18 +23,31 @@ def open_source(folder: Path | None, config: ModelConfig, progress: Callable[[in
     )
 
 
+class Origin(NamedTuple):
+    folder: Path | None
+    source: Source
+    #: The source's version at a time when it was known to hold the weights.
+    version: object
+
+
 class Weights:
     def __init__(
         self,
         loaders: Sequence[Loader],
         tensors: Sequence[Tensor],
-        folder: Path | None,
+        origin: Origin,
         config: ModelConfig,
         moved: Callable[[], None],
     ) -> None:
         """`tensors` cover all that the loaders allocated."""
         self._loaders, self._tensors, self._config, self._moved = loaders, tensors, config, moved
-        self._folder, self._checksums = folder, self._current_checksums()
+        self._origin = self._written = origin
+        for loader in loaders:
+            loader.finish()
+        origin.source.progress = lambda *_: moved()
+        self._checksums = self._current_checksums()
+        #: The version of the source that an update has checked, and is about to write.
+        self._checked: object = None
         #: A copy on the host, held only while the weights are paused.
         self.backup: list[Tensor] = []
 
@@ -53,47 +67,86 @@ class Weights:
             self.backup = []
             ctypes.CDLL(None).malloc_trim(0)  # Or glibc would keep all but the largest tensors' pages.
 
-    def check(self, folder: Path | None) -> Source:
-        """Raises `MemwatchError` unless the weights in `folder` could take the place of these."""
-        source = open_source(folder, self._config, lambda *_: self._moved())
-        for loader in self._loaders:
-            loader.check(source)
-        source.check_all_used()
-        return source
+    def check_spare_copy(self) -> None:
+        """Raises `MemwatchError` unless the weights in memory could be brought back after being released."""
 
-    def check_restorable(self) -> None:
-        if not self.backup:
-            try:
-                self.check(self._folder)
-            except MemwatchError as error:
-                raise self._changed(str(error)) from error
+        def check(origin: Origin) -> Origin:
+            if (version := origin.source.version()) != self._origin.version:
+                for loader in self._loaders:
+                    loader.check_equal(origin.source)
+            return origin._replace(version=version)
+
+        self._from_any_copy(check, "The only copy of the weights is in memory")
 
     def restore(self) -> None:
         """Brings back exactly the weights that were last accepted, or raises `MemwatchError`."""
-        if self.backup:
-            for tensor, saved in zip(self._tensors, self.backup, strict=True):
-                tensor.copy_(saved)
-                self._moved()
-        else:
-            self.check_restorable()
-            self.overwrite(self._folder)
-        if wrong := [name for name, now in self._current_checksums().items() if now != self._checksums[name]]:
-            raise self._changed(f"{wrong[0]} has other values")
+
+        def refill(origin: Origin) -> Origin:
+            version = origin.source.version()
+            for loader in self._loaders:
+                loader.refill(origin.source)
+            self._check_checksums()
+            return origin._replace(version=version)
+
+        if not self.backup:
+            self._from_any_copy(refill, "The weights cannot be brought back")
+            return
+        for tensor, saved in zip(self._tensors, self.backup, strict=True):
+            tensor.copy_(saved)
+            self._moved()
+        self._check_checksums()
+
+    def check_update(self, folder: Path | None) -> None:
+        """Raises `MemwatchError` unless the weights in `folder` could take the place of these."""
+        new = self._open(folder)
+        for loader in self._loaders:
+            loader.check_finite(new.source)
+        self._checked = new.version
 
     def overwrite(self, folder: Path | None) -> None:
-        source = self.check(folder)
-        for loader in self._loaders:
-            loader.refill(source)
+        """Writes the weights that `check_update` has passed."""
+        new = self._open(folder)
+        if new.version == self._checked:
+            for loader in self._loaders:
+                loader.refill(new.source)
+        if new.source.version() != self._checked:
+            raise MemwatchError(f"the checkpoint in {folder} changed during the update")
+        self._written = new
 
-    def accept(self, folder: Path | None) -> None:
+    def accept(self) -> None:
         """What `overwrite` wrote is from now on what `restore` brings back."""
-        self._folder, self._checksums = folder, self._current_checksums()
+        self._origin, self._checksums = self._written, self._current_checksums()
+
+    def abandon(self) -> None:
+        """Closes the files of an update that will not be accepted."""
+        self._written = self._origin
+
+    def _open(self, folder: Path | None) -> Origin:
+        source = open_source(folder, self._config, lambda *_: self._moved())
+        version = source.version()
+        for loader in self._loaders:
+            loader.check(source)
+        source.check_all_used()
+        return Origin(folder, source, version)
+
+    def _from_any_copy(self, use: Callable[[Origin], Origin], consequence: str) -> None:
+        """Tries the files that are held open, and then those that are now in their folder."""
+        folder = self._origin.folder
+        try:
+            self._origin = use(self._origin)
+        except MemwatchError as error:
+            try:
+                self._origin = use(self._open(folder))
+            except MemwatchError:
+                raise MemwatchError(
+                    f"the checkpoint in {folder} has changed since it was loaded: {error}. {consequence}. "
+                    "Put the checkpoint back, or load other weights with /update_weights_from_disk"
+                ) from error
+        self._written = self._origin
+
+    def _check_checksums(self) -> None:
+        if wrong := [name for name, now in self._current_checksums().items() if now != self._checksums[name]]:
+            raise MemwatchError(f"{wrong[0]} has other values")
 
     def _current_checksums(self) -> dict[str, int]:
         return {name: value for loader in self._loaders for name, value in loader.checksums().items()}
-
-    def _changed(self, how: str) -> MemwatchError:
-        return MemwatchError(
-            f"the checkpoint in {self._folder} has changed since it was loaded: {how}. "
-            "Put it back, or load other weights with /update_weights_from_disk"
-        )

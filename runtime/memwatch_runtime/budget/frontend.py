@@ -1,0 +1,121 @@
+"""The front end's budget: a limit for each of its buffers, and headroom for the work in progress."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from memwatch import Plan
+from memwatch.ledger import PROFILER
+from memwatch.plans import HEADROOM
+from memwatch.units import MIB
+from memwatch_runtime.settings import ServerSettings
+
+if TYPE_CHECKING:  # It imports torch, which the front end of a text model does without.
+    from memwatch_models.vision.base import VisionFamily
+
+BODIES, PROMPTS, IMAGES = "requests/bodies", "requests/prompts", "requests/images"
+OUTPUT, SOCKETS = "replies/output", "replies/sockets"
+
+#: How many bodies of the largest size fit at once.
+ALL_BODIES = 8
+#: The most pixels in one image.
+MAX_PIXELS = 50_000_000
+#: A parsed body takes up to four bytes for each character, and one more while escapes are read.
+PARSED_BYTES = 5
+#: A long text is counted this many characters at a time before it is tokenised whole.
+PIECE_CHARACTERS = 16 << 10
+#: What tokenising takes for each byte of a text, and for each token that comes of it.
+TEXT_BYTES, TOKEN_BYTES = 128, 256
+
+# What decoding and resizing take for each pixel, and a processor for each byte that it gives the encoder.
+_PIXEL_BYTES, _PROCESSED_BYTES = 25, 12
+# What a front end holds at rest with the CPU build of torch, and what its census takes.
+_USUAL_BASELINE = {"text": 135 * MIB, "vision": 470 * MIB}
+_USUAL_CENSUS = {"text": 240 * MIB, "vision": 540 * MIB}
+# Libraries are paged in as they are first used, and the live page imports more.
+_LATE_BASELINE, _LATE_CENSUS = 64 * MIB, 16 * MIB
+_CONNECTION_BYTES = 32 << 10
+# The messages on their way to and from each replica, and each rank's recording while the live page is drawn.
+_MESSAGE_BYTES, _RECORDING_BYTES = 32 * MIB, 4 * MIB
+# A replica asks for two images at once, and each is copied twice on its way.
+_IMAGE_COPIES = 6
+
+
+@dataclass(frozen=True)
+class FrontEndLimits:
+    #: The most that one image gives the encoder. It is 0 for a text model.
+    image_bytes: int
+    context_length: int
+    output_bytes: int
+    connections: int
+    ranks: int
+    replicas: int
+
+    @classmethod
+    def of(
+        cls, settings: ServerSettings, family: "VisionFamily | None", context_length: int, max_running: int
+    ) -> "FrontEndLimits":
+        topology = settings.topology
+        return cls(
+            image_bytes=family.bounds().image_bytes if family else 0,
+            context_length=context_length,
+            output_bytes=settings.max_output_mib * MIB,
+            connections=topology.dp_size * max_running + settings.max_queued_requests + 1024,
+            ranks=topology.ranks,
+            replicas=topology.dp_size,
+        )
+
+    @property
+    def vision(self) -> bool:
+        return self.image_bytes > 0
+
+    @property
+    def body_bytes(self) -> int:
+        """The size of the largest body."""
+        return (32 if self.vision else 8) * MIB
+
+    @property
+    def parsing_bytes(self) -> int:
+        """What all the bodies that have been parsed, and are not yet prompts, may take."""
+        return 96 * MIB + PARSED_BYTES * self.body_bytes
+
+    @property
+    def buffers(self) -> dict[str, int]:
+        """The limit of each buffer, by its owner in the ledger."""
+        sizes = {BODIES: ALL_BODIES * self.body_bytes, PROMPTS: 128 * MIB}
+        sizes |= {IMAGES: 512 * MIB} if self.vision else {}
+        return sizes | {OUTPUT: self.output_bytes, SOCKETS: 64 * MIB}
+
+    def plan(self, baseline_bytes: int, census_bytes: int, estimated: tuple[str, ...] = ()) -> Plan:
+        """The budget is the sum of the limits, since they could all be reached at once."""
+        items = {
+            "baseline": baseline_bytes + _LATE_BASELINE,
+            **self.buffers,
+        }
+        items[PROFILER] = census_bytes + _LATE_CENSUS
+        items[HEADROOM] = self._working_bytes()
+        return Plan(sum(items.values()), "the sum of the front end's limits", items, list(estimated))
+
+    def estimated_plan(self) -> Plan:
+        return self.plan(_USUAL_BASELINE[self._kind], _USUAL_CENSUS[self._kind], ("baseline", PROFILER))
+
+    @property
+    def _kind(self) -> str:
+        return "vision" if self.vision else "text"
+
+    def _working_bytes(self) -> int:
+        tokenising = TEXT_BYTES * max_text_bytes(self.context_length)
+        tokenising += TOKEN_BYTES * (self.context_length + 4 * PIECE_CHARACTERS)
+        decoding = decoding_bytes(MAX_PIXELS, self.image_bytes) * self.vision
+        messages = self.replicas * (_MESSAGE_BYTES + _IMAGE_COPIES * self.image_bytes)
+        others = self.ranks * _RECORDING_BYTES + self.connections * _CONNECTION_BYTES
+        return self.parsing_bytes + tokenising + decoding + messages + others
+
+
+def max_text_bytes(context_length: int) -> int:
+    """Returns the most UTF-8 that a prompt may have. English has about 4 bytes a token."""
+    return max(256 << 10, 16 * context_length)
+
+
+def decoding_bytes(pixels: int, image_bytes: int) -> int:
+    """Returns what it may take to make an image of that many pixels into `image_bytes` for the encoder."""
+    return _PIXEL_BYTES * min(pixels, MAX_PIXELS) + _PROCESSED_BYTES * image_bytes
