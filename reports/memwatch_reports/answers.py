@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from memwatch.leaks.history import outlooks
+from memwatch.ledger import HOST
 from memwatch.recording.records import Run
 from memwatch.recording.runs import LEFT_OUT
 from memwatch_reports.states import Json, listed
@@ -31,17 +32,11 @@ class Conclusion(NamedTuple):
 
 
 def answers(run: Run) -> list[dict[str, Any]]:
-    """Returns the JSON's `growth[]`, in which no process is missing."""
-    judged = [(process, device, asdict(outlook)) for process, device, outlook in outlooks(run)]
-    answered = {id(process) for process, _, _ in judged}
-    no_samples = {"verdict": CANNOT_TELL, "text": "it has no samples that can be judged.", "size": None}
+    """Returns the JSON's `growth[]`: an answer for each process and device."""
     return [
         {"pid": p.info.pid, "rank": p.info.rank, "name": p.info.name, "host": p.info.host, "device": device}
-        | answer
-        for p, device, answer in (
-            *judged,
-            *((p, None, no_samples) for p in run.processes if id(p) not in answered),
-        )
+        | asdict(outlook)
+        for p, device, outlook in outlooks(run)
     ]
 
 
@@ -49,22 +44,22 @@ def lines(growth: Sequence[Json], most: int = _ALL_LISTED) -> list[Line]:
     """Gives each answer a line. Of more than `most`, those that differ only in their figures share one."""
     groups: dict[object, list[Json]] = {}
     for index, answer in enumerate(growth):
-        kind = answer["verdict"], str(answer["device"]).partition(":")[0], _FIGURES.sub("", answer["text"])
+        kind = answer["verdict"], answer["device"].partition(":")[0], _FIGURES.sub("", answer["text"])
         groups.setdefault(kind if len(growth) > most else index, []).append(answer)
-    names = [answer["name"] for answer in growth if answer["device"] in ("cpu", None)]
+    names = [answer["name"] for answer in growth if answer["device"] == HOST]
     found = [_line(group, names) for group in groups.values()]
     return sorted(found, key=lambda line: (*_VERDICTS, line.verdict).index(line.verdict))
 
 
 def _line(group: list[Json], all_names: list[str]) -> Line:
     largest = max(group, key=lambda answer: answer["size"] or 0)
-    devices = listed(list(dict.fromkeys(x["device"] for x in group if x["device"])))
+    devices = listed(list(dict.fromkeys(x["device"] for x in group)))
     who, text = listed([answer["name"] for answer in group]), largest["text"].removesuffix(".") + "."
     if len(group) == 1 and all_names.count(who) > 1:
         who += f" (pid {largest['pid']})"
     if any(answer["text"] != largest["text"] for answer in group):
         text += f" These figures are pid {largest['pid']}'s."
-    return Line(largest["verdict"], f"{who}, on {devices}" if devices else who, text)
+    return Line(largest["verdict"], f"{who}, on {devices}", text)
 
 
 def conclusion(growth: Sequence[Json], notes: Iterable[str], *, is_stale: bool) -> Conclusion:

@@ -63,10 +63,9 @@ def test_the_all_clear_needs_every_process_to_be_steady(judged):
 
 
 def test_a_process_with_no_samples_or_a_damaged_file_forbids_the_all_clear(judged):
-    run = judged(STEADY)
-    without_samples = replace(run, processes=[*run.processes, process([], rank=1)])
-    for each in (without_samples, replace(run, notes=[f"{LEFT_OUT}a.sqlite is damaged"])):
-        assert [("No findings" in text, "Cannot tell" in text) for text in views(each)] == [(False, True)] * 3
+    texts = views(Run(None, [process([])]))
+    texts += views(replace(judged(STEADY), notes=[f"{LEFT_OUT}a.sqlite is damaged"]))
+    assert [("No findings" in text, "Cannot tell" in text) for text in texts] == [(False, True)] * 6
 
 
 def test_many_alike_answers_share_a_line_and_the_odd_one_has_its_own(judged):
