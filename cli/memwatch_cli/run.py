@@ -33,7 +33,7 @@ def run(
         raise typer.BadParameter("give either a command, after --, or --pid")
     if pid is not None and watch == "trace":
         raise typer.BadParameter("a process cannot be traced from outside", param_hint="--watch trace")
-    from memwatch.tree import launch
+    from memwatch.tree import launch, signals
 
     with explained():
         if pid is not None:
@@ -50,7 +50,7 @@ def run(
     with suppress(OSError):
         typer.echo(f"Recorded: memwatch report {folder}", err=True)
     if status < 0:
-        launch.end_by(-status)
+        signals.end_by(-status)
     raise typer.Exit(128 - status if status < 0 else status)
 
 

@@ -54,8 +54,11 @@ class _Step:
 class Books:
     """Not thread-safe: the recorder holds its lock around every call but `charging`."""
 
-    def __init__(self, budgets: Mapping[str, int], *, will_claim: bool = True) -> None:
-        """Without `will_claim` it touches no object, which in a forked child would copy its page."""
+    def __init__(self, budgets: Mapping[str, int], costs: Mapping[str, int] | None = None) -> None:
+        """`costs` has the host's one-time costs by owner, where the books are opened late.
+
+        It then touches no object, which in a forked child would copy its page.
+        """
         self.claims = Claims()
         self._host = HostMeter()
         self.meters: dict[str, Meter] = {HOST: self._host}
@@ -65,7 +68,11 @@ class Books:
         self._costs: defaultdict[str, dict[str, _Amounts]] = defaultdict(dict)
         self._steps: list[_Step] = []
         self._peaks: dict[str, int] = {}
-        self._charge_interpreter(live_tensors() if will_claim else [])
+        if costs is None:
+            self._charge_interpreter(live_tensors())
+        for owner, size in (costs or {}).items():
+            self.claims.declare(owner)
+            self._costs[HOST][owner] = _Amounts(size)
 
     def _charge_interpreter(self, tensors: list[Any]) -> None:
         """What the process held before recording began, apart from tensors, which stay claimable."""

@@ -16,16 +16,22 @@ from contextlib import suppress
 from typing import Any
 
 
-def _same_user(connection: socket.socket) -> bool:
+def new_address() -> str:
+    return f"memwatch-{os.urandom(12).hex()}"
+
+
+def peer_of(connection: socket.socket) -> int | None:
+    """Returns the PID at the other end, or None if that is another user's."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
+    pid, user, _ = struct.unpack("iII", credentials)
+    return pid if user == os.geteuid() else None
 
 
 class Channel:
     """Answers commands on a thread of its own, so that a busy program still replies."""
 
-    def __init__(self, commands: Mapping[str, Callable[..., Any]]) -> None:
-        self.address = f"memwatch-{os.urandom(12).hex()}"
+    def __init__(self, commands: Mapping[str, Callable[..., Any]], address: str | None = None) -> None:
+        self.address = address or new_address()
         self._commands = commands
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.bind(f"\0{self.address}")
@@ -40,12 +46,6 @@ class Channel:
         except OSError:
             return False
 
-    def abandon(self) -> None:
-        """In a forked child, or once it is not open: the parent goes on listening."""
-        if self.is_open():
-            self._socket.close()
-        self._socket.detach()
-
     def _serve(self) -> None:
         while self.is_open():
             try:
@@ -53,7 +53,7 @@ class Channel:
             except OSError:
                 return
             with connection, suppress(OSError):
-                if _same_user(connection):
+                if peer_of(connection) is not None:
                     connection.settimeout(1)
                     with connection.makefile("rb") as lines:
                         reply = self._answer(lines.readline(1 << 20))
@@ -77,7 +77,7 @@ def ask(address: str, command: str, timeout: float, **arguments: Any) -> Any:
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout)
         connection.connect(f"\0{address}")
-        if not _same_user(connection):
+        if peer_of(connection) is None:
             raise PermissionError("the agent belongs to another user")
         connection.sendall(json.dumps({"command": command, "arguments": arguments}).encode() + b"\n")
         with connection.makefile("rb") as lines:

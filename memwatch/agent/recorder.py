@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import logging
 import os
 import re
 import threading
@@ -13,11 +12,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from memwatch.agent.allocations import Allocations
 from memwatch.agent.books import Books
-from memwatch.agent.channel import Channel
 from memwatch.agent.incidents import oom_finding
 from memwatch.agent.inspector import Inspector
 from memwatch.agent.journal import Journal
@@ -28,16 +26,18 @@ from memwatch.leaks.lows import Lows
 from memwatch.ledger import HOST, PROFILER, Ledger
 from memwatch.plans import Plan
 from memwatch.probes import identity
-from memwatch.recording.folders import new_run_folder
-from memwatch.recording.records import Event, Finding, ProcessInfo, Sample
-from memwatch.recording.writer import DEFAULT_MAX_BYTES, Writer
+from memwatch.recording.records import Batch, Event, Finding, ProcessInfo, Sample
+from memwatch.recording.schema import DEFAULT_MAX_BYTES
+
+# What uses files or sockets is imported where it is needed, since a guest cannot load it.
+if TYPE_CHECKING:
+    from memwatch.recording.writer import Writer
 
 #: Often enough that `kill -9` loses under a second.
 SAMPLE_SECONDS = 0.7
 _MAX_FINDINGS = 32
 #: Traced allocations are listed this often, unless that would take more than this share of the time.
 _LISTING_SECONDS, _LISTING_SHARE = 2, 0.02
-_log = logging.getLogger("memwatch")
 
 
 def record(run_dir: str | os.PathLike[str] | None = None, **options: Any) -> Recorder:
@@ -45,6 +45,8 @@ def record(run_dir: str | os.PathLike[str] | None = None, **options: Any) -> Rec
 
     Processes that are given the same folder form one run. The options are `Recorder`'s.
     """
+    from memwatch.recording.folders import new_run_folder
+
     return Recorder(new_run_folder() if run_dir is None else Path(run_dir), **options)
 
 
@@ -70,7 +72,7 @@ class Recorder:
         self._lock = threading.RLock()
         self._closed, self._wake_sampler = threading.Event(), threading.Event()
         self._info = self._identify(role, rank)
-        self._books = Books(budgets or {}, will_claim=self._info.watched == "library")
+        self._books = self._open_books(budgets or {})
         self._phases = Phases(self._books)
         self._journal = Journal()
         self._counters: Counter[str] = Counter()
@@ -82,9 +84,18 @@ class Recorder:
         self.inspector = inspector = Inspector(self.ledgers, [self])
         answers = {name: self._as_the_profiler(getattr(inspector, name)) for name in ("census", "forget")}
         answers |= {"trace": inspector.trace, "read": self.reading, "vitals": self._vitals}
-        self._channel = Channel({**(commands or {}), **answers})
+        self._answers = {**(commands or {}), **answers}
+        self._writer: Writer | None = None
+        self._start(max_bytes)
+
+    def _start(self, max_bytes: int) -> None:
+        """Opens the channel and the recording, each with its thread."""
+        from memwatch.agent.channel import Channel
+        from memwatch.recording.writer import Writer
+
+        self._channel = Channel(self._answers)
         self._info = replace(self._info, agent=self._channel.address)
-        self._writer = None if run_dir is None else Writer(run_dir, self._info, max_bytes)
+        self._writer = None if self.run_dir is None else Writer(self.run_dir, self._info, max_bytes)
         self._recording = self._writer is not None
         self._sampler = threading.Thread(target=self._sample_until_closed, name="memwatch", daemon=True)
         if self._recording:
@@ -216,7 +227,10 @@ class Recorder:
                 self._counters[self._journal.bounded_name(name)] += int(amount)
 
     def gauges(self, read: Callable[[], Mapping[str, int]]) -> None:
-        """Stores what `read` returns, such as pages in use, among the counters of every sample."""
+        """Stores what `read` returns, such as pages in use, among the counters of every sample.
+
+        If it raises, the sample is stored without them, and a `gauges_failed` event says so.
+        """
         self._gauges = read
 
     def describe(self, **facts: str | float | None) -> None:
@@ -266,9 +280,7 @@ class Recorder:
         self._channel.close()
         if self._sampler.is_alive():
             self._sampler.join()
-        self._sample()
-        self._list_allocations()
-        self.trace("off")
+        self._finish()
         self._info = replace(self._info, ended=time.time(), failure=failure)
         self._write()
         with self._lock:
@@ -287,8 +299,21 @@ class Recorder:
     def _identify(self, role: str, rank: int | None) -> ProcessInfo:
         return identity.describe(os.getpid(), role, rank)
 
+    def _open_books(self, budgets: Mapping[str, int]) -> Books:
+        return Books(budgets)
+
+    def _finish(self) -> None:
+        self._sample()
+        self._list_allocations()
+        self.trace("off")
+
     def _counts(self) -> dict[str, int]:
-        return {**self._counters, **self._gauges()}
+        try:
+            gauges = {str(name): int(value) for name, value in self._gauges().items()}
+        except Exception as error:  # The program's own code ran, and must not stop the recording.
+            self.event("gauges_failed", type(error).__name__)
+            gauges = {}
+        return {**self._counters, **gauges}
 
     def _as_the_profiler(self, command: Callable[..., Any]) -> Callable[..., Any]:
         def charged(**arguments: Any) -> Any:
@@ -337,8 +362,11 @@ class Recorder:
                     return
                 self._write()
             self._sample()
-            if time.monotonic() >= self._listing_due:
-                self._list_allocations()
+            self._list_allocations_if_due()
+
+    def _list_allocations_if_due(self) -> None:
+        if time.monotonic() >= self._listing_due and not self.inspector.tracer.is_importing():
+            self._list_allocations()
 
     def _list_allocations(self) -> None:
         tracer, started = self.inspector.tracer, time.monotonic()
@@ -366,19 +394,23 @@ class Recorder:
 
     def _write(self) -> None:
         with self._writing:
-            if not self._recording or self._writer is None:
+            if not self._recording:
                 return
             with self._lock:
                 batch, info = self._journal.drain(), self._info
             try:
-                if not self._writer.write(batch, info):
+                if not self._store(batch, info):
                     with self._lock:
                         self._journal.restore(batch)
             except OSError as error:
                 self._recording = False
                 self.describe(recording_stopped=str(error))
-                if self._writer.is_first_to_fail():
-                    _log.warning("memwatch has stopped recording: %s", error)
+                if self._writer is not None:
+                    self._writer.warn_once(error)
+
+    def _store(self, batch: Batch, info: ProcessInfo) -> bool:
+        """Returns False if the batch must wait. Raises `OSError` if nothing more can be stored."""
+        return self._writer is None or self._writer.write(batch, info)
 
 
 def _cause(finding: Finding) -> tuple[object, ...]:

@@ -69,7 +69,7 @@ class Machine:
     def neighbours(self) -> list[Neighbour]:
         """Every other process that can be seen, with its resident set."""
         found = []
-        for folder in self._proc.glob("[0-9]*"):
+        for folder in (self._proc / name for name in os.listdir(self._proc) if name.isdecimal()):
             with suppress(OSError):  # It has just ended.
                 size = int((folder / "statm").read_text().split()[1]) * PAGE
                 name = (folder / "comm").read_text(errors="replace").strip()

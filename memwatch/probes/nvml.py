@@ -7,8 +7,6 @@ table and an unsupported memory query with the host's RAM. Both must stay unknow
 from __future__ import annotations
 
 import os
-import random
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib import import_module
@@ -30,8 +28,8 @@ class NvmlProbe:
     def __init__(self, device: str | int) -> None:
         """`device` is a UUID, or the driver's index."""
         try:
-            # A guest brings its own copy, and otherwise it is optional: the agent needs no package.
-            self._nvml: Any = sys.modules.get("_memwatch.pynvml") or import_module("pynvml")
+            # A guest imports the watcher's copy, and otherwise it is optional: the agent needs no package.
+            self._nvml: Any = import_module("pynvml")
         except ImportError as error:
             raise UnreadableError("nvidia-ml-py is not installed in this environment") from error
         self._call("nvmlInit")
@@ -81,7 +79,7 @@ class NvmlProbe:
         by that much twice over. Sizes are random, so that ranks starting together differ.
         """
         matches: dict[int, int] = {}
-        for blocks in random.SystemRandom().sample(range(11, 64), 5):
+        for blocks in sorted(range(11, 64), key=lambda _: os.urandom(4))[:5]:
             before = dict(self.processes())
             with hold(blocks * 2 * MIB) as taken:
                 for pid, size in self.processes():

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
-import random
 import sys
 import threading
+import time
 import traceback
 import tracemalloc
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import compress, starmap
-from typing import Any
+from typing import Any, Literal
 
 from memwatch.probes.cuda_allocator import initialised_torch
 from memwatch.probes.sites import SHARED_MEMORY, from_the_site
@@ -21,7 +22,11 @@ from memwatch.probes.sites import SHARED_MEMORY, from_the_site
 _FRAMES, _MAX_TOUCHED = 16, 4096
 #: A sample takes this much of the time, in bursts of this length.
 _SAMPLED_SHARE, _BURST_SECONDS = 0.1, 0.01
-_MEM_AND_OBJECT_DOMAINS = (1, 2)
+#: A sample is not taken until this long after the last import, where tracing costs most and finds nothing.
+_AFTER_IMPORT_SECONDS = 0.25
+#: CPython's raw, memory and object allocators.
+_DOMAINS = (0, 1, 2)
+_Admitted = Literal["all", "large", "none"]
 
 
 class _Allocator(ctypes.Structure):
@@ -31,8 +36,8 @@ class _Allocator(ctypes.Structure):
 
 
 def _allocators() -> list[_Allocator]:
-    found = [_Allocator() for _ in _MEM_AND_OBJECT_DOMAINS]
-    for domain, allocator in zip(_MEM_AND_OBJECT_DOMAINS, found, strict=True):
+    found = [_Allocator() for _ in _DOMAINS]
+    for domain, allocator in zip(_DOMAINS, found, strict=True):
         ctypes.pythonapi.PyMem_GetAllocator(domain, ctypes.byref(allocator))
     return found
 
@@ -40,31 +45,35 @@ def _allocators() -> list[_Allocator]:
 class _Valve:
     """Pauses tracemalloc without losing its traces, which its own `stop` would.
 
-    While it is shut, small objects come straight from Python's allocator, and still leave through
-    tracemalloc, which so goes on forgetting what is freed. Blocks of over 512 bytes are always traced.
+    What is not admitted comes straight from Python's allocator, and still leaves through tracemalloc, which
+    so goes on forgetting what is freed. The "large" blocks are those of over 512 bytes.
     """
 
     def __init__(self) -> None:
         plain = _allocators()
         tracemalloc.start(_FRAMES)
-        self._open = _allocators()
-        self._shut = [
+        hooks = _allocators()
+        shut = [
             _Allocator(hook.context, bare.malloc, bare.calloc, hook.realloc, hook.free)
-            for hook, bare in zip(self._open, plain, strict=True)
+            for hook, bare in zip(hooks, plain, strict=True)
         ]
         # Objects are resized only while they are being made, and so often that tracing it costs 30%.
-        self._shut[1].realloc = plain[1].realloc
+        shut[2].realloc = plain[2].realloc
         # Python's own allocators ignore their context. Debug hooks and other profilers do not.
         if any(bare.context for bare in plain) or "t" in sys.abiflags:
-            self._shut = self._open
+            shut = hooks
+        self._settings = {"all": hooks, "large": [hooks[0], *shut[1:]], "none": shut}
 
-    def set(self, is_open: bool) -> None:
-        calls = zip(
-            _MEM_AND_OBJECT_DOMAINS, map(ctypes.byref, self._open if is_open else self._shut), strict=True
-        )
+    def set(self, admitted: _Admitted) -> None:
+        calls = zip(_DOMAINS, map(ctypes.byref, self._settings[admitted]), strict=True)
         # One call into C, so that no other thread can stop tracemalloc between the question and the change.
-        tracing = starmap(tracemalloc.is_tracing, [(), ()])
+        tracing = starmap(tracemalloc.is_tracing, [()] * len(_DOMAINS))
         deque(starmap(ctypes.pythonapi.PyMem_SetAllocator, compress(list(calls), tracing)), maxlen=0)
+
+
+def seconds_to_next_burst() -> float:
+    """Returns a random time, so that the bursts cannot fall into step with a loop."""
+    return -math.log((1 + int.from_bytes(os.urandom(4), "little")) / 2**32) * _BURST_SECONDS / _SAMPLED_SHARE
 
 
 class Tracer:
@@ -73,6 +82,9 @@ class Tracer:
         self.mode = "off"
         #: The stack at which each file in /dev/shm was first opened or mapped.
         self.touched: dict[str, list[str]] = {}
+        #: Without a thread of its own, its owner must call `burst`.
+        self.has_own_thread = True
+        self._modules, self._imported_at = len(sys.modules), float("-inf")
         self._lock = threading.RLock()
         self._valve: _Valve | None = None
         self._hooked = self._on_cuda = False
@@ -89,16 +101,31 @@ class Tracer:
                 return
             if not tracemalloc.is_tracing():
                 self._valve = _Valve()
-            self._admit(mode == "all")
+            self._modules = len(sys.modules)
+            self._admit_between_bursts()
             self.follow_cuda()
-            if mode == "sample" and self._sampler is None:
+            if mode == "sample" and self.has_own_thread and self._sampler is None:
                 self._sampler = threading.Thread(target=self._sample, name="memwatch-trace", daemon=True)
                 self._sampler.start()
 
     def abandon(self) -> None:
-        """In a forked child, where the sampling thread is gone and CUDA must not be touched."""
-        self._on_cuda = False
+        """In a forked child, where whoever held the lock is gone and CUDA must not be touched."""
+        self._lock, self._on_cuda = threading.RLock(), False
         self.switch("off")
+
+    def is_importing(self) -> bool:
+        """Whether a sampled program has imported a module since just before now, or the last call."""
+        if len(sys.modules) != self._modules:
+            self._modules, self._imported_at = len(sys.modules), time.monotonic()
+        return self.mode == "sample" and time.monotonic() - self._imported_at < _AFTER_IMPORT_SECONDS
+
+    def burst(self) -> None:
+        """Traces every allocation for a moment, unless the program is importing."""
+        with self._lock:
+            if self.mode == "sample" and not self.is_importing():
+                self._admit("all")
+                time.sleep(_BURST_SECONDS)
+            self._admit_between_bursts()
 
     def follow_files(self) -> None:
         """Fills `touched` while tracing. For a last resort: the hook stays for good, and slows `id()`."""
@@ -117,15 +144,18 @@ class Tracer:
     def paused(self) -> Iterator[None]:
         """Around the profiler's own work, which tracing would slow a hundredfold."""
         with self._lock:
-            self._admit(False)
+            self._admit("large")
             try:
                 yield
             finally:
-                self._admit(self.mode == "all")
+                self._admit_between_bursts()
 
-    def _admit(self, everything: bool) -> None:
+    def _admit_between_bursts(self) -> None:
+        self._admit("all" if self.mode == "all" else "none" if self.is_importing() else "large")
+
+    def _admit(self, admitted: _Admitted) -> None:
         if self._valve is not None:
-            self._valve.set(everything)
+            self._valve.set(admitted)
 
     def _stop(self) -> None:
         if self._valve is not None:
@@ -135,17 +165,13 @@ class Tracer:
         self._valve, self._on_cuda, self.touched = None, False, {}
 
     def _sample(self) -> None:
-        """At random moments, so that it cannot fall into step with a loop."""
-        pause, pick = threading.Event().wait, random.Random().expovariate
         while True:
-            pause(pick(_SAMPLED_SHARE / _BURST_SECONDS))
+            time.sleep(seconds_to_next_burst())
             with self._lock:
                 if self.mode != "sample":
                     self._sampler = None
                     return
-                self._admit(True)
-                pause(_BURST_SECONDS)
-                self._admit(False)
+                self.burst()
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("open", "mmap.__new__") and self.mode != "off" and len(self.touched) < _MAX_TOUCHED:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import hashlib
 import json
+import logging
 import os
 import socket
 import sqlite3
@@ -14,10 +15,9 @@ from pathlib import Path
 
 from memwatch.recording import schema
 from memwatch.recording.records import Batch, ProcessInfo
+from memwatch.recording.schema import DEFAULT_MAX_BYTES as DEFAULT_MAX_BYTES
 from memwatch.recording.thinning import thin
-from memwatch.units import MIB
 
-DEFAULT_MAX_BYTES = 16 * MIB
 _json = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 
@@ -31,8 +31,13 @@ class Writer:
         self._info: ProcessInfo | None = None
         self._failure_mark: socket.socket | None = None
 
-    def is_first_to_fail(self) -> bool:
-        """Of this machine's processes in the run. The mark is a socket's name, since that takes no disk."""
+    def warn_once(self, error: OSError) -> None:
+        """Only the first of this machine's processes in the run warns that it cannot record."""
+        if self._is_first_to_fail():
+            logging.getLogger("memwatch").warning("memwatch has stopped recording: %s", error)
+
+    def _is_first_to_fail(self) -> bool:
+        """The mark is a socket's name, since that takes no disk."""
         try:
             self._failure_mark = socket.socket(socket.AF_UNIX)
             self._failure_mark.bind(f"\0memwatch-{hashlib.sha256(bytes(self.path.parent)).hexdigest()}")
@@ -43,7 +48,7 @@ class Writer:
     def write(self, batch: Batch, info: ProcessInfo) -> bool:
         """Stores all of a batch, or returns False if a reader holds the file. Raises `OSError`."""
         try:
-            db = self._db or self._create()
+            db = self._db or self._open()
             with db:
                 db.execute("BEGIN")
                 if info is not self._info:
@@ -58,13 +63,15 @@ class Writer:
         self._info = info
         return True
 
-    def _create(self) -> sqlite3.Connection:
+    def _open(self) -> sqlite3.Connection:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         db = sqlite3.connect(self.path, timeout=2, isolation_level=None, check_same_thread=False)
         # A rollback journal, not WAL: each commit lands in the one file that people copy, and it works
         # on network file systems. No fsync: the page cache survives `kill -9`, whereas waiting for a
         # busy disk would lose the last seconds before one.
-        db.executescript("PRAGMA synchronous = OFF; PRAGMA cache_size = -256;" + schema.CREATE)
+        db.executescript("PRAGMA synchronous = OFF; PRAGMA cache_size = -256;")
+        if not db.execute("PRAGMA user_version").fetchone()[0]:
+            db.executescript(schema.CREATE)
         self._db = db
         return db
 
@@ -73,9 +80,11 @@ class Writer:
             self._db.execute("PRAGMA shrink_memory")
 
     def close(self) -> None:
+        """A later `write` opens the file again."""
         for opened in (self._db, self._failure_mark):
             if opened is not None:
                 opened.close()
+        self._db = self._failure_mark = None
 
 
 def amend(path: Path, info: ProcessInfo) -> None:

@@ -15,18 +15,22 @@ from memwatch.recording.writer import amend
 
 #: Of the processes that ended well, this many are kept: those with the highest peaks.
 KEPT = 200
-_ASKED_TO_STOP = (-signal.SIGHUP, -signal.SIGINT, -signal.SIGTERM, -signal.SIGPIPE)
+#: The others have a limit of their own, so that no number of healthy ones can displace them.
+_KEPT_OF_THE_REST = 1000
+ASKED_TO_STOP = (-signal.SIGHUP, -signal.SIGINT, -signal.SIGTERM, -signal.SIGPIPE)
 _BRIEF_SECONDS = 2
 
 
 class Endings:
     def __init__(self) -> None:
         self.dropped = 0
-        self._kept: list[tuple[int, Path]] = []
+        self._ended_well: list[tuple[int, Path]] = []
+        self._the_rest: list[tuple[int, Path]] = []
         self._vanished: set[Path] = set()
 
-    def gone(self, path: Path, status: int | None, *, for_memory: bool) -> bool:
-        """`status` is None if another process collected it.
+    def gone(self, path: Path, status: int | None, *, for_memory: bool, is_suspect: bool = True) -> bool:
+        """`status` is None if it does not tell how the process fared. `is_suspect` is then whether one that
+        had ended well would have said so.
 
         Returns whether it was the one killed for memory.
         """
@@ -40,19 +44,19 @@ class Endings:
             if for_memory and status in (None, -signal.SIGKILL):
                 amend(path, replace(info, findings=[*info.findings, killed_for_memory(process)]))
                 return True
-            if status is not None and status < 0 and status not in _ASKED_TO_STOP:
-                return False  # Left open, which is how a reader knows that it was killed.
-            failure = f"exit status {status}" if status is not None and status > 0 else None
-            amend(
-                path, info := replace(info, ended=process.last_time, failure=failure, vanished=status is None)
-            )
-        if info.vanished and info.watched == "agent":
+            # Otherwise it is left open, which is how a reader knows that it was killed.
+            if status is None or status >= 0 or status in ASKED_TO_STOP:
+                failure = f"exit status {status}" if status is not None and status > 0 else None
+                info = replace(info, ended=process.last_time, failure=failure, vanished=status is None)
+                amend(path, info)
+        is_suspect &= info.vanished
+        if is_suspect and info.watched == "agent":
             self._vanished.add(path)
-        if not info.findings:
-            peak = max((sample.ledger.peak_bytes or 0 for sample in process.samples), default=0)
-            heapq.heappush(self._kept, (peak, path))
-        if len(self._kept) > KEPT:
-            (least := heapq.heappop(self._kept)[1]).unlink(missing_ok=True)
+        ended_well = info.ended is not None and not (info.failure or info.findings or is_suspect)
+        kept, limit = (self._ended_well, KEPT) if ended_well else (self._the_rest, _KEPT_OF_THE_REST)
+        heapq.heappush(kept, (max((x.ledger.peak_bytes or 0 for x in process.samples), default=0), path))
+        if len(kept) > limit:
+            (least := heapq.heappop(kept)[1]).unlink(missing_ok=True)
             self._vanished.discard(least)
             self.dropped += 1
         return False
@@ -68,6 +72,6 @@ class Endings:
 
     def command_ended(self, status: int | None) -> None:
         """If it failed, the Python processes that ended without a word count as killed."""
-        for path in self._vanished if status and status not in _ASKED_TO_STOP else ():
+        for path in self._vanished if status and status not in ASKED_TO_STOP else ():
             with suppress(MemwatchError):
                 amend(path, replace(read_process(path, latest_only=True).info, ended=None, vanished=False))

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from memwatch.agent.inspector import DESCRIPTORS, THREADS
 from memwatch.errors import UnreadableError
 from memwatch.leaks.subjects import ON_GPUS, RESIDENT
-from memwatch.ledger import ALLOCATOR_FREE, HOST, LIBRARIES, Ledger
+from memwatch.ledger import ALLOCATOR_FREE, HOST, INTERPRETER, LIBRARIES, Ledger
 from memwatch.probes.machine import Machine
 from memwatch.probes.nvml import all_gpus
-from memwatch.recording.records import Batch, ProcessInfo, Sample
+from memwatch.recording.records import Batch, Event, ProcessInfo, Sample, Watched
 from memwatch.recording.writer import Writer
 
 UNSEEN = "from outside, freed memory cannot be told from live, and no owner, line or holder can be seen"
@@ -40,28 +41,71 @@ class Gpus:
 
 
 class Outside:
-    """Writes the recording that the process cannot."""
+    """Writes the recording that the process cannot: from the kernel's figures, until an agent sends its own.
 
-    def __init__(self, run_dir: Path, info: ProcessInfo) -> None:
-        self.info = replace(info, watched="outside")
+    It is thread-safe. Every method that writes raises `OSError` if it cannot.
+    """
+
+    def __init__(self, run_dir: Path, info: ProcessInfo, interpreter_bytes: int | None = None) -> None:
+        """`interpreter_bytes` is what a Python process held at its start, if it can have an agent."""
+        watched: Watched = "outside" if interpreter_bytes is None else "agent"
+        # Without start ticks, a reader would take a process that has gone for one that runs.
+        self.info = replace(info, watched=watched, start_ticks=info.start_ticks or 0)
+        self.interpreter_bytes = interpreter_bytes
+        #: The host's last ledger, and when it was last sampled from outside.
+        self.ledger, self.sampled = Ledger(HOST, None, {}), 0.0
+        self._unseen = UNSEEN if interpreter_bytes is None else "its agent had not started"
         self._writer, self._peaks = Writer(run_dir, self.info), dict[int, int]()
         self.path = self._writer.path
+        self._lock, self.has_agent = threading.RLock(), False
 
     def sample(self, gpus: GpuTable, counters: dict[str, int]) -> None:
-        """Raises `OSError` if it cannot be written. A process that has just gone adds nothing."""
-        with suppress(FileNotFoundError, ProcessLookupError, KeyError):
-            figures, now = _figures(self.info.pid), time.time()
-            owners = {LIBRARIES: figures["RssFile"]} if "RssFile" in figures else {}
-            ledgers = [
-                Ledger(HOST, figures["VmRSS"], owners, figures.get("VmHWM"), unknown={ALLOCATOR_FREE: UNSEEN})
-            ]
-            ledgers += [self._on_gpu(index, size) for index, size in gpus.get(self.info.pid, {}).items()]
-            self._writer.write(
-                Batch([Sample(now, ledger, counters) for ledger in ledgers], [], []), self.info
-            )
+        """A process that has just gone adds nothing."""
+        with self._lock, suppress(FileNotFoundError, ProcessLookupError):
+            if not self.has_agent:
+                on_gpus = [self._on_gpu(index, size) for index, size in gpus.get(self.info.pid, {}).items()]
+                self.add(time.time(), _figures(self.info.pid), counters, on_gpus)
+
+    def add(
+        self, at: float, figures: dict[str, int], counters: dict[str, int], others: Sequence[Ledger] = ()
+    ) -> None:
+        """Stores a sample from the kernel's figures, unless the agent gives better ones."""
+        with self._lock:
+            if "VmRSS" in figures and not self.has_agent:
+                known = {LIBRARIES: figures.get("RssFile"), INTERPRETER: self.interpreter_bytes}
+                owners = {owner: size for owner, size in known.items() if size is not None}
+                unknown = {ALLOCATOR_FREE: self._unseen}
+                self.ledger = Ledger(HOST, figures["VmRSS"], owners, figures.get("VmHWM"), unknown=unknown)
+                self.sampled = max(at, self.sampled)
+                samples = [Sample(at, ledger, counters) for ledger in (self.ledger, *others)]
+                self._writer.write(Batch(samples, [], []), self.info)
+
+    def store(self, records: dict[str, Any]) -> bool:
+        """Stores what the agent has sent. Returns False if a reader holds the file."""
+        samples = [Sample(**x | {"ledger": Ledger.from_json(x["ledger"])}) for x in records["samples"]]
+        with self._lock:
+            if changes := records["info"]:
+                told = ProcessInfo.from_json(asdict(self.info) | changes)
+                self.info = replace(self.info, **{name: getattr(told, name) for name in changes})
+            self.ledger = next((x.ledger for x in reversed(samples) if x.ledger.device == HOST), self.ledger)
+            self.has_agent |= bool(samples)
+            return self._writer.write(Batch(samples, [], [Event(**x) for x in records["events"]]), self.info)
+
+    def update(self, **changes: Any) -> None:
+        """Changes fields of `info`."""
+        with self._lock:
+            self.info = replace(self.info, **changes)
+            self._writer.write(Batch([], [], []), self.info)
+
+    def lose_agent(self, reason: str) -> None:
+        """The samples come from outside from now on."""
+        with self._lock:
+            self.info = replace(self.info, watched="outside", agent=None)
+            self._unseen, self.has_agent = reason, False
 
     def close(self) -> None:
-        self._writer.close()
+        with self._lock:
+            self._writer.close()
 
     def _on_gpu(self, index: int, size: int | None) -> Ledger:
         unknown = {ALLOCATOR_FREE: UNSEEN}
@@ -103,5 +147,10 @@ def listens(pid: int) -> bool:
 
 
 def _figures(pid: int) -> dict[str, int]:
-    found = _FIGURES.findall(Path(f"/proc/{pid}/status").read_bytes())
+    return figures_in(Path(f"/proc/{pid}/status").read_bytes())
+
+
+def figures_in(status: bytes) -> dict[str, int]:
+    """Reads the text of a process's `status` file."""
+    found = _FIGURES.findall(status)
     return {name.decode(): int(value) * (1 if name == b"Threads" else 1024) for name, value in found}

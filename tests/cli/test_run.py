@@ -167,7 +167,7 @@ def test_a_running_tree_is_watched_from_outside(tmp_path):
             0,
         )
     recorded = open_run(tmp_path / "run")
-    assert (analyse(recorded), {p.status for p in recorded.processes}) == ([], {"finished"})
+    assert (analyse(recorded), {p.status for p in recorded.processes}) == ([], {"detached"})
     assert "allocator/free" in recorded.processes[0].last("cpu").ledger.unknown
 
 
@@ -183,7 +183,7 @@ def test_a_watch_that_is_stopped_during_its_first_look_reports_no_crash(tmp_path
     with running(tmp_path) as (_, server):
         env = os.environ | plant(tmp_path, stop, "everywhere")
         subprocess.run([*RUN, f"--pid={server.pid}"], cwd=tmp_path, env=env, timeout=60, check=True)
-    assert [p.status for p in open_run(tmp_path / "run").processes] == ["finished"] * 4
+    assert [p.status for p in open_run(tmp_path / "run").processes] == ["detached"] * 4
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,7 @@
 """The agent as a guest in someone else's program."""
 
 import os
-import shutil
 import sqlite3
-import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -13,13 +11,13 @@ import pytest
 import memwatch
 from memwatch.agent import channel
 from memwatch.recording.runs import open_run
+from tests.support.interpreters import interpreter
 from tests.support.programs import python, wait_for
 
 
-@pytest.mark.parametrize("interpreter", [sys.executable, "python3.10"])
-def test_it_needs_only_the_standard_library_and_closes_at_exit(tmp_path, interpreter):
-    if not shutil.which(interpreter) or subprocess.run([interpreter, "-V"], capture_output=True).returncode:
-        pytest.skip(f"{interpreter} is not installed")
+@pytest.mark.parametrize("version", [None, "3.10"])
+def test_it_needs_only_the_standard_library_and_closes_at_exit(tmp_path, version):
+    path = interpreter(version) if version else sys.executable
     source = """
         import sys
         sys.path.insert(0, sys.argv[1])
@@ -28,7 +26,7 @@ def test_it_needs_only_the_standard_library_and_closes_at_exit(tmp_path, interpr
         with recorder.phase("work"):
             recorder.event("note", "hello", nbytes=5)
     """
-    python(source, Path(memwatch.__file__).parents[1], tmp_path, flags=["-I", "-S"], interpreter=interpreter)
+    python(source, Path(memwatch.__file__).parents[1], tmp_path, flags=["-I", "-S"], interpreter=path)
     (process,) = open_run(tmp_path).processes
     assert (process.status, process.info.rank, process.phases[0].name) == ("finished", 3, "work")
     assert (process.events[0].message, process.events[0].nbytes) == ("hello", 5)
@@ -57,6 +55,17 @@ def test_a_failure_is_recorded_by_type_without_its_text(tmp_path):
         raise KeyError("a private prompt")
     assert open_run(tmp_path).processes[0].info.failure == "KeyError"
     assert b"private" not in recorder.path.read_bytes()
+
+
+@pytest.mark.parametrize("read", [lambda: 1 / 0, lambda: None, lambda: {"pages": "many"}])
+def test_gauges_that_fail_cost_only_themselves(tmp_path, read):
+    with memwatch.record(tmp_path) as recorder:
+        recorder.count("requests")
+        recorder.gauges(read)
+        wait_for(lambda: recorder.reading()["events"])
+    (process,) = open_run(tmp_path).processes
+    assert (process.status, process.samples[-1].requests) == ("finished", 1)
+    assert set(process.event_totals()) == {"gauges_failed"}
 
 
 def test_a_disk_that_fails_stops_the_recording_with_one_warning_and_not_the_program(tmp_path, caplog):

@@ -1,8 +1,10 @@
 """The agent in another program that uses a GPU, and the endings that a watcher records."""
 
-import pickle
+import json
+import os
 import signal
 import sys
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +18,6 @@ from memwatch.tree import endings
 from memwatch.tree.outside import Gpus, Outside
 from memwatch.units import GIB, MIB
 from tests.standins.cuda import Gpu, torch_with
-from tests.support.programs import wait_for
 from tests.support.records import process, write
 
 
@@ -26,18 +27,20 @@ def test_once_cuda_is_in_use_it_is_recorded_and_a_failure_leaves_a_snapshot(nvml
     torch._C._cuda_attach_out_of_memory_observer = observers.append
     torch.cuda.memory = SimpleNamespace(_snapshot=lambda: {"segments": []})
     monkeypatch.setitem(sys.modules, "torch", torch)
-    for name, value in (("RANK", "1"), ("MEMWATCH_RANK_TAKEN", "")):
-        monkeypatch.setenv(name, value)
-    with Guest(tmp_path, "off") as guest:
-        guest._sample()
-        assert (observers, [gpu.outside for gpu in gpus]) == ([], [0, 0])
-        held = gpus[1].allocate(20 * GIB)
-        gpus[0].make_context()
-        wait_for(lambda: observers and guest._info.device)
-        observers[0](1, 500 * GIB, 0, 0)
+    recording, snapshots = Outside(tmp_path, identity.describe(os.getpid(), "worker", 1), 0), []
+    calls = {"write": lambda records: recording.store(json.loads(records)), "snapshot": snapshots.append}
+    host = SimpleNamespace(call=lambda name, value: calls[name](value), run_on_agent=lambda job: job())
+    guest = Guest(host, info=asdict(recording.info), trace="off", interpreter_bytes=0, own_bytes=0)
+    guest.answer("sample", {"counters": {}})
+    assert (observers, [gpu.outside for gpu in gpus]) == ([], [0, 0])
+    held = gpus[1].allocate(20 * GIB)
+    gpus[0].make_context()
+    for _ in range(2):
+        guest.answer("sample", {"counters": {}})
+    observers[0](1, 500 * GIB, 0, 0)
     found = [(finding.kind, finding.device) for finding in analyse(open_run(tmp_path))]
     assert found == [("wrong_device", "cuda:0"), ("oversized_allocation", held.device)]
-    assert pickle.loads(next(tmp_path.glob("*.oom.pickle")).read_bytes()) == {"segments": []}
+    assert snapshots == [{"segments": []}]
 
 
 def test_from_outside_a_gpu_s_total_comes_from_the_driver(nvml, tmp_path):

@@ -3,46 +3,31 @@
 import os
 import sys
 
-_HERE = os.path.dirname(os.path.abspath(__file__))
 
-
-def _start():  # type: () -> None
-    """Loads this memwatch, whatever the environment has, and then hides it under another name."""
-    from importlib import import_module, util
-
-    def load(name, path, lazily):  # type: (str, str, bool) -> None
-        spec = util.spec_from_file_location(name, path)
-        if spec is not None and spec.loader is not None:
-            spec.loader = util.LazyLoader(spec.loader) if lazily else spec.loader
-            sys.modules[name] = module = util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-
+def _install(here):  # type: (str) -> None
+    """Loads this memwatch, whatever the environment has, without leaving a name in `sys.modules`."""
+    path = os.path.join(os.path.dirname(here), "isolation.py")
+    loader = sys.modules["_frozen_importlib_external"].SourceFileLoader("memwatch.agent.isolation", path)
+    isolation = type(sys)(loader.name)
+    isolation.__file__ = path
+    # Without cached bytecode, every child process would compile our modules again.
+    setting, sys.dont_write_bytecode = sys.dont_write_bytecode, False
     try:
-        load("memwatch", os.path.join(os.path.dirname(os.path.dirname(_HERE)), "__init__.py"), False)
-        guest = import_module("memwatch.agent.guest")
+        exec(loader.get_code(loader.name), vars(isolation))
+        isolation.install(os.environ["MEMWATCH_WATCHER"], os.environ["MEMWATCH_PYNVML"])
     finally:
-        for name in [name for name in sys.modules if name.partition(".")[0] == "memwatch"]:
-            sys.modules["_" + name] = sys.modules.pop(name)
-    load("_memwatch.pynvml", os.environ["MEMWATCH_PYNVML"], True)
-    guest.move_in()
-
-
-def _run_the_program_s_own():  # type: () -> None
-    ours = sys.modules.pop("sitecustomize")
-    try:
-        __import__("sitecustomize")
-    except ImportError as error:
-        if getattr(error, "name", "sitecustomize") != "sitecustomize":
-            raise
-    finally:
-        sys.modules.setdefault("sitecustomize", ours)
+        sys.dont_write_bytecode = setting
 
 
 if __name__ == "sitecustomize":
-    sys.path[:] = [path for path in sys.path if os.path.abspath(path) != _HERE]
-    if sys.version_info >= (3, 10) and "MEMWATCH_RUN_DIR" in os.environ:
+    _here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [path for path in sys.path if os.path.abspath(path) != _here]
+    sys.path_importer_cache.pop(_here, None)
+    if sys.version_info >= (3, 10) and "MEMWATCH_WATCHER" in os.environ:
         try:  # noqa: SIM105
-            _start()
+            _install(_here)
         except Exception:  # The program must run. It is then watched from outside, and the report says so.
             pass
-    _run_the_program_s_own()
+    # The program's own takes our place. If it has none, `site` expects the ImportError.
+    _ours = sys.modules.pop("sitecustomize")
+    __import__("sitecustomize")

@@ -1,0 +1,35 @@
+"""Reads files for an agent, which has no descriptors of its own."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+from collections.abc import Sequence
+
+_OF_THE_MACHINE = r"/proc(/meminfo|/vmstat|/\d+/(statm|comm))?|/dev/shm|/sys/(fs/cgroup|kernel/mm)/.*"
+
+
+class Files:
+    """A program may give up its privileges after it starts, so only what the agent needs can be read."""
+
+    def __init__(self, pid: int, code: Sequence[str]) -> None:
+        """`code` has the folders that the agent is imported from."""
+        self._own = f"/proc/{pid}"
+        self._figures = re.compile(f"{_OF_THE_MACHINE}|{self._own}/.*")
+        self._code = tuple(os.path.normpath(folder) + "/" for folder in code if folder)
+
+    def read(self, path: str, size: int | None = None, offset: int = 0) -> bytes:
+        with open(self._allowed(path), "rb", buffering=0) as file:
+            return file.readall() if size is None else os.pread(file.fileno(), size, offset)
+
+    def list(self, path: str) -> Sequence[str]:
+        return os.listdir(self._allowed(path))
+
+    def _allowed(self, path: str) -> str:
+        path = os.path.normpath(re.sub(r"^/proc/self(?=/)", self._own, path))
+        if path.startswith(self._code) and path.endswith((".py", ".pyc")):
+            return path
+        if self._figures.fullmatch(real := os.path.realpath(path)):
+            return real
+        raise PermissionError(errno.EACCES, "the watcher does not read that for an agent")
