@@ -178,7 +178,8 @@ def evidence(finding: Finding) -> list[str]:
     lines = finding.evidence()
     if owners := finding.details.get("owners") or finding.details.get("remaining"):
         held = [f"{owner} {format_bytes(owners[owner])}" for owner in in_order(owners) if owners[owner]]
-        lines.append(f"It held: {', '.join(held)}")
+        verb = "gained" if finding.kind in ("leak", "growth", "bounded_growth") else "held"
+        lines.append(f"It {verb}: {', '.join(held)}")
     if others := finding.details.get("other_processes"):
         named = [f"{x['name'] or 'pid'} {x['pid']} with {format_bytes(x['bytes'])}" for x in others[:3]]
         lines.append(f"Largest others on the device: {', '.join(named)}")

@@ -108,9 +108,11 @@ def test_a_process_that_outlived_its_watcher_is_not_called_finished(judged):
 def test_the_line_that_grows_is_in_the_finding_and_first_in_the_list(judged):
     lines = [Allocation("cuda:0", [f"importlib.py:{n}"], GIB, 1) for n in range(20)]
     lines.append(Allocation("cuda:0", ["app.py:41"], MIB, 9, grown=MIB))
-    finding = Finding("growth", 100, 0, "It grows.", "Look.", site="app.py:41")
+    finding = Finding(
+        "growth", 100, 0, "It grows.", "Look.", site="app.py:41", details={"owners": {"kv": MIB}}
+    )
     for text in views(judged(STEADY, allocations=lines, findings=[finding]))[:2]:
-        assert "Allocated at app.py:41" in text
+        assert "Allocated at app.py:41 It gained: kv 1.0 MiB" in text
         assert re.search(r"grown lately\W+app\.py:41", text)
 
 
