@@ -135,7 +135,7 @@ class Checkpoint:
             )
 
     def check_finite(self, part: Part, dtype: torch.dtype) -> None:
-        for block in self._blocks(part):
+        for block in filter(Tensor.numel, self._blocks(part)):
             extremes = torch.stack(block.aminmax())  # Both are NaN if any value is.
             if not extremes.isfinite().all():
                 raise MemwatchError(f"{part.name} has values that are not finite")

@@ -71,10 +71,12 @@ class Controls:
         async with self._lock:
             self._dispatcher.refusal = "the server is pausing"
             try:
-                if abort:
-                    self._dispatcher.fail_all(ApiError(503, "the server was paused", code="paused"))
-                if not await self._until(lambda: not self._dispatcher.open, patience):
-                    raise self._busy("paused", patience)
+                if not abort:
+                    await self._until(lambda: not self._dispatcher.open, patience)
+                    # A client that does not read must not be able to prevent a pause.
+                    if not all(request.job.is_held_back for request in self._dispatcher.open.values()):
+                        raise self._busy("paused", patience)
+                self._dispatcher.fail_all(ApiError(503, "the server was paused", code="paused"))
                 if error := _errors(await self._ask(order, "check")):
                     raise ApiError(400, f"the server was not paused: {error}")
                 self._paused.update(tags)
@@ -118,6 +120,7 @@ class Controls:
                 outcome = await self._change(order)
                 if outcome.error is None:
                     self.mixed = False
+                    dispatcher.in_doubt.update(dispatcher.leaders)
                     self._paused.discard("weights")
                     return len(dispatcher.open)
                 if outcome.undo_error is None and not self.mixed:

@@ -78,8 +78,8 @@ class Dispatcher:
         self.leaders = range(0, topology.ranks, topology.tp_size)
         self.open: dict[int, OpenRequest] = {}
         self.jobs = Jobs(output, self.abort, self._resume)
-        #: The leaders whose latest step gave no finite token.
-        self.failing: set[int] = set()
+        #: The leaders that have given no finite token since they last failed to, or got new weights.
+        self.in_doubt: set[int] = set()
         #: Why no more requests are taken, once that is so.
         self.closed_because: str | None = None
         #: Why none is taken for the time being.
@@ -142,7 +142,7 @@ class Dispatcher:
                 self._open(OpenRequest(job, index, leader, given, Sampling(1)))
             while silent := [i for i, rank in enumerate(self.leaders) if self._steps[rank] == before[rank]]:
                 if failed := [self.leaders[i] for i in silent if job.ids[i] not in self.open]:
-                    self.failing.update(failed)
+                    self.in_doubt.update(failed)
                     raise ApiError(503, f"rank {failed[0]} cannot generate: {job.error or NOT_FINITE}")
                 await asyncio.sleep(0.01)
                 self._check_serving()
@@ -192,9 +192,9 @@ class Dispatcher:
             case Tokens():
                 if any(token.finish != "error" for token in message.tokens):
                     self._steps[rank] += 1
-                    self.failing.discard(rank)
+                    self.in_doubt.discard(rank)
                 else:
-                    self.failing.add(rank)
+                    self.in_doubt.add(rank)
                 for token in message.tokens:
                     self._deliver_token(token)
             case NeedPixels():

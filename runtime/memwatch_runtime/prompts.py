@@ -99,9 +99,9 @@ class Prompts:
     def greeting(self) -> Input:
         """Returns a short and ordinary prompt, for checking that the model can answer."""
         tokens = self.tokenizer.encode("Hello, how are you?", special_tokens=True)
-        return Input(
-            Prompt([x for x in tokens if x < self.config.vocab_size][: self.context_length - 1] or [0]), []
-        )
+        known = [token for token in tokens if token < self.config.vocab_size]
+        # It is less than a page, and so leaves nothing in the prefix cache.
+        return Input(Prompt(known[: min(8, self.context_length - 1)] or [0]), [])
 
     def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         # A template makes several copies of what it is given, though it may leave some of that out.

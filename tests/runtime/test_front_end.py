@@ -205,6 +205,15 @@ def test_unread_streams_give_way_to_others_and_to_an_update(server, checkpoint):
     assert peak[0] - before < 32 * MIB
 
 
+def test_an_unread_stream_does_not_prevent_a_pause(server):
+    before = metric(server, "generated_tokens_total")
+    with unread(server, "v1/chat/completions", **CHAT, **GREEDY, n=8, max_tokens=400) as connection:
+        wait_for(lambda: metric(server, "generated_tokens_total") > before)
+        until_held_back(server)
+        assert [post(server, route).status_code for route in ("sleep?timeout=0", "wake_up")] == [200, 200]
+        assert events(connection)[-1]["error"]["code"] == "paused"
+
+
 def test_stalled_uploads_give_way_to_others(server):
     with ExitStack() as stack:
         stalled = [

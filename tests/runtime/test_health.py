@@ -43,7 +43,7 @@ def test_one_request_that_fails_leaves_the_server_healthy(server):
 def test_finite_weights_that_overflow_are_unhealthy_until_they_are_replaced(server, checkpoint, tmp_path):
     broken = changed(checkpoint("qwen3"), tmp_path / "broken", lambda w: w["model.norm.weight"].fill_(3e38))
     assert post(server, "update_weights_from_disk", model_path=str(broken)).status_code == 200
-    assert (completion(server), statuses(server, "health", "health_generate")) == (500, [503, 503])
+    assert (statuses(server, "health", "health_generate"), completion(server)) == ([503, 503], 500)
     assert "not finite" in HTTP.get(f"{server.url}/health_generate").json()["error"]["message"]
     assert post(server, "update_weights_from_disk", model_path=str(checkpoint("qwen3"))).status_code == 200
     assert (statuses(server, "health", "health_generate"), completion(server)) == ([200, 200], 200)

@@ -176,8 +176,8 @@ def _add_health(app: FastAPI, service: Service) -> None:
 
     @app.get("/health")
     async def health() -> Response:
-        # One request's output may overflow where others' do not, so a replica that has just failed is tried.
-        if dispatcher.failing and dispatcher.closed_because is None:
+        # One request's output may overflow where others' do not, so a replica that is in doubt is tried.
+        if dispatcher.in_doubt and dispatcher.closed_because is None:
             try:
                 await probe()
             except ApiError:
