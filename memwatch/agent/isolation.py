@@ -177,4 +177,4 @@ def install(watcher: str, nvml_path: str) -> None:
     """Makes this process known to the watcher at that address, which can then start its agent."""
     modules = PrivateModules(nvml_path)
     modules.table["memwatch.agent.isolation"] = module_of(__name__, globals())
-    modules.load("memwatch.agent.stub").Stub(modules, watcher).install()
+    modules.load("memwatch.agent.stub").install(modules, watcher)

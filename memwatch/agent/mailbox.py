@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 NAME = "memwatch-mailbox"
+#: The most that a process says of itself as it hands the mailbox over.
+HELLO_BYTES = 64 << 10
 _WATCHER, _NOTE, _PIPES, _PIPE_BYTES = 64, 128, 16 << 10, 32 << 10
 SIZE = _PIPES + 2 * _PIPE_BYTES
 _HEADER = 2 * Semaphore.SIZE

@@ -35,11 +35,18 @@ _memfd_create = function("memfd_create", 2)
 _open, _read, _close, _ftruncate = posix.open, posix.read, posix.close, posix.ftruncate
 
 
+def install(modules: PrivateModules, watcher: str) -> None:
+    """A subinterpreter runs `sitecustomize` too, and is left alone."""
+    current, main = (function(f"PyInterpreterState_{x}", 0, wide=True)() for x in ("Get", "Main"))
+    if current == main:
+        Stub(modules, watcher).install()
+
+
 class Stub:
     def __init__(self, modules: PrivateModules, watcher: str) -> None:
         self._modules, self._address = modules, pack("H", _AF_UNIX) + b"\0" + watcher.encode()
-        self._thread, self._scratch = DormantThread(), Memory.map(32 << 10)
-        self._command = [argument[:100] for argument in sys.orig_argv[:24]]
+        self._thread, self._scratch = DormantThread(), Memory.map(mailbox.HELLO_BYTES)
+        self._command = [argument[:1000] for argument in sys.orig_argv[:12]]
         #: The process that the mailbox and the thread belong to. A child inherits this object.
         self._pid = 0
         self._mailbox: mailbox.Mailbox

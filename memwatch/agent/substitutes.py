@@ -39,6 +39,7 @@ def install(modules: PrivateModules, call: Callable[..., Any]) -> None:
     table["importlib"] = module_of("importlib", package)
     table["importlib._bootstrap"] = sys.modules["_frozen_importlib"]
     table["importlib._bootstrap_external"] = sys.modules["_frozen_importlib_external"]
+    modules.adapters["re"] = _expand_templates_in_python
     # The probes look for the program's objects of these classes, which are not our copies of them.
     modules.adapters["collections"] = _recognise_any_deque
     modules.adapters["threading"] = lambda ours: _prefer_the_program_s(ours, "Thread", ours.__file__)
@@ -48,7 +49,8 @@ def install(modules: PrivateModules, call: Callable[..., Any]) -> None:
 
 
 def _refuse(*_: object, **__: object) -> NoReturn:
-    raise PermissionError(1, "the agent may not use descriptors")
+    # Not an OSError, which `Path.glob` and others would take for an empty result.
+    raise NotImplementedError("the agent may not use descriptors; it can read files and use os.listdir")
 
 
 def _redirect_files(table: dict[str, Any], call: Callable[..., Any]) -> None:
@@ -93,6 +95,26 @@ def _recognise_any_deque(collections: Any) -> None:
             return any(x.__name__ == "deque" and x.__module__ == "collections" for x in other.__mro__)
 
     collections.deque = AnyDeque("deque", (collections.deque,), {"__module__": "collections"})
+
+
+def _expand_templates_in_python(re: Any) -> None:
+    """For a replacement that refers to a group, the C code would call into the program's `re`."""
+    compile_in_c, reference = re.compile, re.compile(r"\\(\d)")
+
+    class Pattern:
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            self._compiled = compile_in_c(*arguments, **options)
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self._compiled, name)
+
+        def sub(self, replacement: Any, text: Any, count: int = 0) -> Any:
+            def expand(match: Any) -> Any:
+                return reference.sub(lambda group: match[int(group[1])] or "", replacement)
+
+            return self._compiled.sub(expand if isinstance(replacement, str) else replacement, text, count)
+
+    re.compile = Pattern
 
 
 def _typing(modules: PrivateModules) -> Any:

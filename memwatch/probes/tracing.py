@@ -24,6 +24,8 @@ _FRAMES, _MAX_TOUCHED = 16, 4096
 _SAMPLED_SHARE, _BURST_SECONDS = 0.1, 0.01
 #: A sample is not taken until this long after the last import, where tracing costs most and finds nothing.
 _AFTER_IMPORT_SECONDS = 0.25
+#: A module that has imported nothing for this long is taken to be the program itself, at work.
+_IN_IMPORT_SECONDS = 3
 #: CPython's raw, memory and object allocators.
 _DOMAINS = (0, 1, 2)
 _Admitted = Literal["all", "large", "none"]
@@ -59,10 +61,15 @@ class _Valve:
         ]
         # Objects are resized only while they are being made, and so often that tracing it costs 30%.
         shut[2].realloc = plain[2].realloc
+        # A traced block that moves meanwhile stays counted until its old address is freed again.
+        none = [
+            _Allocator(hook.context, bare.malloc, bare.calloc, bare.realloc, hook.free)
+            for hook, bare in zip(hooks, plain, strict=True)
+        ]
         # Python's own allocators ignore their context. Debug hooks and other profilers do not.
         if any(bare.context for bare in plain) or "t" in sys.abiflags:
-            shut = hooks
-        self._settings = {"all": hooks, "large": [hooks[0], *shut[1:]], "none": shut}
+            shut = none = hooks
+        self._settings = {"all": hooks, "large": [hooks[0], *shut[1:]], "none": none}
 
     def set(self, admitted: _Admitted) -> None:
         calls = zip(_DOMAINS, map(ctypes.byref, self._settings[admitted]), strict=True)
@@ -74,6 +81,11 @@ class _Valve:
 def seconds_to_next_burst() -> float:
     """Returns a random time, so that the bursts cannot fall into step with a loop."""
     return -math.log((1 + int.from_bytes(os.urandom(4), "little")) / 2**32) * _BURST_SECONDS / _SAMPLED_SHARE
+
+
+def _is_inside_an_import() -> bool:
+    """The import system keeps a lock for each module that any thread is importing."""
+    return bool(getattr(sys.modules.get("_frozen_importlib"), "_module_locks", None))
 
 
 class Tracer:
@@ -114,10 +126,13 @@ class Tracer:
         self.switch("off")
 
     def is_importing(self) -> bool:
-        """Whether a sampled program has imported a module since just before now, or the last call."""
+        """Whether a program that is being sampled is importing, or has just done so."""
         if len(sys.modules) != self._modules:
             self._modules, self._imported_at = len(sys.modules), time.monotonic()
-        return self.mode == "sample" and time.monotonic() - self._imported_at < _AFTER_IMPORT_SECONDS
+        since = time.monotonic() - self._imported_at
+        return self.mode == "sample" and (
+            since < _AFTER_IMPORT_SECONDS or (since < _IN_IMPORT_SECONDS and _is_inside_an_import())
+        )
 
     def burst(self) -> None:
         """Traces every allocation for a moment, unless the program is importing."""

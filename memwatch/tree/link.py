@@ -86,6 +86,11 @@ class Link:
         self._mailbox.close()
         self.exit.close()
 
+    def is_late(self) -> bool:
+        """Whether the agent has owed a sample for as long as lies between two."""
+        command, _ = self._pending or (None, None)
+        return command in ("sample", "burst") and time.monotonic() - self._asked_at > SAMPLE_SECONDS
+
     def has_been_replaced(self) -> bool:
         """Whether the process has become another program, by exec."""
         if self._pending is None or time.monotonic() - self._asked_at < _POLL_SECONDS:

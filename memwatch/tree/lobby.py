@@ -13,12 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from memwatch.agent.channel import new_address, peer_of
-from memwatch.agent.mailbox import Mailbox
+from memwatch.agent.mailbox import HELLO_BYTES, Mailbox
 from memwatch.tree.link import Link
 
 #: Arrivals are taken in batches, so that a program that forks in a loop does not compete with us.
 _BATCH_SECONDS = 0.01
-_HELLO_BYTES = 32 << 10
 #: By run folder, those that `launch.start` has opened and no watcher has taken over yet.
 unclaimed: dict[Path, Lobby] = {}
 
@@ -75,7 +74,7 @@ class Lobby:
     def _read(self, connection: socket.socket) -> None:
         if not (pid := peer_of(connection)):
             return
-        hello, descriptors, *_ = socket.recv_fds(connection, _HELLO_BYTES, 1)
+        hello, descriptors, *_ = socket.recv_fds(connection, HELLO_BYTES, 1)
         for descriptor in descriptors:
             try:
                 self.arrivals.append(Link(pid, marshal.loads(hello), Mailbox(descriptor), self._trace))

@@ -15,11 +15,12 @@ from typing import Any
 from memwatch.agent.inspector import DESCRIPTORS, THREADS
 from memwatch.errors import UnreadableError
 from memwatch.leaks.subjects import ON_GPUS, RESIDENT
-from memwatch.ledger import ALLOCATOR_FREE, HOST, INTERPRETER, LIBRARIES, Ledger
+from memwatch.ledger import ALLOCATOR_FREE, HOST, INTERPRETER, LIBRARIES, PROFILER, Ledger
 from memwatch.probes.machine import Machine
 from memwatch.probes.nvml import all_gpus
 from memwatch.recording.records import Batch, Event, ProcessInfo, Sample, Watched
 from memwatch.recording.writer import Writer
+from memwatch.units import MIB
 
 UNSEEN = "from outside, freed memory cannot be told from live, and no owner, line or holder can be seen"
 _FIGURES = re.compile(rb"\n(VmRSS|VmHWM|RssFile|Threads):\s+(\d+)")
@@ -66,19 +67,41 @@ class Outside:
                 on_gpus = [self._on_gpu(index, size) for index, size in gpus.get(self.info.pid, {}).items()]
                 self.add(time.time(), _figures(self.info.pid), counters, on_gpus)
 
+    def sample_in_the_agent_s_place(self, counters: dict[str, int]) -> None:
+        """While the program keeps the GIL from its agent, stores any change in the resident set."""
+        with self._lock, suppress(FileNotFoundError, ProcessLookupError, KeyError):
+            figures = _figures(self.info.pid)
+            if self.has_agent and abs(figures["VmRSS"] - (self.ledger.total_bytes or 0)) > MIB:
+                self._add(time.time(), figures, counters, "its agent was waiting for the GIL")
+
     def add(
         self, at: float, figures: dict[str, int], counters: dict[str, int], others: Sequence[Ledger] = ()
     ) -> None:
         """Stores a sample from the kernel's figures, unless the agent gives better ones."""
         with self._lock:
             if "VmRSS" in figures and not self.has_agent:
-                known = {LIBRARIES: figures.get("RssFile"), INTERPRETER: self.interpreter_bytes}
-                owners = {owner: size for owner, size in known.items() if size is not None}
-                unknown = {ALLOCATOR_FREE: self._unseen}
-                self.ledger = Ledger(HOST, figures["VmRSS"], owners, figures.get("VmHWM"), unknown=unknown)
-                self.sampled = max(at, self.sampled)
-                samples = [Sample(at, ledger, counters) for ledger in (self.ledger, *others)]
-                self._writer.write(Batch(samples, [], []), self.info)
+                self._add(at, figures, counters, self._unseen, others)
+
+    def _add(
+        self,
+        at: float,
+        figures: dict[str, int],
+        counters: dict[str, int],
+        why: str,
+        others: Sequence[Ledger] = (),
+    ) -> None:
+        known = {
+            LIBRARIES: figures.get("RssFile"),
+            INTERPRETER: self.interpreter_bytes,
+            PROFILER: self.ledger.owners.get(PROFILER),
+        }
+        owners = {owner: size for owner, size in known.items() if size is not None}
+        self.ledger = Ledger(
+            HOST, figures["VmRSS"], owners, figures.get("VmHWM"), unknown={ALLOCATOR_FREE: why}
+        )
+        self.sampled = max(at, self.sampled)
+        samples = [Sample(at, ledger, counters) for ledger in (self.ledger, *others)]
+        self._writer.write(Batch(samples, [], []), self.info)
 
     def store(self, records: dict[str, Any]) -> bool:
         """Stores what the agent has sent. Returns False if a reader holds the file."""

@@ -337,6 +337,8 @@ class Watcher:
                 member.link.counters = counters
             if member.recording is not None:
                 member.recording.sample(gpus, counters)
+                if member.link is not None and member.link.is_late():
+                    member.recording.sample_in_the_agent_s_place(counters)
 
     def _replace(self, member: Member) -> None:
         recording = member.recording

@@ -80,7 +80,7 @@ def test_a_failure_to_allocate_is_explained_once_the_agent_runs(tmp_path):
 @pytest.mark.parametrize("version", VERSIONS)
 def test_the_agent_finds_holders_and_lines_in_a_forked_child(tmp_path, version):
     source = """
-        import collections, json, mmap, os, socket, sys, threading
+        import collections, mmap, os, socket, sys, threading
         QUEUE, OPEN = collections.deque(maxlen=999), []
         input()
         if child := os.fork():
@@ -139,6 +139,24 @@ def test_the_agent_reads_a_gpu_through_the_watcher_s_pynvml(tmp_path, nvml_libra
     assert (recorded.last("cuda:0").ledger.driver_index, len(recorded.info.findings)) == (3, 1)
     (snapshot,) = tmp_path.glob("run/*.oom.pickle")
     assert pickle.loads(snapshot.read_bytes()) == {"segments": [{"frames": ["x" * 99_999]}]}
+
+
+def test_growth_is_recorded_while_the_program_holds_the_gil(tmp_path):
+    source = """
+        import ctypes
+        libc = ctypes.PyDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        block, line = ctypes.c_void_p(libc.malloc(64 << 20)), ctypes.create_string_buffer(9)
+        input()
+        steps = [(libc.memset, block, 1, 64 << 20), (libc.read, 0, line, 9)]
+        import itertools, operator
+        list(itertools.starmap(operator.call, steps))
+    """
+    with started(tmp_path, [*RUN, BARE, script(tmp_path, source)]) as watched:
+        wait_for(lambda: with_agents(tmp_path))
+        print(file=watched.stdin, flush=True)
+        wait_for(lambda: open_run(tmp_path / "run").processes[0].last("cpu").ledger.total_bytes > 64 * MIB)
+        watched.communicate("\n", 60)
 
 
 def test_a_daemon_is_recorded_after_the_command_has_ended(tmp_path):

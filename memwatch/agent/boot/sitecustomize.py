@@ -11,7 +11,7 @@ def _install(here):  # type: (str) -> None
     isolation = type(sys)(loader.name)
     isolation.__file__ = path
     # Without cached bytecode, every child process would compile our modules again.
-    setting, sys.dont_write_bytecode = sys.dont_write_bytecode, False
+    setting, sys.dont_write_bytecode = sys.dont_write_bytecode, sys.pycache_prefix is not None
     try:
         exec(loader.get_code(loader.name), vars(isolation))
         isolation.install(os.environ["MEMWATCH_WATCHER"], os.environ["MEMWATCH_PYNVML"])
