@@ -1,21 +1,23 @@
 """What a fork and a short Python subprocess cost under `memwatch run`: python -m benchmarks.children"""
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
 
 from benchmarks.servers import COMMAND
 
-#: It waits first, so that its own agent has started, as in a program that has run for a while.
+#: It waits first, so that its own agent has started, unless it is too small to get one.
 _PROGRAM = """
-import json, os, subprocess, sys, time
+import os, sys, time
+
+held = bytes([1]) * (int(sys.argv[1]) << 20)
 
 def fork():
     os.waitpid(os.fork() or os._exit(0), 0)
 
 def spawn():
+    import subprocess
     subprocess.run([sys.executable, "-c", "pass"], check=True)
 
 def best(work, times):
@@ -27,7 +29,7 @@ def best(work, times):
     return min(seconds)
 
 time.sleep(1.5)
-print(json.dumps({"fork": best(fork, 300), "subprocess": best(spawn, 60)}))
+print(best(fork, 400), best(spawn, 50))
 """
 _MOST = {"fork": 3, "subprocess": 2}
 
@@ -35,7 +37,7 @@ _MOST = {"fork": 3, "subprocess": 2}
 def measure(command: list[str]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(command, cwd=folder, capture_output=True, check=True)
-    return dict(json.loads(done.stdout))
+    return dict(zip(_MOST, map(float, done.stdout.split()), strict=True))
 
 
 def main() -> None:
@@ -43,12 +45,18 @@ def main() -> None:
     parser.add_argument("--python", default=sys.executable, help="the interpreter of the watched program")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    alone = [options.python, "-c", _PROGRAM]
-    rounds = [(measure(alone), measure([*COMMAND, "run", "--", *alone])) for _ in range(options.rounds)]
-    print("| Child | Alone | Under `memwatch run` | Ratio | At most |\n|---|---|---|---|---|")
-    for name, most in _MOST.items():
-        before, after = (min(each[side][name] for each in rounds) for side in (0, 1))
-        print(f"| {name} | {before * 1e3:.2f} ms | {after * 1e3:.2f} ms | {after / before:.2f} | {most} |")
+    print(
+        "| Parent holds | Child | Alone | Under `memwatch run` | Ratio | At most |",
+        "|---" * 6 + "|",
+        sep="\n",
+    )
+    for mebibytes in (0, 16):
+        alone = [options.python, "-c", _PROGRAM, str(mebibytes)]
+        rounds = [(measure(alone), measure([*COMMAND, "run", "--", *alone])) for _ in range(options.rounds)]
+        for name, most in _MOST.items():
+            before, after = (1e3 * min(each[side][name] for each in rounds) for side in (0, 1))
+            figures = f"{before:.2f} ms | {after:.2f} ms | {after / before:.2f}"
+            print(f"| {mebibytes} MiB | {name} | {figures} | {most} |")
 
 
 if __name__ == "__main__":

@@ -83,8 +83,10 @@ class PrivateModules:
 
     def drop_unfinished(self) -> None:
         """After a fork, forgets what a thread that no longer exists had half imported."""
+        if not self._unfinished:
+            return
         names = list(self.table)
-        for name in names[names.index(self._unfinished[0]) :] if self._unfinished else ():
+        for name in names[names.index(self._unfinished[0]) :]:
             parent, _, leaf = name.rpartition(".")
             del self.table[name]
             if parent in self.table:

@@ -80,11 +80,17 @@ def _wait(semaphore: Semaphore, is_there: Callable[[], bool]) -> None:
 
 
 class Mailbox:
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int = -1) -> None:
+        """Without a descriptor it is shared with nobody, until `share` is called."""
         self._memory = memory = Memory.map(SIZE, descriptor)
         #: The watcher posts this once, to start the agent.
         self.start = Semaphore(memory.address)
         self.to_agent, self.to_watcher = Pipe(memory, _PIPES), Pipe(memory, _PIPES + _PIPE_BYTES)
+
+    def share(self, descriptor: int) -> None:
+        """Becomes a new, empty mailbox in that file, at the same address."""
+        self._memory.remap(descriptor)
+        self.start.reset(0)
 
     @property
     def watcher(self) -> int:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _c: Any = _ctypes
 _PROCESS = _c.dlopen(None, 2)
 _Word, _Int, _Long, _Byte = (type("_C", (_c._SimpleCData,), {"_type_": code}) for code in "PilB")
-_READ_WRITE, _SHARED, _PRIVATE_ANONYMOUS = 3, 1, 0x22
+_READ_WRITE, _SHARED, _FIXED, _PRIVATE_ANONYMOUS = 3, 1, 0x10, 0x22
 
 
 class _KeepsGil(_c.CFuncPtr):  # type: ignore[misc]
@@ -53,6 +53,11 @@ class Memory:
         if (address := _mmap(0, size, _READ_WRITE, flags, descriptor, 0)) == -1:
             raise OSError("mmap failed")
         return cls(address, size)
+
+    def remap(self, descriptor: int) -> None:
+        """Shares that file's pages in place of these."""
+        if _mmap(self.address, self.size, _READ_WRITE, _SHARED | _FIXED, descriptor, 0) == -1:
+            raise OSError("mmap failed")
 
     def unmap(self) -> None:
         self.bytes.release()

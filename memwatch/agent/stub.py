@@ -32,6 +32,8 @@ _AF_UNIX, _SOL_SOCKET, _SCM_RIGHTS, _MSG_NOSIGNAL = 1, 1, 1, 0x4000
 _STREAM = 1 | posix.O_NONBLOCK | posix.O_CLOEXEC
 _socket, _connect, _sendmsg = function("socket", 3), function("connect", 3), function("sendmsg", 3)
 _memfd_create = function("memfd_create", 2)
+#: This is the dictionary behind `os.environ`.
+_environment = posix.environ
 _open, _read, _close, _ftruncate = posix.open, posix.read, posix.close, posix.ftruncate
 
 
@@ -45,11 +47,15 @@ def install(modules: PrivateModules, watcher: str) -> None:
 class Stub:
     def __init__(self, modules: PrivateModules, watcher: str) -> None:
         self._modules, self._address = modules, pack("H", _AF_UNIX) + b"\0" + watcher.encode()
-        self._thread, self._scratch = DormantThread(), Memory.map(mailbox.HELLO_BYTES)
-        self._command = [argument[:1000] for argument in sys.orig_argv[:12]]
+        self._mailbox = mailbox.Mailbox()
+        forever = iter(self._mailbox.to_agent.filled.address.__int__, None)
+        self._thread = DormantThread(self._mailbox.start, map(self._take_turn, map(sem_wait, forever)))
+        self._scratch = Memory.map(mailbox.HELLO_BYTES)
+        command = [argument[:1000] for argument in sys.orig_argv[:12]]
+        #: It is encoded once, since each object that a forked child touches costs it a page fault.
+        self._program = mailbox.encode((command, sys.version.partition(" ")[0], modules.roots))
         #: The process that the mailbox and the thread belong to. A child inherits this object.
         self._pid = 0
-        self._mailbox: mailbox.Mailbox
         self._guest: Guest | None = None
         self._thread_id: int | None = None
 
@@ -67,26 +73,15 @@ class Stub:
         self._jobs: list[Callable[[], None]] = []
         self._is_leaving = False
         self._error: Exception | None = None
-        environment = sys.modules["os"].environ
-        hello = {
-            "origin": origin,
-            "parent": posix.getppid(),
-            "time": time.time(),
-            "status": _status(),
-            "command": self._command,
-            "ranks": {name: environment.get(name, "")[:9] for name in ("RANK", "LOCAL_RANK")},
-            "python": sys.version.partition(" ")[0],
-            "roots": self._modules.roots,
-        }
+        ranks = _environment.get(b"RANK", b"")[:9], _environment.get(b"LOCAL_RANK", b"")[:9]
+        hello = origin, posix.getppid(), time.time(), _status(), ranks, self._program
         connection, memory = _socket(_AF_UNIX, _STREAM, 0), _memfd_create(mailbox.NAME.encode(), 1)
         try:
             if _connect(connection, self._address, len(self._address)):
                 raise ConnectionError("no watcher listens")
             _ftruncate(memory, mailbox.SIZE)
-            self._mailbox = mailbox.Mailbox(memory)
-            self._mailbox.start.reset(0)
-            forever = iter(self._mailbox.to_agent.filled.address.__int__, None)
-            self._thread.start(self._mailbox.start, map(self._take_turn, map(sem_wait, forever)))
+            self._mailbox.share(memory)
+            self._thread.start()
             self._pid = posix.getpid()
             self._send(connection, mailbox.encode(hello), memory)
         finally:
@@ -111,7 +106,6 @@ class Stub:
             # subprocess is about to exec. And a finalizer that forks on our thread is using its stack.
             if not had_mailbox or caller == "subprocess" or _thread.get_ident() == self._thread_id:
                 return
-            self._mailbox.close()
             self._modules.drop_unfinished()
             if self._guest is not None:
                 self._guest.abandon()

@@ -122,8 +122,9 @@ class Tracer:
 
     def abandon(self) -> None:
         """In a forked child, where whoever held the lock is gone and CUDA must not be touched."""
-        self._lock, self._on_cuda = threading.RLock(), False
-        self.switch("off")
+        if self.mode != "off":
+            self._lock, self._on_cuda = threading.RLock(), False
+            self.switch("off")
 
     def is_importing(self) -> bool:
         """Whether a program that is being sampled is importing, or has just done so."""

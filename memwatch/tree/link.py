@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import marshal
 import os
 import pickle
 import resource
@@ -22,11 +23,13 @@ from memwatch.agent.recorder import SAMPLE_SECONDS
 from memwatch.probes.tracing import seconds_to_next_burst
 from memwatch.tree.exits import Exit
 from memwatch.tree.files import Files
-from memwatch.tree.outside import Outside, figures_in
-from memwatch.units import GIB
+from memwatch.tree.outside import Outside, anonymous_bytes, figures_in
+from memwatch.units import GIB, MIB
 
 #: A younger process is sampled from outside, unless it is traced or its agent is asked something.
-START_SECONDS = 0.5
+_START_SECONDS = 0.5
+#: So is one that holds less than this, until it has grown by this much. An agent would slow its forks.
+_SMALL_BYTES, _GROWTH_BYTES = 16 * MIB, MIB
 #: Under a lower limit on its address space, a program may need the 12 MiB or so that the agent takes.
 _LEAST_LIMIT_BYTES = GIB // 2
 _COMMANDS = ("vitals", "census", "trace", "forget", "read")
@@ -34,27 +37,27 @@ _POLL_SECONDS, _EXIT_SECONDS = 0.1, 5
 
 
 class Link:
-    def __init__(self, pid: int, hello: dict[str, Any], box: mailbox.Mailbox, trace: str) -> None:
+    def __init__(self, pid: int, hello: tuple[Any, ...], box: mailbox.Mailbox, trace: str) -> None:
         self.pid, self.exit, self._mailbox, self._trace = pid, Exit(pid), box, trace
+        origin, parent, started, status, ranks, program = hello
+        command, python, roots = marshal.loads(program)
         #: How it began: by "exec", by "fork", or by a fork of "multiprocessing".
-        self.origin: str = hello["origin"]
-        self.started: float = hello["time"]
-        self.parent: int = hello["parent"]
-        self.python: str = hello["python"]
-        self.title, self.first_figures = names.title_of(hello["command"]), figures_in(hello["status"])
+        self.origin, self.parent, self.started = str(origin), int(parent), float(started)
+        self.python, self.title, self.first_figures = str(python), names.title_of(command), figures_in(status)
+        variables = dict(zip(names.RANK_VARIABLES, map(os.fsdecode, ranks), strict=True))
         #: The rank that its environment gave at first, and gives now. It may only have been inherited.
-        self.first_rank = self.rank = names.rank_in(hello["ranks"])
+        self.first_rank = self.rank = names.rank_in(variables)
         #: Where `channel.ask` reaches its agent.
         self.address = new_address()
         #: The engine's counts, to store with each sample.
         self.counters: dict[str, int] = {}
-        self._files = Files(pid, hello["roots"])
+        self._files = Files(pid, roots)
         #: The agent has one command at a time. The turn is given back when it has answered.
         self._turn, self._sending = threading.Lock(), threading.Lock()
         self._pending: tuple[str, Future[Any]] | None = None
         self._start: Future[Any] | None = None
         self._is_wanted, self._stop = trace != "off", threading.Event()
-        self._asked_at = 0.0
+        self._asked_at, self._least_bytes = 0.0, _SMALL_BYTES
         self._running: tuple[threading.Thread, Channel] | None = None
 
     @property
@@ -138,9 +141,9 @@ class Link:
     def _serve(self) -> None:
         with suppress(BrokenPipeError):
             while self._start is None:
-                if self._is_wanted or (time.time() - self.started >= START_SECONDS and self._has_room()):
+                if self._is_wanted or self._is_worth_an_agent():
                     self._start_agent()
-                elif self._stop.wait(_POLL_SECONDS / 2):
+                elif self._stop.wait(_POLL_SECONDS):
                     return
             sample_at = burst_at = 0.0
             while not self._stop.is_set():
@@ -158,6 +161,16 @@ class Link:
                 is_posted = pipe.filled.wait(due - now if due > now else _POLL_SECONDS)
                 if is_posted and (message := pipe.take(self._is_there)) is not None:
                     (self._serve_call if message[0] == "call" else self._take_answer)(*message[1:])
+
+    def _is_worth_an_agent(self) -> bool:
+        if time.time() - self.started < _START_SECONDS:
+            return False
+        try:
+            held = anonymous_bytes(figures_in(Path(f"/proc/{self.pid}/status").read_bytes()))
+        except OSError:
+            return False
+        self._least_bytes = min(self._least_bytes, held)
+        return (held >= _SMALL_BYTES or held - self._least_bytes >= _GROWTH_BYTES) and self._has_room()
 
     def _has_room(self) -> bool:
         with suppress(OSError):

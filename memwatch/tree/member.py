@@ -19,7 +19,7 @@ from memwatch.recording.records import Finding, ProcessInfo
 from memwatch.tree.endings import ASKED_TO_STOP, Endings
 from memwatch.tree.exits import Exit
 from memwatch.tree.link import Link
-from memwatch.tree.outside import Outside, figures_in
+from memwatch.tree.outside import Outside, anonymous_bytes, figures_in
 
 
 @dataclass(eq=False)
@@ -61,7 +61,7 @@ def begin_recording(run_dir: Path, link: Link, rank: int | None) -> Outside:
     facts = {"python": link.python}
     info = replace(info, started=link.started, title=link.title, facts=facts, agent=link.address)
     figures = link.first_figures
-    recording = Outside(run_dir, info, figures.get("VmRSS", 0) - figures.get("RssFile", 0))
+    recording = Outside(run_dir, info, anonymous_bytes(figures))
     recording.add(link.started, figures, {})
     return recording
 

@@ -55,7 +55,11 @@ class Outside:
         self.interpreter_bytes = interpreter_bytes
         #: The host's last ledger, and when it was last sampled from outside.
         self.ledger, self.sampled = Ledger(HOST, None, {}), 0.0
-        self._unseen = UNSEEN if interpreter_bytes is None else "its agent had not started"
+        self._unseen = (
+            UNSEEN
+            if interpreter_bytes is None
+            else "its agent starts only once it is neither young nor small"
+        )
         self._writer, self._peaks = Writer(run_dir, self.info), dict[int, int]()
         self.path = self._writer.path
         self._lock, self.has_agent = threading.RLock(), False
@@ -143,7 +147,7 @@ def vitals(pid: int, gpus: GpuTable) -> dict[str, Any]:
     """In the shape of an agent's. Raises `OSError` once it has gone."""
     if "VmRSS" not in (figures := _figures(pid)):
         raise ProcessLookupError(pid)
-    levels = {RESIDENT: figures["VmRSS"] - figures.get("RssFile", 0), THREADS: figures["Threads"]}
+    levels = {RESIDENT: anonymous_bytes(figures), THREADS: figures["Threads"]}
     unknown = {"a leak that fits in memory that it had freed": UNSEEN}
     if pid in gpus:
         levels[ON_GPUS] = sum(size or 0 for size in gpus[pid].values())
@@ -171,6 +175,11 @@ def listens(pid: int) -> bool:
 
 def _figures(pid: int) -> dict[str, int]:
     return figures_in(Path(f"/proc/{pid}/status").read_bytes())
+
+
+def anonymous_bytes(figures: dict[str, int]) -> int:
+    """Returns the part of the resident set that is not of files."""
+    return figures.get("VmRSS", 0) - figures.get("RssFile", 0)
 
 
 def figures_in(status: bytes) -> dict[str, int]:

@@ -57,16 +57,22 @@ def test_a_status_that_is_its_parent_s_business_is_no_crash(tmp_path):
     assert analyse(run(tmp_path, BARE, script(tmp_path, source))[1]) == []
 
 
-def test_a_small_process_has_one_recording_from_its_start_and_gets_an_agent(tmp_path):
-    with started(tmp_path, [*RUN, BARE, "-c", "held = bytes([1]) * (4 << 20); input()"]) as watched:
-        wait_for(lambda: with_agents(tmp_path))
-        watched.communicate("\n", 60)
+def test_a_small_process_gets_an_agent_once_it_grows_and_has_one_recording(tmp_path):
+    source = """
+        import select
+        held = []
+        while not select.select([0], [], [], 0.1)[0]:
+            held.append(bytes([1]) * (128 << 10))
+        print(len(held) * (128 << 10))
+    """
+    with started(tmp_path, [*RUN, interpreter("3.10"), script(tmp_path, source)]) as watched:
+        wait_for(lambda: with_agents(tmp_path, start=False))
+        held = int(watched.communicate("\n", 60)[0])
     (recorded,) = open_run(tmp_path / "run").processes
     first, last = recorded.samples[0], recorded.samples[-1]
     assert (first.time, ALLOCATOR_FREE in first.ledger.unknown) == (recorded.info.started, True)
-    assert last.ledger.unattributed_bytes - first.ledger.unattributed_bytes == pytest.approx(
-        4 * MIB, abs=2 * MIB
-    )
+    growth = last.ledger.unattributed_bytes - first.ledger.unattributed_bytes
+    assert growth == pytest.approx(held, abs=2 * MIB)
 
 
 def test_a_failure_to_allocate_is_explained_once_the_agent_runs(tmp_path):

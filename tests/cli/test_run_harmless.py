@@ -13,6 +13,7 @@ from importlib.util import find_spec
 import psutil
 import pytest
 
+from memwatch.agent.channel import ask
 from memwatch.errors import MemwatchError
 from memwatch.ledger import ALLOCATOR_FREE
 from memwatch.recording.runs import open_run
@@ -21,10 +22,13 @@ from tests.support.interpreters import VERSIONS, interpreter
 from tests.support.programs import wait_for
 
 
-def with_agents(folder):
-    """Returns the processes whose agents have taken a sample."""
-    with suppress(MemwatchError):
+def with_agents(folder, start=True):
+    """Returns the processes whose agents have taken a sample. A question starts even a small process's."""
+    with suppress(MemwatchError, OSError):
         processes = open_run(folder / "run").processes
+        for process in processes:
+            if start and process.status == "running" and process.info.agent:
+                ask(process.info.agent, "read", 30)
         return [x for x in processes if x.samples and ALLOCATOR_FREE in x.last("cpu").ledger.owners]
     return []
 
@@ -134,6 +138,7 @@ def test_green_threads(tmp_path, patch):
         (thread := threading.Thread(target=print, args=["in a thread"])).start()
         thread.join()
         if not (child := os.fork()):
+            held = bytes([1]) * (16 << 20)
             time.sleep(1.5)
             os._exit(0)
         print(os.waitpid(child, 0)[1])
@@ -158,10 +163,10 @@ def test_a_program_that_keeps_closing_every_descriptor_has_them_all_to_itself(tm
 
 
 def test_under_a_tight_limit_on_address_space_it_is_watched_from_outside(tmp_path):
-    source = "import time; time.sleep(1.5); print(len(bytearray(150 << 20)))"
+    source = "import time; held = bytes([1]) * (50 << 20); time.sleep(1.5); print(len(bytearray(100 << 20)))"
     command = [*RUN, "sh", "-c", 'ulimit -v 174000; exec "$@"', "sh", BARE, "-c", source]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stdout) == (0, f"{150 << 20}\n")
+    assert (done.returncode, done.stdout) == (0, f"{100 << 20}\n")
     assert open_run(tmp_path / "run").processes[0].last("cpu").ledger.peak_bytes > 150 << 20
 
 
