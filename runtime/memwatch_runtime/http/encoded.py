@@ -1,6 +1,7 @@
 """Replies that are kept as JSON while they grow, which takes a fraction of what Python's objects would."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -43,17 +44,24 @@ class Encoded:
 
 def encode(value: object) -> list[bytes | bytearray]:
     """Returns JSON in pieces. Those of an `Encoded` in it are valid until that is extended."""
+    with suppress(TypeError):  # Most events of a stream have none, and need no search.
+        return [msgspec.json.encode(value)]
     found: list[Encoded] = []
-
-    def mark(part: Encoded) -> msgspec.Raw:
-        found.append(part)
-        return msgspec.Raw(_MARK)
-
-    first, *rest = msgspec.json.encode(value, enc_hook=mark).split(_MARK)
+    first, *rest = msgspec.json.encode(_marked(value, found)).split(_MARK)
     pieces: list[bytes | bytearray] = [first]
     for part, after in zip(found, rest, strict=True):
         pieces += (*part.pieces(), after)
     return pieces
+
+
+def _marked(value: object, found: list[Encoded]) -> object:
+    """Returns a copy with a mark in the place of each `Encoded`, which it adds to `found` in order."""
+    if isinstance(value, Encoded):
+        found.append(value)
+        return msgspec.Raw(_MARK)
+    if isinstance(value, dict):
+        return {name: _marked(item, found) for name, item in value.items()}
+    return [_marked(item, found) for item in value] if isinstance(value, list) else value
 
 
 def in_blocks(pieces: Sequence[bytes | bytearray]) -> Iterator[bytes]:
