@@ -20,6 +20,7 @@ import psutil
 from memwatch.agent import names
 from memwatch.agent.recorder import SAMPLE_SECONDS
 from memwatch.errors import MemwatchError
+from memwatch.ledger import HOST
 from memwatch.probes import identity
 from memwatch.probes.machine import Machine
 from memwatch.tree import lobby
@@ -329,8 +330,11 @@ class Watcher:
 
     def _sample(self, members: list[Member]) -> None:
         gpus = self.gpus.table() if any(x.recording and not x.recording.has_agent for x in members) else {}
+        room = {}
+        with suppress(OSError, LookupError, ValueError):  # It tells how long a growing process has left.
+            room[f"available_bytes/{HOST}"] = self._machine.available().size
         for member in members:
-            counters = self._counters
+            counters = self._counters | room
             if member.process.pid == self._root and "served" in counters:
                 counters = counters | {"requests": counters["served"]}
             if member.link is not None:

@@ -73,6 +73,7 @@ def test_a_small_process_gets_an_agent_once_it_grows_and_has_one_recording(tmp_p
     assert (first.time, ALLOCATOR_FREE in first.ledger.unknown) == (recorded.info.started, True)
     growth = last.ledger.unattributed_bytes - first.ledger.unattributed_bytes
     assert growth == pytest.approx(held, abs=2 * MIB)
+    assert last.counters["available_bytes/cpu"] > 0
 
 
 def test_a_failure_to_allocate_is_explained_once_the_agent_runs(tmp_path):

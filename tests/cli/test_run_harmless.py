@@ -1,5 +1,6 @@
 """A program behaves under `memwatch run` as it does alone."""
 
+import ctypes
 import os
 import pty
 import select
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.util import find_spec
 
 import psutil
@@ -201,6 +203,20 @@ def test_every_signal_arrives_once(tmp_path, send):
             assert arrival() == number
             os.kill(process.pid, last)  # A second copy would come before this.
             assert arrival() == last
+
+
+def test_a_queued_signal_keeps_its_value_and_an_ignored_one_stays_ignored(tmp_path):
+    source = """if True:
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMIN])
+        print(signal.getsignal(signal.SIGCHLD).name, flush=True)
+        print(signal.sigwaitinfo([signal.SIGRTMIN]).si_status)
+    """
+    ignore = partial(signal.signal, signal.SIGCHLD, signal.SIG_IGN)
+    with started(tmp_path, [*RUN, BARE, "-c", source], preexec_fn=ignore) as process:
+        assert process.stdout.readline() == "SIG_IGN\n"
+        ctypes.CDLL(None).sigqueue(process.pid, signal.SIGRTMIN, ctypes.c_long(4711))
+        assert process.communicate(timeout=60)[0] == "4711\n"
 
 
 def test_a_terminal_s_keys_reach_it_and_it_can_read_the_terminal(tmp_path):
