@@ -50,6 +50,8 @@ class Holder:
     reasons: list[str] = field(default_factory=list)
     #: Its entries and its declared limit, while it is below that.
     bound: tuple[int, int] | None = None
+    #: Whether it is part of an engine's prefix cache, which its KV pool bounds.
+    is_prefix_cache: bool = False
     #: How many of its objects stand for each resource: descriptors, threads, shared memory, native.
     handles: dict[str, int] = field(default_factory=dict)
     #: From the line that allocated the heaviest object, if that was traced.
@@ -124,16 +126,63 @@ def _cuts(tree: ObjectTree) -> tuple[Counter[int], Container[int]]:
 def _holders(tree: ObjectTree, sizes: Counter[int], counted: Container[int]) -> list[Holder]:
     """Containers whose paths read the same are one holder. Those that shrank count against it."""
     holders: dict[str, Holder] = {}
-    for index in heapq.nlargest(_EXAMINED, sizes, key=lambda index: abs(sizes[index])):
+    for index, size in _representatives(tree, sizes).items():
         path = tree.path(index)
-        if sizes[index] and tree.objects[path[0]].kind != PROFILER:
-            found = _examine(tree, counted, path, sizes[index])
+        if size and tree.objects[path[0]].kind != PROFILER:
+            found = _examine(tree, counted, path, size)
             if (holder := holders.setdefault(found.key, found)) is not found:
                 holder.size += found.size
                 holder.gpu_bytes += found.gpu_bytes
                 holder.slack_bytes += found.slack_bytes
                 holder.handles = dict(Counter(holder.handles) + Counter(found.handles))
+    _offset_losses(list(holders.values()))
     return heapq.nlargest(_REPORTED, (x for x in holders.values() if x.size > 0), key=lambda x: x.size)
+
+
+def _offset_losses(holders: list[Holder]) -> None:
+    """Takes what one part of a container has lost off what its other parts have gained.
+
+    A new object often has a freed one's address, so replacing an entry can look like a loss at one depth
+    and a gain at another.
+    """
+    losses: Counter[str] = Counter()
+    for holder in holders:
+        losses[holder.key.partition("[*]")[0]] -= min(0, holder.size)
+    for holder in sorted((x for x in holders if x.size > 0), key=lambda x: x.size):
+        container = holder.key.partition("[*]")[0]
+        taken = min(losses[container], holder.size)
+        losses[container] -= taken
+        holder.gpu_bytes = holder.gpu_bytes * (holder.size - taken) // holder.size
+        holder.slack_bytes = holder.slack_bytes * (holder.size - taken) // holder.size
+        holder.size -= taken
+
+
+def _representatives(tree: ObjectTree, sizes: Counter[int]) -> dict[int, int]:
+    """Returns the objects that changed most. If there are many, one stands for all that are in a like place.
+
+    A cache that replaces its entries has thousands of gains and losses, which cancel only if all count.
+    """
+    if len(sizes) <= _EXAMINED:
+        return dict(sizes)
+    places: dict[int, int] = {}
+
+    def place_of(index: int) -> int:
+        """The entries of one large container share a negative place, as does what they hold, by its type."""
+        unplaced = [index]
+        while (parent := tree.parents[unplaced[-1]]) >= 0 and parent not in places:
+            unplaced.append(parent)
+        for at in reversed(unplaced):
+            parent = tree.parents[at]
+            is_entry = parent >= 0 and (places[parent] < 0 or len(tree.children(parent, 64)) == 64)
+            is_entry = is_entry and type(tree.objects[parent]) is not Root
+            places[at] = -abs(hash((places[parent], type(tree.objects[at])))) - 1 if is_entry else at
+        return places[index]
+
+    totals: Counter[int] = Counter()
+    firsts: dict[int, int] = {}
+    for index in sorted(sizes, key=lambda index: -sizes[index]):
+        totals[firsts.setdefault(place_of(index), index)] += sizes[index]
+    return {index: totals[index] for index in heapq.nlargest(_EXAMINED, totals, key=lambda x: abs(totals[x]))}
 
 
 def _examine(tree: ObjectTree, counted: Container[int], path: list[int], size: int) -> Holder:
@@ -165,6 +214,7 @@ def _examine(tree: ObjectTree, counted: Container[int], path: list[int], size: i
         type=type(objects[-1]).__name__,
         reasons=retention.reasons(objects, holder_at),
         bound=retention.bound_of(objects, holder_at),
+        is_prefix_cache=retention.is_prefix_cache(objects, holder_at),
         handles={name: round(share * count) for name, count in handles.items()},
         stack=_usual_stack(tree, new, objects[holder_at + 1 :]),
     )

@@ -1,4 +1,4 @@
-"""The agent's answers to a hunt for leaks. All but `trace` are for a process at rest, never for a step."""
+"""The agent's answers to a leak check. All but `trace` are for a process at rest, never for a step."""
 
 from __future__ import annotations
 
@@ -7,65 +7,83 @@ import os
 import resource
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
+from memwatch.agent import control
 from memwatch.agent.census import Census
 from memwatch.errors import UnreadableError
 from memwatch.ledger import ALLOCATOR_FREE, HOST, Ledger
-from memwatch.probes import python_heap, sites
+from memwatch.probes import mallocs, python_heap, sites
+from memwatch.probes.collector import Collector
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe, initialised_torch, pinned_bytes
-from memwatch.probes.heap import HeapProbe, give_back_free_heap
+from memwatch.probes.heap import give_back_free_heap
 from memwatch.probes.host import HostProbe, shared_memory_ranges
 from memwatch.probes.machine import Machine
+from memwatch.probes.timers import seconds_until_due
 from memwatch.probes.tracing import Tracer
 
 #: The levels that `vitals` gives. The first four add up to what the process has allocated on the host.
 HEAP, MAPPINGS, SHARED, PINNED = "heap", "mappings", "shared memory", "pinned memory"
 HEAP_FREE, DESCRIPTORS, THREADS, KV = "heap free", "descriptors", "threads", "kv/active"
 GPU, GPU_OUTSIDE = "GPU tensors", "GPU memory outside PyTorch"
+#: What the control plants, by the names under which a probe that cannot be read gives its reason.
+NATIVE_BLOCKS, PYTHON_OBJECTS = "small native blocks", "small Python objects"
 
 
 class Inspector:
     def __init__(self, ledgers: Callable[[], list[Ledger]], profiler: Iterable[object] = ()) -> None:
         self._ledgers, self.tracer = ledgers, Tracer()
+        self._collector = Collector(_allocated_bytes)
         self._census = Census([*profiler, self, self.tracer])
 
-    def vitals(self) -> dict[str, Any]:
-        """What is allocated, to the byte.
+    def vitals(self, with_control: bool = False, with_timers: bool = False) -> dict[str, Any]:
+        """Returns what is allocated, to the byte. Unlike a resident set, it does not move with caches.
 
-        Unlike a resident set, it does not move with an allocator's caches.
+        `with_control` adds the smallest planted allocation that each probe found, or None where it found
+        none. `with_timers` adds the seconds until each of the program's timers is due.
         """
         ledgers, unknown = self._ledgers(), dict[str, str]()
         levels = _gpu_levels(ledgers, unknown)
         levels[KV] = sum(ledger.owners.get(KV, 0) for ledger in ledgers)
         levels[HEAP_FREE] = ledgers[0].owners.get(ALLOCATOR_FREE, 0)
         room = _room(ledgers)
+        gpus = [ledger.device for ledger in ledgers[1:] if ledger.owners.get(ALLOCATOR_FREE)]
         del ledgers
-        _collect()
+        self._collector.collect()
         sys._clear_type_cache()
-        levels |= _host_levels(unknown)
-        levels[DESCRIPTORS], levels[THREADS] = (
-            len(os.listdir("/proc/self/fd")),
-            len(os.listdir("/proc/self/task")),
-        )
+        levels |= _private_levels(unknown)
+        levels[SHARED] = sum(end - start for start, end in shared_memory_ranges())
+        levels[DESCRIPTORS] = len(os.listdir("/proc/self/fd"))
+        levels[THREADS] = len(os.listdir("/proc/self/task"))
         room[DESCRIPTORS] = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - levels[DESCRIPTORS]
-        return {"levels": levels, "unknown": unknown, "room": room}
+        vitals: dict[str, Any] = {"levels": levels, "unknown": unknown, "room": room}
+        if self.tracer.touched:
+            vitals["segments"] = dict(self.tracer.touched)
+        if with_control:
+            with self.tracer.paused():
+                vitals["control"] = _control(gpus)
+        if with_timers:
+            vitals["timers"] = seconds_until_due()
+        return vitals
 
     def census(self, largest: bool = False) -> dict[str, Any]:
         """Raises `NoRoomError` if it would take the process past its budget, or exhaust the machine."""
         room = _room(self._ledgers())[HOST]
         with self.tracer.paused():
-            _collect()  # It empties the free lists too, whose objects tracemalloc would go on following.
+            # This empties the free lists too, whose objects tracemalloc would go on following.
+            self._collector.collect()
             stack, size, _ = next(iter(sites.traced_blocks()), ([], 0, 0))
-            grown, big = self._census.take(room, largest=largest)
-        give_back_free_heap()  # Or the census's own tables would stay resident.
+            try:
+                grown, big = self._census.take(room, largest=largest)
+            finally:
+                give_back_free_heap()  # Or the census's own tables would stay resident.
         return {
             "grown": [asdict(holder) for holder in grown],
             "largest": [asdict(holder) for holder in big],
             "traced": {"size": size, "stack": stack},
-            "shared_memory": dict(self.tracer.touched),
         }
 
     def trace(self, mode: str, files: bool = False) -> None:
@@ -84,39 +102,62 @@ def _room(ledgers: list[Ledger]) -> dict[str, int]:
     return room | {HOST: min(room.get(HOST, sys.maxsize), Machine().available().size)}
 
 
-def _collect() -> None:
-    if gc.isenabled() and gc.get_threshold()[0]:  # Otherwise cycles are never freed, and are a leak.
-        gc.collect()
+def _control(gpus: list[str]) -> dict[str, int | None]:
+    """`gpus` are those with free blocks in PyTorch's cache, so that a tensor there creates no context."""
+    plants: dict[str, tuple[control.Plant, str]] = {
+        NATIVE_BLOCKS: (control.native_blocks, HEAP),
+        PYTHON_OBJECTS: (control.python_objects, HEAP),
+        "an anonymous mapping": (control.anonymous_mapping, MAPPINGS),
+    }
+    found = {
+        name: control.smallest_found(plant, partial(_private_level, level))
+        for name, (plant, level) in plants.items()
+    }
+    for device in gpus if (torch := initialised_torch()) is not None else ():
+        plant = partial(control.gpu_tensor, torch, device)
+        found[f"a tensor on {device}"] = control.smallest_found(plant, partial(_gpu_bytes, torch, device))
+    return found
 
 
-def _host_levels(unknown: dict[str, str]) -> dict[str, int]:
-    shared = sum(end - start for start, end in shared_memory_ranges())
+def _private_level(name: str) -> int:
+    gc.collect(1)  # The last reading's own garbage would hide a small allocation.
+    return _private_levels({})[name]
+
+
+def _allocated_bytes() -> int:
+    return sum(_private_levels({}).values())
+
+
+def _private_levels(unknown: dict[str, str]) -> dict[str, int]:
     small, arenas = 0, 0
     try:
         small, arenas = python_heap.in_use_and_mapped_bytes()
     except UnreadableError as error:
-        unknown["small Python objects"] = str(error)
-    host, heap = HostProbe(), None
-    try:
-        heap = HeapProbe(host)
-        mappings = host.figures()["VmData"] - heap.mapped_bytes() - arenas
-        return {HEAP: heap.in_use_bytes() + small, MAPPINGS: mappings, SHARED: shared}
-    except UnreadableError as error:
-        unknown["the native heap, apart from the resident set"] = str(error)
-        return {HEAP: small, MAPPINGS: host.figures().get("RssAnon", 0), SHARED: shared}
-    finally:
-        host.close()
-        if heap is not None:
-            heap.close()
+        unknown[PYTHON_OBJECTS] = str(error)
+    with closing(HostProbe()) as host:
+        try:
+            in_use, mapped = mallocs.in_use_and_mapped_bytes(host)
+            return {HEAP: in_use + small, MAPPINGS: host.figures()["VmData"] - mapped - arenas}
+        except UnreadableError as error:
+            unknown[NATIVE_BLOCKS] = str(error)
+            return {HEAP: small, MAPPINGS: host.figures().get("RssAnon", 0)}
+
+
+def _gpu_bytes(torch: Any, device: str) -> int:
+    return CudaAllocatorProbe(torch, int(device.removeprefix("cuda:"))).stats().allocated_bytes
 
 
 def _gpu_levels(ledgers: list[Ledger], unknown: dict[str, str]) -> dict[str, int]:
     if (torch := initialised_torch()) is None:
         return {}
-    levels = {GPU: 0, GPU_OUTSIDE: 0, PINNED: pinned_bytes(torch)}
+    levels = {GPU: 0, GPU_OUTSIDE: 0}
+    try:
+        levels[PINNED] = pinned_bytes(torch)
+    except UnreadableError as error:
+        unknown[PINNED] = str(error)
     for ledger in ledgers[1:]:
         with suppress(UnreadableError):
-            levels[GPU] += CudaAllocatorProbe(torch, int(ledger.device[5:])).stats().allocated_bytes
+            levels[GPU] += _gpu_bytes(torch, ledger.device)
         if ledger.unattributed_outside_bytes is None or ledger.estimated:
             unknown[GPU_OUTSIDE] = "the driver gives no figure for this process alone"
         else:

@@ -82,10 +82,9 @@ class ObjectTree:
     def close(self) -> None:
         vars(self).clear()
 
-    def children(self, index: int) -> range:
-        first = self.first_children[index]
-        end = first
-        while end < len(self.parents) and self.parents[end] == index:
+    def children(self, index: int, most: int = sys.maxsize) -> range:
+        first = end = self.first_children[index]
+        while end < min(len(self.parents), first + most) and self.parents[end] == index:
             end += 1
         return range(first, end)
 

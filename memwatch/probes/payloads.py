@@ -61,7 +61,8 @@ class Payloads:
             tuple(x for each in found for x in each.storages),
             len(held) + len(self._nodes) - nodes,
         )
-        return Payload(sum(each.size for each in found), device, parts, storages=storages)
+        base = () if tensor._base is None else (tensor._base,)  # A view keeps that tensor's object too.
+        return Payload(sum(each.size for each in found), device, parts, base, storages)
 
     def _saved(self, last: Any) -> Iterator[Any]:
         """What the graph behind a tensor keeps for its backward pass, apart from parameters."""

@@ -6,6 +6,7 @@ import ctypes
 import re
 
 from memwatch.errors import UnreadableError
+from memwatch.probes.libc import process_library
 
 _IN_USE = re.compile(rb"# bytes in allocated blocks += +([\d,]+)")
 _ARENAS = re.compile(rb"arenas \* \d+ bytes/arena += +([\d,]+)")
@@ -13,12 +14,11 @@ _ARENAS = re.compile(rb"arenas \* \d+ bytes/arena += +([\d,]+)")
 
 def in_use_and_mapped_bytes() -> tuple[int, int]:
     """From the report behind `sys._debugmallocstats`, which can only print to stderr."""
-    libc, text = ctypes.PyDLL(None), ctypes.create_string_buffer(16384)
+    libc, text = process_library(), ctypes.create_string_buffer(16384)
     try:
         report = libc._PyObject_DebugMallocStats
     except AttributeError as error:
         raise UnreadableError("this Python does not export its allocator's figures") from error
-    libc.fmemopen.restype = ctypes.c_void_p
     file = ctypes.c_void_p(libc.fmemopen(text, ctypes.c_size_t(len(text) - 1), b"w"))
     in_use = report(file)
     libc.fclose(file)

@@ -24,6 +24,7 @@ from types import (
 )
 from typing import Any
 
+from memwatch.probes.collector import thresholds_are_raised
 from memwatch.probes.objects import CYCLE, FRAME, MODULE, NATIVE, Root, locals_of
 from memwatch.probes.tensors import is_tensor, storage_of
 
@@ -36,6 +37,11 @@ _BUILT_IN_NAMES = (
 )
 _REPEATED = re.compile(r"((?:\.<?\w+>?|\[\*\]){1,4}?)(?:\1){2,}(?!\w)")
 _LONGEST_PATH = 64
+#: The modules whose classes index a pool of KV pages, in SGLang, vLLM and memwatch.
+_PREFIX_CACHES = (
+    *("sglang.srt.mem_cache", "vllm.v1.core.block_pool", "vllm.v1.core.kv_cache_utils"),
+    *("memwatch_runtime.kv", "memwatch_runtime.ranks.router"),
+)
 
 
 def describe(path: Sequence[Any]) -> str:
@@ -81,6 +87,22 @@ def bound_of(path: Sequence[Any], holder: int) -> tuple[int, int] | None:
     return None
 
 
+def is_prefix_cache(path: Sequence[Any], holder: int) -> bool:
+    """Returns whether what grows is a table of an engine's own prefix cache, which its KV pool bounds.
+
+    The nearest object above it must be of one of the engine's classes, and that class must use the attribute.
+    """
+    at = next(at for at in range(holder, -1, -1) if not issubclass(type(path[at]), _CONTAINERS))
+    owner = path[at]
+    if not any(f"{type(owner).__module__}.".startswith(f"{name}.") for name in _PREFIX_CACHES):
+        return False
+    below = [x for x in path[at + 1 : at + 3] if not _is_namespace(owner, x)]
+    names: set[str] = set()
+    for member in (member for base in type(owner).__mro__ for member in list(vars(base).values())):
+        names.update(member.__code__.co_names if type(member) is FunctionType else ())
+    return not below or _attribute(owner, below[0]) in names
+
+
 def handles(values: Sequence[Any]) -> Counter[str]:
     """How many of the objects stand for each resource, beyond their size. Closed ones stand for none."""
     one_of_each = {type(value): value for value in values}
@@ -118,6 +140,8 @@ def _reasons(path: Sequence[Any]) -> Iterator[str]:
     root: Root = path[0]
     if root.kind == FRAME:
         yield "it lives in a variable of a function that is still running"
+    elif root.kind == CYCLE and gc.isenabled() and thresholds_are_raised():
+        yield "it is a cycle, which only the garbage collector can free, and its thresholds are out of reach"
     elif root.kind == NATIVE or (root.kind == CYCLE and gc.isenabled() and not gc.get_freeze_count()):
         yield "no Python object refers to it, so native code holds a reference that it never gave up"
     elif root.kind == CYCLE:
@@ -159,7 +183,9 @@ def _step(before: Any, parent: Any, child: Any) -> str:
         return ".<cache>" + _ITEM * (type(child) is not dict or len(child) != parent.cache_info().currsize)
     frame = getattr(parent, _SUSPENDED[kind]) if kind in _SUSPENDED else parent
     if type(frame) is FrameType and child is not frame.f_back:
-        value = child.cell_contents if type(child) is CellType else child
+        value = (
+            next(iter(gc.get_referents(child)), child) if type(child) is CellType else child
+        )  # May be empty.
         return f".<{frame.f_code.co_name}>.{_name_in(locals_of(frame), value) or '*'}"
     if kind not in _CONTAINERS and (name := _attribute(parent, child)):
         return f".{name}"

@@ -1,0 +1,71 @@
+"""A check's positive control: known allocations that the probes must find, and find released again."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import sys
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from memwatch.probes.libc import process_library
+from memwatch.units import KIB
+
+#: The first size is the least that a check takes for growth. A probe that misses the last is blind.
+_SIZES = (8 * KIB, 32 * KIB, 128 * KIB)
+_BLOCK_BYTES, _TRIALS = 256, 3
+#: A probe has found an allocation if its level rose by this share of it, and then fell by as much.
+_FOUND_SHARE = 0.75
+Plant = Callable[[int], AbstractContextManager[object]]
+
+
+def smallest_found(plant: Plant, level: Callable[[], int]) -> int | None:
+    """Returns the size of the smallest allocation that `level` follows, or None if it follows none."""
+    for size in _SIZES:
+        found = 0
+        for _ in range(_TRIALS):  # The program's other threads may allocate meanwhile.
+            before = level()
+            with plant(size):
+                during = level()
+            found += min(during - before, during - level()) >= _FOUND_SHARE * size
+            if 2 * found > _TRIALS:
+                return size
+    return None
+
+
+@contextmanager
+def native_blocks(size: int) -> Iterator[None]:
+    """Small blocks, which fit into memory that is already resident, as a slow leak's do."""
+    process, blocks = process_library(), array("Q", [0]) * (size // _BLOCK_BYTES)
+    try:
+        for at in range(len(blocks)):
+            if block := process.malloc(_BLOCK_BYTES):
+                blocks[at] = ctypes.memset(block, 1, _BLOCK_BYTES)
+        yield
+    finally:
+        for block in blocks:
+            process.free(block)
+
+
+@contextmanager
+def python_objects(size: int) -> Iterator[None]:
+    objects = [bytes(_BLOCK_BYTES - sys.getsizeof(b"")) for _ in range(size // _BLOCK_BYTES)]
+    yield
+    objects.clear()
+
+
+@contextmanager
+def anonymous_mapping(size: int) -> Iterator[None]:
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as mapping:
+        mapping.write(b"x" * size)
+        yield
+
+
+@contextmanager
+def gpu_tensor(torch: Any, device: str, size: int) -> Iterator[None]:
+    """The process must already have a context on `device`."""
+    tensor = torch.empty(size, dtype=torch.uint8, device=device)
+    yield
+    del tensor
