@@ -43,7 +43,17 @@ _NOTABLE_SHARE = 0.05
 # The same for a rank's excess over its peers. Owners that differ by design, or with load, are left out.
 _EXCESS_BYTES = 128 * MIB
 _EXCESS_SHARE = 0.1
-_UNEVEN = ("weights", "kv/", "vision/", "multimodal/", "activations", "logits", "profiler")
+# Only a replica's first rank samples, so only it loads the kernels for that.
+_UNEVEN = (
+    "weights",
+    "kv/",
+    "vision/",
+    "multimodal/",
+    "activations",
+    "logits",
+    "profiler",
+    "baseline/kernels",
+)
 # And for an owner's excess over its plan.
 _UNPLANNED_BYTES = 16 * MIB
 _UNPLANNED_SHARE = 0.05
@@ -175,7 +185,7 @@ def _imbalance(run: Run) -> Iterator[Finding]:
         if excess > max(_EXCESS_BYTES, _EXCESS_SHARE * median(x.total_bytes or 0 for x, _ in peers)):
             owner = _furthest_above(ledger, [x for x, _ in peers])
             what = f"holds {format_bytes(excess)} more on {ledger.device} than its peers, mostly in {owner}"
-            remedy = "Weights, KV and caches are left out of this. Compare the ranks' ledgers and timelines."
+            remedy = "Weights, KV, kernels and caches are left out. Compare the ranks' ledgers and timelines."
             yield _finding("imbalance", process, what, remedy, ledger.device, owner, excess)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import logging
 import sys
@@ -15,11 +14,14 @@ from typing import Any
 
 from memwatch.agent.recorder import Recorder
 from memwatch.leaks import HORIZON
-from memwatch.leaks.hunt import Hunt, Kind, OutOfTimeError
+from memwatch.leaks.deadline import Deadline, OutOfTimeError
+from memwatch.leaks.driver import Kind
+from memwatch.leaks.hunt import Hunt, Rules
 from memwatch.leaks.subjects import this_process
 from memwatch.leaks.verdict import FAILING, Verdict, verdict_of
 from memwatch.ledger import HOST
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe, initialised_torch
+from memwatch.probes.heap import give_back_free_heap
 from memwatch.probes.host import HostProbe
 from memwatch.probes.sites import from_the_site
 from memwatch.units import format_bytes, parse_bytes
@@ -30,9 +32,17 @@ class Guard:
         self._fail = fail
 
     def no_leak(
-        self, body: Callable[[], object], *, horizon: int = HORIZON, time_limit: float = 600
+        self,
+        body: Callable[[], object],
+        *,
+        horizon: int = HORIZON,
+        time_limit: float = 600,
+        settle: float = 1,
     ) -> Verdict:
-        """Repeats `body`, each call counting as a request, and fails unless the verdict is a pass."""
+        """Repeats `body`, each call counting as a request, and fails unless the verdict is a pass.
+
+        Growth is a leak only if it is still there after `settle` seconds in which nothing was freed.
+        """
 
         def send(count: int) -> None:
             for _ in range(count):
@@ -42,7 +52,8 @@ class Guard:
         # pytest keeps every warning that it sees.
         with Recorder(None) as recorder, warnings.catch_warnings():
             warnings.showwarning = lambda *_, **__: None
-            hunt, doubts = Hunt([this_process(recorder)], lambda: None, horizon, time_limit), []
+            hunt = Hunt([this_process(recorder)], lambda: None, Rules(horizon, settle), Deadline(time_limit))
+            doubts = []
             try:
                 hunt.run([Kind("a call", send)])
             except OutOfTimeError:
@@ -58,7 +69,7 @@ class Guard:
         """Fails if, on any device, memory rose by more than `limit` at some moment of the block."""
         allowed = parse_bytes(limit) if isinstance(limit, str) else limit
         gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)  # Or the block could grow unseen, into freed pages.
+        give_back_free_heap()  # Or the block could grow unseen, into freed pages.
         with closing(HostProbe()) as host:
             started = {gpu.index: gpu.stats().allocated_bytes for gpu in _gpus()}
             for gpu in _gpus():

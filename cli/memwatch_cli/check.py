@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from memwatch.leaks import HORIZON
+from memwatch.leaks import HORIZON, SETTLE_SECONDS
 from memwatch.recording.folders import recordings_in
 from memwatch.recording.runs import open_run
 from memwatch_cli import options
@@ -35,6 +35,9 @@ def check(
         typer.Option(help="Growth with no plateau within this many requests is a leak.", min=64, metavar="N"),
     ] = HORIZON,
     time_limit: Annotated[float, typer.Option(help="Seconds, after which it is undecided.", min=1)] = 1800,
+    settle: Annotated[
+        float, typer.Option(help="A leak must outlast this many seconds with no request.", min=0.1)
+    ] = SETTLE_SECONDS,
     only: Annotated[list[str] | None, typer.Option(help="Send just these kinds.", metavar="KIND,...")] = None,
     requests: Annotated[Path | None, typer.Option(help="Send these instead: a file of JSON lines.")] = None,
     api_key: options.ApiKey = None,
@@ -71,6 +74,7 @@ def check(
         raise typer.BadParameter(f"{context.args[0]}: --url takes either --pid or a command, after --")
     admin_key = None if url else _serve_options(context)["admin_api_key"]
     from memwatch.leaks import foreign, gate
+    from memwatch.leaks.hunt import Rules
     from memwatch.leaks.own_requests import read_lines
     from memwatch_reports import verdict as views
 
@@ -82,7 +86,9 @@ def check(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a cancelled CI job stops the server.
     with explained():
         check_output(output, *filter(None, [requests]))
-        hunting = gate.Options(horizon, time_limit, kinds, read_lines(requests) if requests else [], *keys)
+        hunting = gate.Options(
+            Rules(horizon, settle), time_limit, kinds, read_lines(requests) if requests else [], *keys
+        )
         folder = options.run_folder(run_dir)
         try:
             if url is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import resource
 import sys
@@ -28,7 +27,7 @@ from memwatch.probes.tracing import Tracer
 #: The levels that `vitals` gives. The first four add up to what the process has allocated on the host.
 HEAP, MAPPINGS, SHARED, PINNED = "heap", "mappings", "shared memory", "pinned memory"
 HEAP_FREE, DESCRIPTORS, THREADS, KV = "heap free", "descriptors", "threads", "kv/active"
-GPU, GPU_OUTSIDE = "GPU tensors", "GPU memory outside PyTorch"
+GPU, GPU_OUTSIDE, GPU_POOLS = "GPU tensors", "GPU memory outside PyTorch", "CUDA graph pools"
 #: What the control plants, by the names under which a probe that cannot be read gives its reason.
 NATIVE_BLOCKS, PYTHON_OBJECTS = "small native blocks", "small Python objects"
 
@@ -120,7 +119,6 @@ def _control(gpus: list[str]) -> dict[str, int | None]:
 
 
 def _private_level(name: str) -> int:
-    gc.collect(1)  # The last reading's own garbage would hide a small allocation.
     return _private_levels({})[name]
 
 
@@ -143,14 +141,18 @@ def _private_levels(unknown: dict[str, str]) -> dict[str, int]:
             return {HEAP: small, MAPPINGS: host.figures().get("RssAnon", 0)}
 
 
+def _allocator(torch: Any, device: str) -> CudaAllocatorProbe:
+    return CudaAllocatorProbe(torch, int(device.removeprefix("cuda:")))
+
+
 def _gpu_bytes(torch: Any, device: str) -> int:
-    return CudaAllocatorProbe(torch, int(device.removeprefix("cuda:"))).stats().allocated_bytes
+    return _allocator(torch, device).stats().allocated_bytes
 
 
 def _gpu_levels(ledgers: list[Ledger], unknown: dict[str, str]) -> dict[str, int]:
     if (torch := initialised_torch()) is None:
         return {}
-    levels = {GPU: 0, GPU_OUTSIDE: 0}
+    levels = {GPU: 0, GPU_OUTSIDE: 0, GPU_POOLS: 0}
     try:
         levels[PINNED] = pinned_bytes(torch)
     except UnreadableError as error:
@@ -158,6 +160,8 @@ def _gpu_levels(ledgers: list[Ledger], unknown: dict[str, str]) -> dict[str, int
     for ledger in ledgers[1:]:
         with suppress(UnreadableError):
             levels[GPU] += _gpu_bytes(torch, ledger.device)
+            # Only its graph can use a private pool's free blocks, so they are no cache.
+            levels[GPU_POOLS] += _allocator(torch, ledger.device).private_pool_free_bytes()
         if ledger.unattributed_outside_bytes is None or ledger.estimated:
             unknown[GPU_OUTSIDE] = "the driver gives no figure for this process alone"
         else:

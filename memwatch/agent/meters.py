@@ -54,6 +54,9 @@ class Meter(Protocol):
     def private_free_bytes(self) -> int:
         """The part of `allocator/free` that only a private pool can reuse."""
 
+    def available_bytes(self) -> int:
+        """What is free on the whole device."""
+
     def surroundings(self) -> Surroundings:
         """Too slow for every sample."""
 
@@ -129,6 +132,9 @@ class HostMeter:
 
     def private_free_bytes(self) -> int:
         return 0
+
+    def available_bytes(self) -> int:
+        return Machine().available().size
 
     def surroundings(self) -> Surroundings:
         machine = Machine()
@@ -253,6 +259,11 @@ class CudaMeter:
 
     def private_free_bytes(self) -> int:
         return self._allocator.private_pool_free_bytes()
+
+    def available_bytes(self) -> int:
+        if self._nvml is None:
+            raise UnreadableError(self._unidentified)
+        return self._nvml.capacity_and_free_bytes()[1]
 
     def surroundings(self) -> Surroundings:
         capacity, free, others, allowed = None, None, [], None

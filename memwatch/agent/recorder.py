@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import re
+import sys
 import threading
 import time
 from collections import Counter, defaultdict
@@ -22,6 +23,7 @@ from memwatch.agent.journal import Journal
 from memwatch.agent.meters import Paused
 from memwatch.agent.phases import Measurement, Phases
 from memwatch.agent.stopwatch import Stopwatch
+from memwatch.errors import UnreadableError
 from memwatch.leaks.lows import Lows
 from memwatch.ledger import HOST, PROFILER, Ledger
 from memwatch.plans import Plan
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
 
 #: Often enough that `kill -9` loses under a second.
 SAMPLE_SECONDS = 0.7
-_MAX_FINDINGS = 32
+_MAX_FINDINGS, _AVAILABLE_SECONDS = 32, 5
 #: Traced allocations are listed this often, unless that would take more than this share of the time.
 _LISTING_SECONDS, _LISTING_SHARE = 2, 0.02
 
@@ -80,6 +82,7 @@ class Recorder:
         self._gauges: Callable[[], Mapping[str, int]] = dict
         self._lows: defaultdict[str, Lows] = defaultdict(Lows)
         self._writing = threading.RLock()
+        self._available, self._available_at = dict[str, int](), 0.0
         self._allocations, self._listing_due = Allocations(), 0.0
         self.inspector = inspector = Inspector(self.ledgers, [self])
         answers = {name: self._as_the_profiler(getattr(inspector, name)) for name in ("census", "forget")}
@@ -313,7 +316,18 @@ class Recorder:
         except Exception as error:  # The program's own code ran, and must not stop the recording.
             self.event("gauges_failed", type(error).__name__)
             gauges = {}
-        return {**self._counters, **gauges}
+        # The growth analysis tells imports, and idleness, by these.
+        progress = {"modules": len(sys.modules), "cpu_ns": time.process_time_ns()}
+        return {**progress, **self._available, **self._counters, **gauges}
+
+    def _note_available(self, now: float) -> None:
+        """Notes each device's free memory from time to time, for how long a growing process has left."""
+        if abs(now - self._available_at) >= _AVAILABLE_SECONDS:
+            self._available_at = now
+            for device, meter in self._books.meters.items():
+                if device != HOST or self._info.watched == "library":  # Otherwise the watcher reads it.
+                    with suppress(UnreadableError, OSError, LookupError, ValueError):
+                        self._available[f"available_bytes/{device}"] = meter.available_bytes()
 
     def _as_the_profiler(self, command: Callable[..., Any]) -> Callable[..., Any]:
         def charged(**arguments: Any) -> Any:
@@ -387,7 +401,8 @@ class Recorder:
             except Exception as error:  # After a CUDA fault, say. What was recorded must still be written.
                 self.event("reading_failed", type(error).__name__)
                 return
-            now, counters = time.time(), self._counts()
+            self._note_available(now := time.time())
+            counters = self._counts()
             for ledger in ledgers:
                 self._journal.add_sample(sample := Sample(now, ledger, counters))
                 self._lows[ledger.device].add(sample)

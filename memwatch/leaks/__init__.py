@@ -4,3 +4,5 @@
 HORIZON = 2000
 #: Where requests are not counted, it is this many seconds.
 HORIZON_SECONDS = 60
+#: A check calls growth a leak only if it is still there when nothing has been freed for this long.
+SETTLE_SECONDS = 10

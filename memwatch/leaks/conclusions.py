@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +11,7 @@ from memwatch.agent.inspector import (
     DESCRIPTORS,
     GPU,
     GPU_OUTSIDE,
+    GPU_POOLS,
     HEAP,
     KV,
     MAPPINGS,
@@ -19,11 +19,10 @@ from memwatch.agent.inspector import (
     SHARED,
     THREADS,
 )
-from memwatch.leaks.hunt import MIXED, Growth, Hunt
-from memwatch.leaks.subjects import COUNTED, PROCESSES, SEGMENTS, Subject
-from memwatch.leaks.trend import BYTES, COUNT
+from memwatch.leaks.growth_findings import MALLOC_REMEDY
+from memwatch.leaks.hunt import MIXED, Hunt, Suspect
+from memwatch.leaks.subjects import BYTES, COUNT, COUNTED, PROCESSES, SEGMENTS, Subject
 from memwatch.ledger import ALLOCATOR_FREE, HOST, UNATTRIBUTED
-from memwatch.probes.sites import SHARED_MEMORY
 from memwatch.recording.records import Finding
 from memwatch.units import KIB, MIB, format_bytes, format_seconds
 
@@ -48,6 +47,11 @@ _LEVELS = {
         "GPU memory outside PyTorch's allocator",
         "only the driver sees it",
         "Look for streams, graphs, communicators or kernels that are made anew each time.",
+    ),
+    GPU_POOLS: (
+        "the memory pools of CUDA graphs",
+        "a graph's pool belongs to PyTorch's allocator",
+        "Capture each size once, drop graphs that are no longer used, and let them share one pool.",
     ),
     KV: ("KV pages", "pages are numbers and not objects", "A request that has ended still holds pages."),
     DESCRIPTORS: (
@@ -91,9 +95,9 @@ class _Cause:
 def conclude(hunt: Hunt) -> tuple[list[Finding], list[str]]:
     """The findings, and what keeps the verdict in doubt."""
     findings, doubts = list(_freed_but_kept(hunt)), []
-    leaks = [x for x in hunt.growths.values() if x.state == "leak" and not _is_seen_from_outside(x)]
+    leaks = [x for x in hunt.suspects.values() if x.state == "leak" and not _is_seen_from_outside(x)]
     causes = {id(leak): _cause(leak) for leak in leaks}
-    for growth in hunt.growths.values():
+    for growth in hunt.suspects.values():
         rate = _amount(growth, max(growth.rates.values(), default=0))
         if growth.state == "open":
             doubts.append(f"{growth.key} in {growth.subject.name} was still growing, by {rate} a request.")
@@ -103,18 +107,18 @@ def conclude(hunt: Hunt) -> tuple[list[Finding], list[str]]:
         elif growth.state != "leak":
             findings += _bounded(growth)
         elif causes[id(growth)].subject.info is None:
-            doubts.append(f"{SEGMENTS} kept growing, but no watched process was seen to make them.")
+            doubts.append(f"{SEGMENTS} grew with the requests, but no watched process was seen to make them.")
         elif not _is_part_of_another(growth, leaks, causes):
             findings.append(_leak(hunt, growth, causes[id(growth)]))
     return findings, doubts
 
 
-def _is_seen_from_outside(growth: Growth) -> bool:
+def _is_seen_from_outside(growth: Suspect) -> bool:
     info = growth.subject.info
     return growth.key == PROCESSES or (info is not None and info.watched == "outside")
 
 
-def _undecided(growth: Growth) -> Finding:
+def _undecided(growth: Suspect) -> Finding:
     trigger, kind = _trigger(growth.rates)
     message = (
         f"In {growth.subject.name}, {growth.key} grew by {_amount(growth, growth.size)} over "
@@ -132,12 +136,11 @@ def _undecided(growth: Growth) -> Finding:
     return replace(finding, trigger=trigger, bytes=growth.size, bytes_per_request=round(growth.rates[kind]))
 
 
-def _cause(leak: Growth) -> _Cause:
-    census = leak.traced.get("by_subject", {}).get(leak.subject, {})
+def _cause(leak: Suspect) -> _Cause:
+    requests, census = leak.traced or (1, {})
     traced = [Holder(**holder) for holder in census.get("grown", ())]
     largest = census.get("traced", {"size": 0, "stack": []})
     # Where the most was left allocated is the line only if that is about the size of the leak.
-    requests = leak.traced.get("requests", 1)
     expected = max(leak.rates.values()) * requests
     fits = 2 * largest["size"] >= expected
     fallback = tuple(largest["stack"]) if fits else ()
@@ -145,10 +148,15 @@ def _cause(leak: Growth) -> _Cause:
         holder = next((x for x in traced if x.key == holder.key), holder)
         remedy = f"Remove what {holder.key} gains once the request has ended, or bound it."
         return _Cause(leak.subject, f"{holder.type} objects", remedy, holder, tuple(holder.stack) or fallback)
-    if leak.key == SEGMENTS:
-        return _maker_of_segments(leak)
     level = leak.key
     what, unseen, remedy = _LEVELS[level]
+    if leak.maker is not None:
+        return _Cause(leak.maker.subject, what, remedy, None, tuple(leak.maker.stack), unseen)
+    if (failure := leak.subject.census_failure) is not None and level in (HEAP, MAPPINGS, GPU):
+        what, unseen = ("its heap" if level == HEAP else what), f"no census could be taken: {failure}"
+        remedy = (
+            "Give it room for a census, and check it again. A cache that is still filling looks the same."
+        )
     handle = {HEAP: "native", GPU: "native", MAPPINGS: SHARED}.get(level, level)
     steady = {x.key for x in leak.change.holders} if leak.change else set()
     # A socket or two, of a request that is just ending, is not what leaks.
@@ -158,7 +166,7 @@ def _cause(leak: Growth) -> _Cause:
     return _Cause(leak.subject, what, remedy, None, fallback if level == HEAP else (), unseen)
 
 
-def _small_holder(leak: Growth) -> Holder | None:
+def _small_holder(leak: Suspect) -> Holder | None:
     """One that stayed under the floor itself, but has most of the heap's growth, the rest being rounding."""
     if leak.key != HEAP or leak.change is None:
         return None
@@ -166,23 +174,7 @@ def _small_holder(leak: Growth) -> Holder | None:
     return next((x for x in leak.change.holders if least <= x.size < most and x.bound is None), None)
 
 
-def _maker_of_segments(leak: Growth) -> _Cause:
-    """The process that was seen to open most of the files that are still there, or whose PID they bear."""
-    what, unseen, remedy = _LEVELS[SEGMENTS]
-    left, best = set(os.listdir(SHARED_MEMORY)), _Cause(leak.subject, what, remedy)
-    most = 1
-    for subject, census in leak.traced.get("by_subject", {}).items():
-        stacks = [stack for name, stack in census["shared_memory"].items() if name in left]
-        count = len(stacks) or sum(f"_{subject.info.pid}_" in name for name in left)
-        if count > most:
-            most, best = (
-                count,
-                _Cause(subject, what, remedy, None, tuple(stacks[0]) if stacks else (), unseen),
-            )
-    return best
-
-
-def _is_part_of_another(leak: Growth, leaks: list[Growth], causes: dict[int, _Cause]) -> bool:
+def _is_part_of_another(leak: Suspect, leaks: list[Suspect], causes: dict[int, _Cause]) -> bool:
     """A thread has a stack and an object, and a mapped file has a descriptor. Each is one cause."""
     cause = causes[id(leak)]
     for other in leaks:
@@ -197,16 +189,18 @@ def _is_part_of_another(leak: Growth, leaks: list[Growth], causes: dict[int, _Ca
     return False
 
 
-def _precedence(leak: Growth) -> tuple[bool, float]:
+def _precedence(leak: Suspect) -> tuple[bool, float]:
     """Of the views of one cause, threads say most, and then the one with most bytes."""
     return leak.key == THREADS, max(leak.rates.values())
 
 
-def _leak(hunt: Hunt, leak: Growth, cause: _Cause) -> Finding:
+def _leak(hunt: Hunt, leak: Suspect, cause: _Cause) -> Finding:
     trigger, kind = _trigger(leak.rates)
-    rate, counted = leak.rates[kind], leak.key in COUNTED
+    # Another program's files in /dev/shm would count in the rate of the whole.
+    rate = min(leak.rates[kind], leak.maker.bytes_per_request) if leak.maker else leak.rates[kind]
+    counted = leak.key in COUNTED
     holder = None if leak.key == THREADS else cause.holder
-    on_gpu = leak.key in (GPU, GPU_OUTSIDE) or bool(holder and 2 * holder.gpu_bytes > holder.size)
+    on_gpu = leak.key in (GPU, GPU_OUTSIDE, GPU_POOLS) or bool(holder and 2 * holder.gpu_bytes > holder.size)
     own_gpu = cause.subject.info.device if cause.subject.info else None
     device = (holder.device if holder and holder.gpu_bytes else own_gpu or "cuda") if on_gpu else HOST
     message = (
@@ -219,11 +213,12 @@ def _leak(hunt: Hunt, leak: Growth, cause: _Cause) -> Finding:
             f"It found no plateau in {leak.requests:,} requests, and there was no room to follow it further."
         )
     else:
-        message += f"It found no plateau within {hunt.horizon:,} requests."
+        message += f"It found no plateau within {hunt.rules.horizon:,} requests."
+    message += f" It outlasted {format_seconds(leak.waited_seconds)} with no request, and then grew again."
     details: dict[str, Any] = {"resource": cause.what, "per_request": rate, "per_request_by_kind": leak.rates}
     room = leak.subject.vitals.get("room", {}).get(leak.key if counted or leak.key == SEGMENTS else device)
     if room is not None:
-        requests, speed = int(max(0, room) / rate), hunt.sent[kind] / hunt.seconds[kind]
+        requests, speed = int(max(0, room) / rate), hunt.driver.sent[kind] / hunt.driver.seconds[kind]
         details |= {"requests_to_exhaustion": requests, "seconds_to_exhaustion": requests / speed}
         message += (
             f" It has room for {requests:,} more requests: "
@@ -257,7 +252,7 @@ def _trigger(rates: dict[str, float]) -> tuple[str, str]:
     return family if sum(name.startswith(f"{family}:") for name in rates) > 1 else kind, kind
 
 
-def _bounded(growth: Growth) -> Iterator[Finding]:
+def _bounded(growth: Suspect) -> Iterator[Finding]:
     """A level's plateau is the same growth as its holder's, or else only warm-up."""
     if (holder := growth.holder) is None or (growth.state == "plateau" and growth.size < _NOTABLE_PLATEAU):
         return
@@ -287,8 +282,7 @@ def _freed_but_kept(hunt: Hunt) -> Iterator[Finding]:
                 "has freed. "
                 "That is no leak, but it is resident."
             )
-            remedy = "Call malloc_trim at rest, or set MALLOC_ARENA_MAX=2."
-            finding = _finding("bounded_growth", subject, message, remedy, {})
+            finding = _finding("bounded_growth", subject, message, MALLOC_REMEDY, {})
             yield replace(finding, device=HOST, owner=ALLOCATOR_FREE, bytes=size)
 
 
@@ -297,7 +291,7 @@ def _finding(kind: str, subject: Subject, message: str, remedy: str, details: di
     return Finding(kind, pid, rank, message, remedy, details=details)
 
 
-def _amount(growth: Growth, rate: float) -> str:
+def _amount(growth: Suspect, rate: float) -> str:
     return (
         f"{rate:,.{2 if rate < 10 else 0}f}".removesuffix(".00")
         if growth.key in COUNTED

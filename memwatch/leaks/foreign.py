@@ -17,16 +17,18 @@ import psutil
 
 from memwatch.errors import MemwatchError
 from memwatch.leaks import gate
+from memwatch.leaks.deadline import Deadline
+from memwatch.leaks.driver import Kind
 from memwatch.leaks.endpoint import FAILURES, Endpoint, RefusedError
-from memwatch.leaks.hunt import Hunt, Kind
+from memwatch.leaks.hunt import Hunt
 from memwatch.leaks.own_requests import as_requests
-from memwatch.leaks.traffic import CHAT, COMPLETIONS, Request, Traffic, accepted
+from memwatch.leaks.traffic import CHAT, COMPLETIONS, Request, Traffic, accepted, is_selected
 from memwatch.leaks.vantage import Ledgers, Tree
 from memwatch.leaks.verdict import Verdict
 from memwatch.tree import launch
 from memwatch.tree.watcher import Watcher
 
-_LONG_OUTPUT_TOKENS, _STOP_SECONDS = 32, 20
+_LONG_OUTPUT_TOKENS, _STOP_SECONDS, _CONTROL_SECONDS = 32, 20, 300
 _BLIND = (
     "It has no /memory, so nothing of its memory can be seen and no request was sent. Give its command "
     "after --, or its --pid."
@@ -50,18 +52,21 @@ class Target:
 
 
 def check(target: Target, run_dir: Path, options: gate.Options, say: Callable[[str], None]) -> Verdict:
-    endpoint, not_covered = Endpoint(target.url, options.key, target.rate), list[str]()
+    deadline, coverage = Deadline(options.seconds), gate.Coverage()
+    endpoint = Endpoint(target.url, options.key, target.rate, deadline=deadline)
     flushes: list[Request] = []
     with ExitStack() as stack:
         view: Tree | Ledgers
         if target.command:
-            view = Tree(stack.enter_context(_started(target, run_dir, options, say)))
-        elif reason := _silence(target, options):
+            if (watcher := stack.enter_context(_started(target, run_dir, options, deadline, say))) is None:
+                return gate.not_started(options, run_dir)
+            view = Tree(watcher, deadline)
+        elif reason := _silence(target, options, deadline):
             raise MemwatchError(f"{target.url} does not answer: {reason}")
         elif target.pid is not None:
-            view = Tree(stack.enter_context(Watcher(run_dir, target.pid)))
+            view = Tree(stack.enter_context(Watcher(run_dir, target.pid)), deadline)
         elif not (view := Ledgers(endpoint)).exists():
-            return Verdict("undecided", options.horizon, [], {}, {}, [], [_BLIND])
+            return Verdict("undecided", options.rules.horizon, [], {}, {}, [], [_BLIND])
 
         def rest() -> None:
             view.rest()
@@ -72,20 +77,25 @@ def check(target: Target, run_dir: Path, options: gate.Options, say: Callable[[s
         def kinds() -> list[Kind]:
             requests = _requests(endpoint, target, options)
             if target.disruptive:
-                requests |= _controls(endpoint, view.rest)
+                requests |= _controls(target, options, view.rest)
                 flushes.extend(filter(None, [requests.get("flush")]))
-            taken, refused = accepted(
-                requests, options.only, view.rest if target.disruptive else lambda: None
-            )
-            not_covered.extend(refused if target.disruptive else [*refused, "flush, pause: no --disruptive"])
-            return gate.kinds_of(taken, refused)
+            else:
+                coverage.not_covered.append("flush, pause: no --disruptive")
+            if not target.command and not options.lines:
+                coverage.not_covered.append(
+                    "rejected: unknown route: it is sent only to a server that is started"
+                )
+            before = view.rest if target.disruptive else lambda: None
+            return gate.kinds_of(*accepted(requests, options.only, before), options, coverage)
 
-        sends = "Generation requests and control calls" if target.disruptive else "Only generation requests"
+        sends = "Generation requests and control calls" if target.disruptive else "Generation requests"
         say(f"{sends} go to {target.url}, at most {target.rate:g} a second")
-        hunt = Hunt(view.newcomers(), rest, options.horizon, options.seconds, say, view.newcomers)
-        doubts = view.doubts()
-        doubts += gate.drive(hunt, kinds, f" Its log is {run_dir / gate.LOG}." if target.command else "")
-    return gate.conclude_and_record(hunt, run_dir, doubts, not_covered)
+        hunt = Hunt(view.newcomers(), rest, options.rules, deadline, say, view.newcomers)
+        coverage.doubts += view.doubts()
+        hint = f" Its log is {run_dir / gate.LOG}." if target.command else ""
+        if reason := gate.drive(hunt, kinds, deadline, hint):
+            coverage.doubts.append(reason)
+    return gate.conclude_and_record(hunt, run_dir, coverage)
 
 
 def _requests(endpoint: Endpoint, target: Target, options: gate.Options) -> dict[str, Request]:
@@ -98,7 +108,7 @@ def _requests(endpoint: Endpoint, target: Target, options: gate.Options) -> dict
     if _takes(partial(endpoint.call, route, Traffic(endpoint, model, {}, route).body(ignore_eos=True))):
         long_output["ignore_eos"] = True
     traffic = Traffic(endpoint, model, long_output, route)
-    return traffic.generation() | traffic.images()
+    return traffic.generation() | traffic.images() | (traffic.unknown_routes() if target.command else {})
 
 
 def _first_model(endpoint: Endpoint) -> str:
@@ -113,18 +123,21 @@ def _first_model(endpoint: Endpoint) -> str:
     return "default"
 
 
-def _controls(endpoint: Endpoint, rest: Request) -> dict[str, Request]:
+def _controls(target: Target, options: gate.Options, rest: Request) -> dict[str, Request]:
+    """Finds the server's routes by calling them, and so tries only those that --only allows."""
     controls: dict[str, Request] = {}
     for name, choices in (("flush", [(route,) for route in _FLUSHES]), ("pause", _PAUSES)):
-        for routes in choices:
+        for routes in choices if is_selected(name, options.only) else ():
             rest()
-            if name not in controls and _takes(call := partial(_call_each, endpoint, routes)):
+            if name not in controls and _takes(call := partial(_call_each, target, options, routes)):
                 controls[name] = call
     return controls
 
 
-def _call_each(endpoint: Endpoint, routes: Sequence[str]) -> None:
-    """On a thread, which Ctrl-C waits for, so that a pause is never left without its resume."""
+def _call_each(target: Target, options: gate.Options, routes: Sequence[str]) -> None:
+    """A pause is never left without its resume: Ctrl-C waits for the thread, which has its own deadline."""
+    time.sleep(1 / target.rate)
+    endpoint = Endpoint(target.url, options.key, target.rate, deadline=Deadline(_CONTROL_SECONDS))
     with ThreadPoolExecutor(1) as pool:
         pool.submit(lambda: [endpoint.call(route, {}) for route in routes]).result()
 
@@ -137,10 +150,12 @@ def _takes(request: Request) -> bool:
     return True
 
 
-def _silence(target: Target, options: gate.Options) -> str | None:
+def _silence(target: Target, options: gate.Options, deadline: Deadline) -> str | None:
     """Why the server is not ready, or None."""
     try:
-        Endpoint(target.url, options.key, seconds=10).call("/v1/models", method="GET")
+        Endpoint(target.url, options.key, deadline=Deadline(deadline.timeout(10))).call(
+            "/v1/models", method="GET"
+        )
     except FAILURES as error:
         return None if isinstance(error, RefusedError) and error.status < 502 else str(error)
     return None
@@ -148,9 +163,10 @@ def _silence(target: Target, options: gate.Options) -> str | None:
 
 @contextmanager
 def _started(
-    target: Target, run_dir: Path, options: gate.Options, say: Callable[[str], None]
-) -> Iterator[Watcher]:
-    if _silence(target, options) is None:
+    target: Target, run_dir: Path, options: gate.Options, deadline: Deadline, say: Callable[[str], None]
+) -> Iterator[Watcher | None]:
+    """Yields the watcher of its processes once it answers, or None if the deadline came first."""
+    if _silence(target, options, deadline) is None:
         raise MemwatchError(
             f"something already answers at {target.url}; stop it, or give --pid and no command"
         )
@@ -165,21 +181,17 @@ def _started(
             start_new_session=True,
             **streams,
         )
-    deadline = time.monotonic() + options.seconds
     with Watcher(run_dir, server.pid, started=True) as watcher:
         try:
-            while reason := _silence(target, options):
+            while (is_silent := _silence(target, options, deadline)) and not deadline.has_passed:
                 launch.reap(server, watcher)
                 # A script that starts the server and ends is fine, as long as something of it is left.
-                if server.returncode or not psutil.Process().children() or time.monotonic() > deadline:
-                    how = (
-                        f"did not answer: {reason}"
-                        if server.returncode is None
-                        else "ended before it answered"
+                if server.returncode or not psutil.Process().children():
+                    raise MemwatchError(
+                        f"the server ended before it answered. Its log is {run_dir / gate.LOG}"
                     )
-                    raise MemwatchError(f"the server {how}. Its log is {run_dir / gate.LOG}")
                 time.sleep(0.1)
-            yield watcher
+            yield None if is_silent else watcher
         finally:
             _stop(server, watcher)
 

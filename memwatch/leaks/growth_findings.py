@@ -8,7 +8,7 @@ from dataclasses import replace
 from memwatch.leaks.history import Outlook, growing_line, outlooks
 from memwatch.ledger import ALLOCATOR_FREE, HOST, LIBRARIES, UNATTRIBUTED
 from memwatch.recording.records import Allocation, Finding, Process, Run
-from memwatch.units import format_bytes, format_seconds
+from memwatch.units import format_seconds
 
 MALLOC_REMEDY = (
     "malloc keeps freed memory that lies between live blocks. Set MALLOC_MMAP_THRESHOLD_=65536 and "
@@ -46,7 +46,7 @@ def growth_findings(run: Run) -> Iterator[Finding]:
 
 def _unbounded(finding: Finding, process: Process, device: str, outlook: Outlook) -> Finding:
     line, seconds = growing_line(process, device), _seconds_left(process, device, outlook)
-    sentences = [finding.message, _by_owner(device, outlook), _time_left(process, device, seconds)]
+    sentences = [finding.message, _kept_by_allocator(device, outlook), _time_left(process, device, seconds)]
     return replace(
         finding,
         kind="leak" if outlook.verdict == "leak" else "growth",
@@ -58,13 +58,11 @@ def _unbounded(finding: Finding, process: Process, device: str, outlook: Outlook
     )
 
 
-def _by_owner(device: str, outlook: Outlook) -> str:
-    if outlook.owners.keys() <= {UNATTRIBUTED}:
+def _kept_by_allocator(device: str, outlook: Outlook) -> str:
+    if ALLOCATOR_FREE not in outlook.owners:
         return ""
-    keeper = "malloc" if device == HOST else "PyTorch"
-    notes = {ALLOCATOR_FREE: f" (freed memory that {keeper} keeps)", LIBRARIES: " (mapped files)"}
-    parts = [f"{owner}{notes.get(owner, '')} {format_bytes(size)}" for owner, size in outlook.owners.items()]
-    return f"By owner: {', '.join(parts)}."
+    share = "Most" if next(iter(outlook.owners)) == ALLOCATOR_FREE else "Some"
+    return f"{share} of it is freed memory that {'malloc' if device == HOST else 'PyTorch'} keeps."
 
 
 def _seconds_left(process: Process, device: str, outlook: Outlook) -> float | None:

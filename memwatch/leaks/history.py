@@ -112,6 +112,10 @@ def _outlook(process: Process, device: str, lows: list[Low], filling_bytes: int)
     starting = _starting(process, lows)
     judged = {name: _judge_level(process, lows, starting, name) for name in (overall, *sorted(owners))}
     whole = judged[overall]
+    if plan is not None and UNATTRIBUTED in judged and whole.growth.answer != "leak":
+        # A plan has headroom for what the allocator keeps after a burst. Only lasting growth there counts.
+        del judged[overall]
+        whole = judged[UNATTRIBUTED]
     if not whole.growth.recurs:  # The allocator has only kept what the program let go of.
         judged.pop(ALLOCATOR_FREE, None)
     if not judged.get(LIBRARIES, whole).growth.recurs:  # Code is read in as it is first used.
@@ -139,8 +143,10 @@ def _starting(process: Process, lows: list[Low]) -> list[bool]:
     """Returns, for each reading, whether the process was importing or starting since the one before."""
     ready = max((phase.time + phase.seconds for phase in process.phases if phase.startup), default=0)
     flags, loading_until = [False], lows[0].time + LEAST_SECONDS if lows else 0
+    modules = -1
     for before, low in pairwise(lows):
-        imported = before.modules >= 0 and low.modules - before.modules >= 5
+        modules = before.modules if before.modules >= 0 else modules  # A sample from outside has no count.
+        imported = modules >= 0 and low.modules - modules >= 5
         # Libraries and checkpoints are mapped files. Only an unbroken run of them from the start is loading.
         mapped = low.levels.get(LIBRARIES, 0) - before.levels.get(LIBRARIES, 0) >= 2 * MIB
         is_early = before.time < min(loading_until, (lows[0].time + lows[-1].time) / 2)

@@ -1,60 +1,66 @@
 """Drives each kind of request apart, and follows whatever grows until it stops or passes the horizon.
 
 A kind is first screened with cheap readings. Only in a process that keeps growing is there a census
-around each window, and only once that growth is a leak is a window traced.
+around each window. Growth is a leak once it has outlasted a wait for timers, and has gone on in a fresh
+window. Only then is a window traced.
 """
 
 from __future__ import annotations
 
-import re
-import time
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, Literal
 
 from memwatch.agent.census import Holder
 from memwatch.agent.inspector import GPU, GPU_OUTSIDE, HEAP, HEAP_FREE
-from memwatch.leaks.subjects import COARSE_LEVELS, COUNTED, SEGMENTS, Change, Subject
-from memwatch.leaks.trend import BYTES, COARSE, COUNT, Trend, Window
+from memwatch.leaks import HORIZON, SETTLE_SECONDS, segments
+from memwatch.leaks.deadline import Deadline
+from memwatch.leaks.driver import BATCH, Driver, Kind
+from memwatch.leaks.growth import Growth, Limits, Point, judge, smallest_visible_rate
+from memwatch.leaks.sensitivity import Sensitivity, requests_to_outgrow
+from memwatch.leaks.subjects import BYTES, COUNT, HOST_PARTS, SEGMENTS, Change, Subject, noise_of
 from memwatch.units import MIB
 
-# A window has the most requests, unless they would take longer than the time; and never fewer than the least.
-_MOST, _LEAST, _WINDOW_SECONDS = 32, 8, 6
+# A window has a whole batch of requests, unless they would take longer than the time; but at least a few.
+_LEAST, _WINDOW_SECONDS = 8, 6
 _SCREENING_WINDOWS = 5
+_PLATEAU_SHARE = 1 / 9
 #: Steady growth that has taken this much of its subject's allowance is not followed to the horizon.
 _RUNNING_OUT = 0.3
 #: Growth in rare steps, which a short window misses, is followed in windows of at least this many.
 _MIXED_WINDOW = 256
 #: A GPU's driver shows growth only in steps, so there such windows are always sent, and are longer.
 _DRIVER_STEP, _DRIVER_WINDOW = 2 * MIB, 1024
+#: New growth gets this share of the full wait at once, so that unfinished work is not followed for long.
+_FIRST_WAIT_SHARE = 1 / 4
+#: If a wait gives back this share of the growth, the readings had been taken too soon.
+_TRANSIENT_SHARE = 0.1
+_LONGEST_TIMER_SECONDS = 120
 MIXED = "any request"
-#: SGLang's, vLLM's and ours. Each is bounded by its KV pool, which may take a million requests to fill.
-PREFIX_CACHES = re.compile(r"\.(tree_cache|block_pool|scheduler\.pool|dispatcher\._router)\b")
-Result = TypeVar("Result")
-
-
-class OutOfTimeError(Exception):
-    pass
+#: A subject, and a holder or a level in it.
+_Place = tuple[Subject, str]
 
 
 @dataclass(frozen=True)
-class Kind:
-    name: str
-    #: Sends this many, and returns when they are answered.
-    send: Callable[[int], None]
+class Rules:
+    #: Growth with no plateau within this many requests is a leak.
+    horizon: int = HORIZON
+    #: How long it must outlast the last request, with nothing being freed.
+    settle_seconds: float = SETTLE_SECONDS
+    #: Whether caches are flushed before each reading, so that no prefix cache can excuse growth.
+    flushes: bool = False
 
 
 @dataclass
-class Growth:
+class Suspect:
     """A holder, or else a level, that has grown in one subject."""
 
     subject: Subject
     key: str
-    #: "leak", "declared" (it has a limit), "plateau", or "open" while it is being followed.
-    state: str = "open"
+    #: It is "declared" if it has a limit, and "open" while it is being followed.
+    state: Literal["open", "plateau", "declared", "leak"] = "open"
     #: Per request, by kind.
     rates: dict[str, float] = field(default_factory=dict)
     #: While it was followed.
@@ -63,9 +69,21 @@ class Growth:
     holder: Holder | None = None
     #: Whether it was cut short, before it could exhaust the process.
     ran_out: bool = False
-    #: The last window in which it grew, and the census of the traced one.
+    #: The longest wait that it has outlasted.
+    waited_seconds: float = 0
+    #: The last window in which it grew; and the length and census of the traced one.
     change: Change | None = None
-    traced: dict[str, Any] = field(default_factory=dict)
+    traced: tuple[int, dict[str, Any]] | None = None
+    #: For files in /dev/shm.
+    maker: segments.Maker | None = None
+
+    @property
+    def level(self) -> str:
+        """The level in which its growth shows."""
+        if self.holder is None or self.change is None:
+            return self.key
+        parts = {name: size for name, size in self.change.growth.items() if name in (*HOST_PARTS, GPU)}
+        return max(parts, key=lambda name: -abs(parts[name] - self.holder.size) if self.holder else 0)
 
     @property
     def share(self) -> float:
@@ -74,131 +92,179 @@ class Growth:
         return self.subject.share(GPU if self.holder.gpu_bytes else HEAP, self.size)
 
 
+class _Series:
+    """One level or holder, over consecutive windows."""
+
+    def __init__(self, key: str, horizon: float, least_plateau: float) -> None:
+        self.limits = Limits(noise_of(key), horizon, least_plateau, _PLATEAU_SHARE)
+        self.points, self.growth = [Point(0, 0)], Growth("steady")
+        #: Whether the last window grew by no more than noise.
+        self.is_quiet = True
+
+    def add(self, requests: int, change: int) -> None:
+        self.points.append(Point(self.points[-1].progress + requests, self.points[-1].level + change))
+        self.growth = judge(self.points, self.limits)
+        self.is_quiet = change < self.limits.noise.allows(requests)
+
+    @property
+    def is_rising(self) -> bool:
+        return self.growth.answer != "steady"
+
+    @property
+    def visible_rate(self) -> float:
+        return smallest_visible_rate(self.points, self.limits.noise)
+
+    @property
+    def is_blurred(self) -> bool:
+        """Whether so much was freed lately that it could have hidden a leak."""
+        return self.limits.noise is BYTES and self.visible_rate > 2 * max(
+            BYTES.per_unit, BYTES.amount / (self.points[-1].progress - self.points[-2].progress)
+        )
+
+
 class Hunt:
     def __init__(
         self,
         subjects: Sequence[Subject],
         rest: Callable[[], object],
-        horizon: int,
-        seconds: float,
+        rules: Rules,
+        deadline: Deadline,
         say: Callable[[str], None] = lambda text: None,
         newcomers: Callable[[], Sequence[Subject]] = list,
     ) -> None:
-        """`rest` returns once nothing is in progress in any subject.
-
-        `newcomers` is asked after each warm-up.
-        """
-        self.subjects, self.horizon, self._rest, self._say = list(subjects), horizon, rest, say
-        self._newcomers = newcomers
-        self._deadline = time.monotonic() + seconds
-        self.growths: dict[tuple[Subject, str], Growth] = {}
-        #: By kind: requests sent, seconds spent sending them, and the smallest leak that would have shown.
-        self.sent: Counter[str] = Counter()
-        self.seconds: dict[str, float] = {}
-        self.sensitivity: dict[str, float] = {}
+        """`rest` returns once nothing is in progress in any subject. `newcomers` is asked after warm-ups."""
+        self.driver, self.rules = Driver(subjects, rest, deadline), rules
+        self._say, self._newcomers = say, newcomers
+        self.suspects: dict[_Place, Suspect] = {}
+        self.sensitivity = Sensitivity()
         #: What each subject's allocator has gained in freed memory, outside censuses.
         self.heap_free: Counter[Subject] = Counter()
         #: The kinds that were left out, because leaks had spent the room.
         self.unsent: list[str] = []
-        #: The share of a subject's allowance that a request took, in the last window.
-        self._cost = 0.0
-        self._counted: set[Subject] = set()
-        self._screened: dict[tuple[Subject, str], list[Window]] = {}
+        #: The kinds during which another program was filling /dev/shm.
+        self.disturbed: list[str] = []
+        #: The requests and growth of every window that passed screening.
+        self._screened: dict[_Place, list[tuple[int, int]]] = {}
+
+    @property
+    def subjects(self) -> list[Subject]:
+        return self.driver.subjects
 
     def run(self, kinds: Sequence[Kind]) -> None:
         """Raises `OutOfTimeError`, or what a kind or a subject raises. All that was learnt stays."""
         try:
-            self._read(self.subjects)
+            self.driver.read(self.subjects)
             for number, kind in enumerate(kinds):
-                if any(x.state == "leak" and x.subject.spent >= 1 for x in self.growths.values()):
+                if any(x.state == "leak" and x.subject.spent >= 1 for x in self.suspects.values()):
                     self.unsent = [kind.name for kind in kinds[number:]]
                     return
                 self._say(f"[{number + 1}/{len(kinds)}] {kind.name}")
-                size = self._warm_up(kind, len(kinds) - number)
-                if found := self._newcomers():
-                    self.subjects += found
-                    self._read(found)
-                if suspects := self._screen(kind, size):
-                    self._follow(kind, suspects, size)
-                    self._read(self.subjects)
-            on_gpus = [subject for subject in self.subjects if GPU_OUTSIDE in subject.vitals["levels"]]
-            if suspects := list(dict.fromkeys([*on_gpus, *self._growing_in_steps()])):
-                self._say("all kinds, mixed")
-                self._follow(_mixture(kinds), suspects, (_DRIVER_WINDOW if on_gpus else _MIXED_WINDOW) // 2)
-            if on_gpus:
-                self.sensitivity[MIXED] = max(_DRIVER_STEP / _DRIVER_WINDOW, self.sensitivity.get(MIXED, 0))
+                self._try(kind, len(kinds) - number)
+            self._try_mixed(kinds)
+            self._say("planting a known allocation in each process")
+            self.driver.read(self.subjects, with_control=True)
         finally:
-            for subject in self._counted:
-                with suppress(OSError):
-                    subject.call("forget")
+            self.driver.forget_censuses()
 
-    def _warm_up(self, kind: Kind, kinds_left: int) -> int:
-        """Returns the size of the kind's windows."""
-        self._window(kind, count := self._affordable(_LEAST, 4), self.subjects)
-        first_cost, before = self._cost, self.seconds[kind.name]
-        self._window(kind, count, self.subjects)
-        self._cost = min(self._cost, first_cost)  # One step is no rate.
-        fitting = int(_WINDOW_SECONDS / max(self.seconds[kind.name] - before, 1e-6)) * count
-        return self._affordable(max(_LEAST, min(_MOST, fitting)), 10 * kinds_left)
+    def _try(self, kind: Kind, kinds_left: int) -> None:
+        cpu_before = {subject: subject.vitals.get("cpu_ns") for subject in self.subjects}
+        size = self._warm_up(kind)
+        if found := self._newcomers():
+            self.subjects.extend(found)
+            self.driver.read(found)
+        # An idle wrapper, such as a shell, cannot leak with requests.
+        working = [x for x in self.subjects if x.vitals.get("cpu_ns", -1) != cpu_before.get(x)]
+        needed = [requests_to_outgrow(subject) for subject in working]
+        size = max(size, math.ceil(kind.variants / 2), *(x for x in needed if x <= self.rules.horizon))
+        self.sensitivity.windows[kind.name] = size = self.driver.affordable(size, 10 * kinds_left)
+        if growing := self._screen(kind, size):
+            self._follow(kind, growing, size)
+        self.driver.send(kind, kind.variants - self.driver.sent[kind.name])
+        self.driver.read(self.subjects)
+        for subject in working:
+            self.sensitivity.note_hidden(subject, kind.name, self.driver.sent[kind.name] - size)
 
-    def _affordable(self, wanted: int, parts: int) -> int:
-        """As many requests as wanted, or as would take one of that many parts of the room that is left."""
-        left = max(0.2, 1 - max(subject.spent for subject in self.subjects))
-        return max(2, int(min(wanted, left / parts / max(self._cost, 1e-12))))
+    def _try_mixed(self, kinds: Sequence[Kind]) -> None:
+        on_gpus = [subject for subject in self.subjects if GPU_OUTSIDE in subject.vitals["levels"]]
+        if growing := list(dict.fromkeys([*on_gpus, *self._growing_in_steps()])):
+            self._say("all kinds, mixed")
+            self._follow(_mixture(kinds), growing, (_DRIVER_WINDOW if on_gpus else _MIXED_WINDOW) // 2)
+        for subject in on_gpus:
+            self.sensitivity.note(subject, MIXED, _DRIVER_STEP / _DRIVER_WINDOW)
+
+    def _warm_up(self, kind: Kind) -> int:
+        """Returns how many requests a window has time for."""
+        driver = self.driver
+        driver.window(kind, count := driver.affordable(_LEAST, 4), self.subjects)
+        first_cost, before = driver.cost, driver.seconds[kind.name]
+        driver.window(kind, count, self.subjects)
+        driver.cost = min(driver.cost, first_cost)  # One step is no rate.
+        fitting = int(_WINDOW_SECONDS / max(driver.seconds[kind.name] - before, 1e-6)) * count
+        return max(_LEAST, min(BATCH, fitting))
 
     def _screen(self, kind: Kind, size: int) -> list[Subject]:
         """Returns the subjects in which something is still growing."""
-        trends: dict[tuple[Subject, str], Trend] = {}
+        series: dict[_Place, _Series] = {}
+        windows: dict[_Place, list[tuple[int, int]]] = {}
         for number in range(1, _SCREENING_WINDOWS + 1):
-            for subject, change in self._window(kind, size, self.subjects).items():
+            for subject, change in self.driver.window(kind, size, self.subjects).items():
                 self.heap_free[subject] += change.growth.get(HEAP_FREE, 0)
                 for key, growth in change.levels([]).items():
-                    trend = trends.setdefault((subject, key), _trend(key, change.requests + 1))
-                    trend.windows.append(Window(change.requests, growth))
-            rising = [trend for trend in trends.values() if trend.rising]
-            # A window in which much was freed could have hidden a leak.
-            blurred = any(
-                x.floor is BYTES and x.smallest_seen > 2 * BYTES.per_request for x in trends.values()
-            )
-            if number >= 2 and all(trend.is_steady for trend in rising) and not blurred:
+                    each = series.setdefault((subject, key), _Series(key, math.inf, change.requests + 1))
+                    each.add(change.requests, growth)
+                    windows.setdefault((subject, key), []).append((change.requests, growth))
+            is_clear = all(x.growth.recurs or not (x.is_rising or x.is_blurred) for x in series.values())
+            if number >= 2 and is_clear:
                 break
-        for place, trend in trends.items():
-            if not trend.rising:
-                self._screened.setdefault(place, []).extend(trend.windows)
-                self._note_sensitivity(kind, trend)
-        return [x for x in self.subjects if any(t.rising for (s, _), t in trends.items() if s is x)]
+        # A backlog from the kind before may still be draining. Following waits for it.
+        unclear = {place[0] for place, x in series.items() if x.is_rising or x.is_blurred}
+        for place, each in series.items():
+            if not each.is_rising and not each.is_blurred:
+                self._screened.setdefault(place, []).extend(windows[place])
+                self._note_sensitivity(kind, place[0], each)
+        return [subject for subject in self.subjects if subject in unclear]
 
-    def _follow(self, kind: Kind, suspects: list[Subject], least: int) -> None:
-        trends: dict[tuple[Subject, str], Trend] = {}
-        self._census(suspects)
-        size, span = 2 * least, 0
-        while suspects:
-            names = ", ".join(subject.name for subject in suspects)
-            self._say(f"  growth in {names}: {min(span, self.horizon):,} of {self.horizon:,} requests")
-            self._read(suspects)
-            changes = self._window(kind, size, suspects)
-            for subject, census in self._census(suspects).items():
+    def _follow(self, kind: Kind, subjects: list[Subject], least: int) -> None:
+        driver, horizon = self.driver, self.rules.horizon
+        series: dict[_Place, _Series] = {}
+        for suspect in self.suspects.values():
+            suspect.waited_seconds *= suspect.state == "leak"
+        driver.census(subjects)
+        size, span, patience = 2 * least, 0, 0.0
+        while subjects:
+            names = ", ".join(subject.name for subject in subjects)
+            self._say(f"  growth in {names}: {min(span, horizon):,} of {horizon:,} requests")
+            driver.read(subjects)
+            changes = driver.window(kind, size, subjects, patience)
+            for subject, census in driver.census(subjects).items():
                 changes[subject] = replace(changes[subject], holders=[Holder(**x) for x in census["grown"]])
             for subject, change in changes.items():
-                self._judge(kind, subject, change, trends, least)
-            unsettled = {
-                place: trend.span
-                for place, trend in trends.items()
-                if trend.rising and self.growths[place].state == "open"
-            }
-            suspects = [subject for subject in suspects if any(place[0] is subject for place in unsettled)]
-            span, reach = max(unsettled.values(), default=0), min(x.requests for x in changes.values()) / size
-            wanted = min(span, self.horizon - span) if span < self.horizon else self.horizon // 8
-            size = self._affordable(max(2 * least, int(wanted / min(1, max(0.25, reach)))), 6)
-        self._trace(kind, [x for x in self.growths.values() if x.state == "leak" and not x.traced], least)
+                self._judge(kind, subject, change, series, least, patience)
+            followed = {x: each for x, each in series.items() if each.is_rising and self._is_open(x)}
+            self._attribute_segments(kind, followed, least)
+            blurred = {x[0] for x, each in series.items() if each.is_blurred and len(each.points) <= 4}
+            subjects = [x for x in subjects if x in blurred or any(place[0] is x for place in followed)]
+            if wait := self._was_transient(followed):
+                self._say("  it was given back, so each reading now waits for that")
+                series, followed, patience = {x: series[x] for x in series if x[0] not in subjects}, {}, wait
+                driver.census(subjects)
+            span = round(max((each.growth.span for each in followed.values()), default=0))
+            reach = min(change.requests for change in changes.values()) / size
+            wanted = min(span, horizon - span) if span < horizon else horizon // 8
+            size = driver.affordable(max(2 * least, int(wanted / min(1, max(0.25, reach)))), 6)
+        self._trace(kind, 2 * least)
+
+    def _is_open(self, place: _Place) -> bool:
+        return place in self.suspects and self.suspects[place].state == "open"
 
     def _judge(
         self,
         kind: Kind,
         subject: Subject,
         change: Change,
-        trends: dict[tuple[Subject, str], Trend],
-        least: int,
+        series: dict[_Place, _Series],
+        least_plateau: int,
+        patience: float,
     ) -> None:
         holders = {x.key: x for x in change.holders if x.size >= BYTES.allows(change.requests)}
         # An unbounded holder explains growth only from its second window, or ones that keep changing names
@@ -206,101 +272,128 @@ class Hunt:
         explained = [
             x
             for x in change.holders
-            if _is_bounded(x) or (x.key in holders and (subject, x.key) in self.growths)
+            if self._has_limit(x) or (x.key in holders and (subject, x.key) in series)
         ]
-        sizes = {key: 0 for other, key in trends if other is subject} | change.levels(explained)
+        sizes = {key: 0 for other, key in series if other is subject} | change.levels(explained)
         for key, size in (sizes | {key: holder.size for key, holder in holders.items()}).items():
-            trend = trends.setdefault((subject, key), _trend(key, least))
-            trend.windows.append(window := Window(change.requests, size))
-            if trend.is_quiet(window) and (subject, key) not in self.growths:
-                self._note_sensitivity(kind, trend)
-                continue
-            growth = self.growths.setdefault((subject, key), Growth(subject, key))
-            if not trend.is_quiet(window):
-                if growth.state == "plateau":
-                    growth.rates, growth.size, growth.requests = {}, 0, 0
-                growth.rates[kind.name], growth.change = trend.rate, change
-                growth.size, growth.requests = growth.size + size, growth.requests + change.requests
-                if growth.state != "leak":
-                    growth.holder = holders.get(key)
-                    growth.state = "declared" if growth.holder and _is_bounded(growth.holder) else "open"
-                if growth.state == "open" and trend.is_leak(self.horizon):
-                    growth.state = "leak"
-                elif growth.state == "open" and trend.is_steady and growth.share >= _RUNNING_OUT:
-                    growth.state, growth.ran_out = "leak", True
-            elif not trend.rising and growth.state != "leak":
-                growth.state = "declared" if growth.state == "declared" else "plateau"
-                self._note_sensitivity(kind, trend)
-            elif not trend.rising and len(growth.rates) > 1:
-                growth.rates.pop(kind.name, None)
+            each = series.setdefault((subject, key), _Series(key, self.rules.horizon, least_plateau))
+            each.add(change.requests, size)
+            if not each.is_rising:
+                self._note_sensitivity(kind, subject, each, unless_blurred=len(each.points) <= 4)
+                self._close(kind, self.suspects.get((subject, key)))
+            elif not each.is_quiet or (subject, key) not in self.suspects:
+                suspect = self.suspects.setdefault((subject, key), Suspect(subject, key))
+                if suspect.state == "plateau":
+                    suspect.rates, suspect.size, suspect.requests = {}, 0, 0
+                suspect.rates[kind.name], suspect.change = each.growth.rate, change
+                suspect.size, suspect.requests = suspect.size + size, suspect.requests + change.requests
+                suspect.waited_seconds = max(suspect.waited_seconds, patience)
+                if suspect.state != "leak":
+                    suspect.holder = holders.get(key, suspect.holder)
+                    self._advance(suspect, each.growth)
 
-    def _trace(self, kind: Kind, leaks: list[Growth], requests: int) -> None:
+    def _advance(self, suspect: Suspect, growth: Growth) -> None:
+        """For a suspect that has grown in the last window."""
+        if suspect.holder is not None and self._has_limit(suspect.holder):
+            suspect.state = "declared"
+        elif self._may_be_a_leak(suspect, growth) and suspect.waited_seconds >= self.rules.settle_seconds:
+            suspect.state, suspect.ran_out = "leak", growth.answer != "leak"
+        else:
+            suspect.state = "open"
+
+    def _close(self, kind: Kind, suspect: Suspect | None) -> None:
+        """For a place that is on a plateau."""
+        if suspect is not None and suspect.state == "open":
+            suspect.state = "plateau"
+        elif suspect is not None and suspect.state == "leak" and len(suspect.rates) > 1:
+            suspect.rates.pop(kind.name, None)
+
+    def _has_limit(self, holder: Holder) -> bool:
+        return holder.bound is not None or (holder.is_prefix_cache and not self.rules.flushes)
+
+    def _may_be_a_leak(self, suspect: Suspect, growth: Growth) -> bool:
+        return growth.answer == "leak" or (growth.recurs and suspect.share >= _RUNNING_OUT)
+
+    def _was_transient(self, followed: dict[_Place, _Series]) -> float:
+        """Waits for timers if a suspect is due that. Returns the length of a wait that gave growth back."""
+        full, waits = self.rules.settle_seconds, {}
+        for place, each in followed.items():
+            suspect = self.suspects[place]
+            wait = full if self._may_be_a_leak(suspect, each.growth) else full * _FIRST_WAIT_SHARE
+            if suspect.waited_seconds < wait:
+                waits[place] = wait
+        if not waits:
+            return 0
+        suspects = [self.suspects[place] for place in waits]
+        subjects, wait = list({x.subject: None for x in suspects}), max(waits.values())
+        self.driver.read(subjects, with_timers=wait == full)
+        wait = max(wait, *map(_timers_due, suspects))
+        self._say(f"  waiting {wait:.3g} s, for timers to run")
+        before = {subject: subject.vitals for subject in subjects}
+        self.driver.settle(subjects, wait)
+        is_transient = False
+        for suspect in suspects:
+            fall = -Change.between(before[suspect.subject], suspect.subject.vitals, 1).growth.get(
+                suspect.level, 0
+            )
+            is_transient |= fall >= max(noise_of(suspect.level).amount, _TRANSIENT_SHARE * suspect.size)
+            suspect.waited_seconds = wait
+        for suspect in (self.suspects[place] for place in followed) if is_transient else ():
+            suspect.state, suspect.size, suspect.waited_seconds = "plateau", 0, 0
+        return wait * is_transient
+
+    def _attribute_segments(self, kind: Kind, followed: dict[_Place, _Series], requests: int) -> None:
+        """Stops following /dev/shm if another program is what fills it."""
+        place = next((place for place in followed if place[1] == SEGMENTS), None)
+        if place is None or (suspect := self.suspects[place]).maker or suspect.waited_seconds:
+            return
+        suspect.maker = segments.find_maker(self.driver, kind, requests)
+        if suspect.maker is None and not segments.follows_requests(self.driver, place[0], kind, requests):
+            del followed[place], self.suspects[place]
+            self.disturbed.append(kind.name)
+        self.driver.census([subject for subject, _ in followed])  # Those requests were in no window.
+
+    def _trace(self, kind: Kind, requests: int) -> None:
+        leaks = [
+            x for x in self.suspects.values() if x.state == "leak" and x.subject.is_open and not x.traced
+        ]
         if not leaks:
             return
-        # Any process may have made the files in /dev/shm.
-        everyone = any(leak.key == SEGMENTS for leak in leaks)
-        traced = [x for x in self.subjects if x.is_open and (everyone or any(y.subject is x for y in leaks))]
+        driver, subjects = self.driver, list({leak.subject: None for leak in leaks})
         self._say("  tracing, to find the line")
         try:
-            self._each(traced, lambda subject: subject.call("trace", mode="all", files=everyone))
-            self._send(kind, 2 * requests)
-            self._rest()
-            censuses = self._census(traced)
+            driver.each(subjects, lambda subject: subject.call("trace", mode="all"))
+            driver.send(kind, requests)
+            driver.rest()
+            censuses = driver.census(subjects)
         finally:
-            self._each(traced, lambda subject: subject.call("trace", mode="off"))
+            driver.each(subjects, lambda subject: subject.call("trace", mode="off"))
         for leak in leaks:
-            leak.traced = {"requests": 2 * requests, "by_subject": censuses}
+            leak.traced = requests, censuses.get(leak.subject, {})
 
     def _growing_in_steps(self) -> list[Subject]:
-        """Over all the windows that passed, leaving out the two largest steps as warm-up."""
-        suspects = []
+        """Returns the subjects that grew again and again over all the windows that passed screening."""
+        growing = []
         for (subject, key), windows in self._screened.items():
-            steps, requests = sorted(x.growth for x in windows)[:-2], sum(x.requests for x in windows)
-            if sum(steps) >= _trend(key, 0).floor.allows(requests):
-                suspects.append(subject)
-        return suspects
+            points = [Point(0, 0)]
+            for requests, change in windows:
+                points.append(Point(points[-1].progress + requests, points[-1].level + change))
+            half = points[-1].progress / 2
+            if judge(points, Limits(noise_of(key), math.inf, half, _PLATEAU_SHARE, half)).recurs:
+                growing.append(subject)
+        return growing
 
-    def _note_sensitivity(self, kind: Kind, trend: Trend) -> None:
-        if trend.floor is not COUNT:
-            self.sensitivity[kind.name] = max(trend.smallest_seen, self.sensitivity.get(kind.name, 0))
-
-    def _window(self, kind: Kind, size: int, subjects: Sequence[Subject]) -> dict[Subject, Change]:
-        before, spent = {subject: subject.vitals for subject in subjects}, [x.spent for x in subjects]
-        self._send(kind, size)
-        self._read(subjects)
-        self._cost = max(x.spent - earlier for x, earlier in zip(subjects, spent, strict=True)) / size
-        return {subject: Change.between(before[subject], subject.vitals, size) for subject in subjects}
-
-    def _send(self, kind: Kind, count: int) -> None:
-        for left in range(count, 0, -_MOST):
-            if (started := time.monotonic()) > self._deadline:
-                raise OutOfTimeError(kind.name)
-            kind.send(min(left, _MOST))
-            self.sent[kind.name] += min(left, _MOST)
-            self.seconds[kind.name] = self.seconds.get(kind.name, 0) + time.monotonic() - started
-
-    def _read(self, subjects: Sequence[Subject]) -> None:
-        self._rest()
-        self._each(subjects, Subject.read)
-
-    def _census(self, subjects: Sequence[Subject]) -> dict[Subject, Any]:
-        self._counted.update(asked := [subject for subject in subjects if subject.is_open])
-        taken = self._each(asked, lambda subject: subject.call("census"))
-        return {subject: census for subject, census in taken.items() if census is not None}
-
-    def _each(self, subjects: Sequence[Subject], ask: Callable[[Subject], Result]) -> dict[Subject, Result]:
-        if len(subjects) < 2:  # It may be this very process, where a new thread would show.
-            return {subject: ask(subject) for subject in subjects}
-        with ThreadPoolExecutor(min(16, len(subjects))) as pool:
-            return dict(zip(subjects, pool.map(ask, subjects), strict=True))
+    def _note_sensitivity(
+        self, kind: Kind, subject: Subject, series: _Series, unless_blurred: bool = False
+    ) -> None:
+        if series.limits.noise is not COUNT and not (unless_blurred and series.is_blurred):
+            self.sensitivity.note(subject, kind.name, series.visible_rate)
 
 
-def _is_bounded(holder: Holder) -> bool:
-    return holder.bound is not None or bool(PREFIX_CACHES.search(holder.key))
-
-
-def _trend(key: str, least_plateau: int) -> Trend:
-    return Trend(COUNT if key in COUNTED else COARSE if key in COARSE_LEVELS else BYTES, least_plateau)
+def _timers_due(suspect: Suspect) -> float:
+    """Returns when the last of the subject's timers is due, if it has about one for each request."""
+    timers = [x for x in suspect.subject.vitals.get("timers", ()) if x <= _LONGEST_TIMER_SECONDS]
+    return max(timers) + 1 if 4 * len(timers) >= suspect.requests else 0
 
 
 def _mixture(kinds: Sequence[Kind]) -> Kind:

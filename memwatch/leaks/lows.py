@@ -39,9 +39,10 @@ def low_of(sample: Sample) -> Low | None:
     if UNATTRIBUTED in levels:
         levels[UNCLAIMED] = levels[UNATTRIBUTED] + levels[ALLOCATOR_FREE]
     cached = ledger.owners.get("kv/cached", 0)
-    return Low(
-        sample.time, sample.requests, counters.get("cpu_ms", -1), counters.get("modules", -1), cached, levels
+    cpu_ms = (
+        (counters["cpu_ns"] - counters.get("recorder_cpu_ns", 0)) // 10**6 if "cpu_ns" in counters else -1
     )
+    return Low(sample.time, sample.requests, cpu_ms, counters.get("modules", -1), cached, levels)
 
 
 class Lows:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from memwatch.agent.inspector import (
     DESCRIPTORS,
     GPU,
     GPU_OUTSIDE,
+    GPU_POOLS,
     HEAP,
     HEAP_FREE,
     MAPPINGS,
@@ -24,11 +26,13 @@ from memwatch.agent.inspector import (
     THREADS,
 )
 from memwatch.agent.recorder import Recorder
+from memwatch.errors import NoRoomError
+from memwatch.leaks.growth import Noise
 from memwatch.ledger import HOST, UNATTRIBUTED
 from memwatch.probes.identity import start_ticks
 from memwatch.probes.sites import SHARED_MEMORY
 from memwatch.recording.records import ProcessInfo
-from memwatch.units import GIB
+from memwatch.units import GIB, KIB
 
 #: They belong to no process.
 SEGMENTS, PROCESSES = "files in /dev/shm", "processes"
@@ -39,6 +43,18 @@ COARSE_LEVELS = (RESIDENT, ON_GPUS, UNATTRIBUTED)
 HOST_PARTS = (HEAP, MAPPINGS, SHARED, PINNED)
 #: However large the machine is, since others may be using it.
 _HOST_ROOM, _PROCESS_ROOM = 6 * GIB, 1000
+BYTES, COUNT = Noise(512, 8 * KIB), Noise(1 / 16, 2)
+#: For a resident set or a driver's total, which move in pages and with an allocator's caches.
+_COARSE = Noise(KIB, 128 * KIB)
+
+
+def noise_of(key: str) -> Noise:
+    """Returns how much a level or a holder may grow without that counting."""
+    return COUNT if key in COUNTED else _COARSE if key in COARSE_LEVELS else BYTES
+
+
+class ProbeError(Exception):
+    """memwatch could not read a process that is still running. That is no failure of the process."""
 
 
 @dataclass(eq=False)
@@ -54,28 +70,47 @@ class Subject:
     has_ended: bool = False
     vitals: dict[str, Any] = field(default_factory=dict)
     first_vitals: dict[str, Any] = field(default_factory=dict)
+    #: For each kind of allocation that was planted in it, the smallest that was found, or None.
+    control: dict[str, int | None] = field(default_factory=dict)
+    #: Why its last census failed, if it did.
+    census_failure: str | None = None
 
     def call(self, command: str, **arguments: Any) -> Any:
-        """None once it has ended."""
+        """Returns None once it has ended, if it may. Raises `ProbeError`, or `OSError` if it has died."""
         try:
             return None if self.has_ended else self.ask(command, **arguments)
-        except OSError:
-            if not self.may_end or self.info is None or start_ticks(self.info.pid) == self.info.start_ticks:
-                raise
+        except OSError as error:
+            if self.info is None or not _ends_shortly(self.info):
+                raise ProbeError(f"memwatch could not read {self.name}: {error}") from error
+            if not self.may_end:
+                raise ProcessLookupError(f"{self.name} has ended") from error
             self.has_ended = True
             return None
 
-    def read(self) -> None:
-        """One that has ended keeps its last levels."""
-        self.vitals = self.call("vitals") or self.vitals or {"levels": {}}
+    def read(self, **options: bool) -> None:
+        """Takes the options of `Inspector.vitals`. One that has ended keeps its last levels."""
+        self.vitals = self.call("vitals", **options) or self.vitals or {"levels": {}}
         self.first_vitals = self.first_vitals or self.vitals
+        self.control = self.vitals.get("control", self.control)
+
+    def census(self) -> dict[str, Any] | None:
+        """Returns None if it was refused or failed. The check then goes on by levels alone."""
+        try:
+            census: dict[str, Any] | None = self.call("census")
+        except ProbeError as error:
+            if type(error.__cause__) is not ConnectionError:  # The agent did not answer at all.
+                raise
+            self.census_failure = str(error.__cause__).removeprefix("NoRoomError: ")
+            self.call("forget")  # The next would be compared with a census from before this window.
+            return None
+        return census
 
     def share(self, level: str, size: int) -> float:
         """Of what a hunt may let it take, which is half the room that it began with."""
         rooms = self.first_vitals.get("room", {})
         if level in (*HOST_PARTS, *COARSE_LEVELS):
             room = min(rooms.get(HOST, _HOST_ROOM), _HOST_ROOM)
-        elif level in (GPU, GPU_OUTSIDE):
+        elif level in (GPU, GPU_OUTSIDE, GPU_POOLS):
             room = min((size for device, size in rooms.items() if device.startswith("cuda")), default=None)
         else:
             room = rooms.get(level)
@@ -92,20 +127,39 @@ class Subject:
         return "the machine" if self.info is None else f"{self.info.name} (pid {self.info.pid})"
 
 
+def _ends_shortly(info: ProcessInfo) -> bool:
+    """A process stops answering a moment before it has gone."""
+    until = time.monotonic() + 1
+    while (is_there := start_ticks(info.pid) == info.start_ticks) and time.monotonic() < until:
+        time.sleep(0.05)
+    return not is_there
+
+
 def this_process(recorder: Recorder) -> Subject:
-    info = ProcessInfo.from_json(recorder.reading()["info"])
-    return Subject(info, lambda command, **arguments: getattr(recorder.inspector, command)(**arguments))
+    def ask(command: str, **arguments: Any) -> Any:
+        try:
+            return getattr(recorder.inspector, command)(**arguments)
+        except NoRoomError as error:  # As an agent's channel reports it.
+            raise ConnectionError(str(error)) from error
+
+    return Subject(ProcessInfo.from_json(recorder.reading()["info"]), ask)
+
+
+def segment_sizes() -> dict[str, int]:
+    """Returns the size of each of this user's files in /dev/shm."""
+    sizes = {}
+    for path in Path(SHARED_MEMORY).glob("*"):
+        with suppress(FileNotFoundError):
+            if (found := path.lstat()).st_uid == os.geteuid():
+                sizes[path.name] = max(found.st_size, found.st_blocks * 512)
+    return sizes
 
 
 def machine(processes: Callable[[], int] = int) -> Subject:
     """A segment that was closed and never unlinked is in no process's figures."""
 
-    def vitals(command: str) -> dict[str, Any]:
-        size = 0
-        for path in Path(SHARED_MEMORY).glob("*"):
-            with suppress(FileNotFoundError):
-                found = path.lstat()
-                size += max(found.st_size, found.st_blocks * 512) * (found.st_uid == os.geteuid())
+    def vitals(command: str, **_: bool) -> dict[str, Any]:
+        size = sum(segment_sizes().values())
         room = {SEGMENTS: shutil.disk_usage(SHARED_MEMORY).free, PROCESSES: _PROCESS_ROOM}
         return {"levels": {SEGMENTS: size, PROCESSES: processes()}, "room": room}
 

@@ -14,8 +14,8 @@ from typing import Any
 from PIL import Image
 
 from memwatch.errors import MemwatchError
+from memwatch.leaks.driver import Kind
 from memwatch.leaks.endpoint import Endpoint, RefusedError, Stage
-from memwatch.leaks.hunt import Kind
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 _CLIENTS = 8
@@ -24,30 +24,34 @@ _WORDS = ("sun", "sea", "red", "oak", "cat", "dog", "day", "ice", "map", "tea", 
 Request = Callable[[], object]
 
 
-def as_kind(name: str, request: Request, clients: int = _CLIENTS) -> Kind:
+def as_kind(name: str, request: Request, clients: int = _CLIENTS, variants: int = 1) -> Kind:
     def send(count: int) -> None:
         with ThreadPoolExecutor(clients) as pool:
             list(pool.map(lambda _: request(), range(count)))
 
-    return Kind(name, send)
+    return Kind(name, send, variants)
+
+
+def is_selected(name: str, only: Collection[str]) -> bool:
+    """`only` has kinds, or the families before their colons. It is empty for all."""
+    return not only or name in only or name.partition(":")[0] in only
 
 
 def accepted(
     requests: dict[str, Request], only: Collection[str], before: Request = lambda: None
-) -> tuple[dict[str, Request], list[str]]:
+) -> tuple[dict[str, Request], dict[str, str]]:
     """Tries each kind once. Returns those that the server takes, and why it does not take the others."""
-    families = {name: name.partition(":")[0] for name in requests}
-    if unknown := set(only) - families.keys() - set(families.values()):
+    if unknown := [x for x in only if not any(is_selected(name, [x]) for name in requests)]:
         raise MemwatchError(f"--only {min(unknown)}: the kinds here are {', '.join(requests)}")
-    taken, refused = {}, []
+    taken, refused = {}, {}
     for name, request in requests.items():
-        if not only or name in only or families[name] in only:
+        if is_selected(name, only):
             try:
                 before()
                 request()
                 taken[name] = request
             except (RefusedError, ConnectionResetError, http.client.IncompleteRead) as error:
-                refused.append(f"{name}: {error}")
+                refused[name] = str(error)
     return taken, refused
 
 
@@ -98,12 +102,20 @@ class Traffic:
             ),
         }
 
+    def unknown_routes(self) -> dict[str, Request]:
+        """These are not for a server in production, whose metrics may gain a series for each path."""
+
+        def send() -> None:
+            path, method = f"/v1/{self._random.getrandbits(64):x}", self._random.choice(["GET", "POST"])
+            self._endpoint.call(path, method=method, refusal=True)
+
+        return {"rejected: unknown route": send}
+
     def memwatch_only(self) -> dict[str, Request]:
         call = self._endpoint.call
         scored = {"sampling_params": {"max_new_tokens": 1}, "return_logprob": True, "logprob_start_len": 0}
         return {
             "prompt logprobs": lambda: call("/generate", {"text": self._prompt(), **scored}),
-            "rejected: unknown route": lambda: call(f"/v1/{self._random.getrandbits(64):x}", refusal=True),
             "monitoring": lambda: [call(path, method="GET") for path in ("/health", "/memory", "/metrics")],
         }
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import psutil
 
-from memwatch.agent.channel import ask
+from memwatch.leaks.deadline import Deadline
 from memwatch.leaks.endpoint import Endpoint, RefusedError
-from memwatch.leaks.gate import AGENT_SECONDS
-from memwatch.leaks.subjects import Subject, machine
-from memwatch.ledger import HOST, UNATTRIBUTED
+from memwatch.leaks.gate import agent_at
+from memwatch.leaks.subjects import RESIDENT, Subject, machine
+from memwatch.ledger import HOST, LIBRARIES, UNATTRIBUTED
+from memwatch.probes.identity import cpu_ns
 from memwatch.recording.records import ProcessInfo
 from memwatch.tree import outside
 from memwatch.tree.watcher import Member, Watcher
@@ -25,8 +26,8 @@ _MOST_SUBJECTS = 256
 
 
 class Tree:
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher, self._patience = watcher, 5.0
+    def __init__(self, watcher: Watcher, deadline: Deadline) -> None:
+        self._watcher, self._deadline, self._patience = watcher, deadline, 5.0
         self._known: set[tuple[Member, str | None]] = set()
 
     def newcomers(self) -> list[Subject]:
@@ -39,7 +40,7 @@ class Tree:
             ):
                 self._known.add((member, info.agent))
                 if info.agent is not None:
-                    found.append(Subject(info, partial(ask, info.agent, timeout=AGENT_SECONDS), may_end=True))
+                    found.append(Subject(info, agent_at(info.agent, self._deadline), may_end=True))
                 else:
                     found.append(
                         Subject(info, partial(self._from_outside, info.pid), is_open=False, may_end=True)
@@ -69,8 +70,12 @@ class Tree:
                 seconds += sum(member.process.cpu_times()[:2])
         return seconds
 
-    def _from_outside(self, pid: int, command: str) -> dict[str, Any]:
-        return outside.vitals(pid, self._watcher.gpus.table())
+    def _from_outside(self, pid: int, command: str, **_: bool) -> dict[str, Any]:
+        vitals = outside.vitals(pid, self._watcher.gpus.table())
+        return vitals | {
+            "hidden_bytes": vitals["levels"][RESIDENT],
+            "cpu_ns": cpu_ns(pid),
+        }
 
 
 class Ledgers:
@@ -105,11 +110,24 @@ class Ledgers:
         time.sleep(2 * _MOMENT_SECONDS)
         self._ledgers = self._endpoint.get("/memory")["ledgers"]
 
-    def _vitals(self, pid: int, rank: int | None, command: str) -> dict[str, Any]:
+    def _vitals(self, pid: int, rank: int | None, command: str, **_: bool) -> dict[str, Any]:
         ours = [ledger for ledger in self._ledgers if (ledger["pid"], ledger["rank"]) == (pid, rank)]
         unknown = {"descriptors, threads, lines and holders": "only its ledger was read"}
         if not ours or any(ledger["unattributed_bytes"] is None for ledger in ours):
             raise RefusedError("/memory", 200, f"it has no figures for pid {pid}")
         room = [x["budget_bytes"] - x["total_bytes"] for x in ours if x.get("budget_bytes")]
         levels = {UNATTRIBUTED: sum(ledger["unattributed_bytes"] for ledger in ours)}
-        return {"levels": levels, "unknown": unknown, "room": {HOST: min(room)} if room else {}}
+        # Memory that was charged at start-up, or to no owner, may since have been freed and used again.
+        hidden = sum(
+            size
+            for ledger in ours
+            for owner, size in [
+                *ledger.get("owners", {}).items(),
+                (UNATTRIBUTED, ledger["unattributed_bytes"]),
+            ]
+            if ledger["device"] == HOST
+            and owner.startswith(("baseline/", UNATTRIBUTED))
+            and owner != LIBRARIES
+        )
+        vitals = {"levels": levels, "unknown": unknown, "room": {HOST: min(room)} if room else {}}
+        return vitals | {"hidden_bytes": max(0, hidden)}

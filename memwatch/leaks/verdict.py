@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -15,6 +14,7 @@ from memwatch.units import format_bytes
 
 #: Memory that is held where, or when, it should not be.
 FAILING = ("leak", "kv_miscount", "wrong_device", "pause_shortfall")
+_DEATHS = ("crash", "host_oom")
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,10 @@ def verdict_of(
     """`others` are findings that the program made of itself meanwhile."""
     found, unsettled = conclude(hunt)
     findings, doubts = by_importance([*found, *others]), [*doubts, *unsettled]
-    if not doubts and not hunt.sensitivity:
+    doubts += hunt.sensitivity.doubts(hunt.subjects)
+    doubts += [f"A process did not last through the check: {x.message}" for x in others if x.kind in _DEATHS]
+    smallest_leaks = hunt.sensitivity.smallest_leaks()
+    if not doubts and not smallest_leaks:
         doubts.append("No process's memory could be read.")
     unknown = [
         f"{what} in {subject.name}: {reason}"
@@ -62,12 +65,15 @@ def verdict_of(
         for what, reason in subject.vitals.get("unknown", {}).items()
     ]
     unknown += [f"{subject.name}, once it had ended" for subject in hunt.subjects if subject.has_ended]
+    unknown += [f"files in /dev/shm during {kind}: another program was filling it" for kind in hunt.disturbed]
+    # A figure is stated only where every probe was seen to work.
+    smallest_leaks = {} if any(None in x.control.values() for x in hunt.subjects) else smallest_leaks
     return Verdict(
         "leak" if any(x.kind in FAILING for x in findings) else "undecided" if doubts else "pass",
-        hunt.horizon,
+        hunt.rules.horizon,
         findings,
-        dict(hunt.sent),
-        {kind: math.ceil(least) for kind, least in hunt.sensitivity.items()},
+        dict(hunt.driver.sent),
+        smallest_leaks,
         [subject.name for subject in hunt.subjects if subject.info is not None],
         doubts,
         [*not_covered, *unknown, *(f"{kind}: leaks had left no room for it" for kind in hunt.unsent)],

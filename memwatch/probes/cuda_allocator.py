@@ -91,7 +91,7 @@ class CudaAllocatorProbe:
         return sorted((each for each in traced if each[1]), reverse=True)
 
     def private_pool_free_bytes(self) -> int:
-        """Free blocks that only a graph's pool can reuse. Walks every segment: for start-up only."""
+        """Free blocks that only a graph's pool can reuse. Walks every segment, so never in a step."""
         private = [segment for segment in self._segments() if tuple(segment["segment_pool_id"]) != (0, 0)]
         return sum(segment["total_size"] - segment["allocated_size"] for segment in private)
 

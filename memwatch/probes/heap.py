@@ -9,6 +9,7 @@ from pathlib import Path
 
 from memwatch.errors import UnreadableError
 from memwatch.probes.host import HostProbe, ProcFile
+from memwatch.probes.libc import blocking_library, glibc, process_library
 
 # A thread's arena is a chain of heaps, each aligned to 64 MiB and starting with a `heap_info`.
 _HEAP_ALIGNMENT = 64 << 20
@@ -27,9 +28,8 @@ class HeapProbe:
     def __init__(self, host: HostProbe) -> None:
         """Raises `UnreadableError` unless glibc 2.33 or later serves this process's malloc."""
         try:
-            # PyDLL keeps the GIL, so that Python threads cannot allocate between two calls.
-            glibc = ctypes.PyDLL("libc.so.6")
-            self._mallinfo2, self._sbrk = glibc.mallinfo2, glibc.sbrk
+            # These keep the GIL, so that Python threads cannot allocate between two calls.
+            self._mallinfo2, self._sbrk = glibc().mallinfo2, glibc().sbrk
         except (OSError, AttributeError) as error:
             raise UnreadableError("the heap can be read only with glibc 2.33 or later") from error
         self._mallinfo2.restype = _Mallinfo2
@@ -48,8 +48,7 @@ class HeapProbe:
         Comparing the functions' addresses would not do: in an executable that is not position-independent,
         such as Debian's Python, `malloc` resolves to a stub.
         """
-        process = ctypes.PyDLL(None)
-        process.malloc.restype, process.free.argtypes = ctypes.c_void_p, (ctypes.c_void_p,)
+        process = process_library()
         for _ in range(_TRIALS):  # A native thread may free memory meanwhile.
             before = self.in_use_bytes()
             block = process.malloc(_TRIAL_BYTES)
@@ -114,7 +113,7 @@ class HeapProbe:
 
 
 def give_back_free_heap() -> None:
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if trim := getattr(blocking_library(), "malloc_trim", None):
         trim(0)
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from memwatch.errors import UnreadableError
+from memwatch.probes.libc import blocking_library
 
 PAGE = mmap.PAGESIZE
 _FIGURES = re.compile(rb"\n(VmRSS|VmData|RssFile|RssAnon):\s+(\d+)")
@@ -72,7 +73,7 @@ class HostProbe:
         self._status = ProcFile("status")
         self._pagemap = ProcFile("pagemap")
         self._clear_refs = ProcFile("clear_refs", os.O_WRONLY)
-        self._mincore = ctypes.CDLL(None, use_errno=True).mincore
+        self._mincore = blocking_library().mincore
         self._mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
 
     def figures(self) -> dict[str, int]:

@@ -30,3 +30,8 @@ def start_ticks(pid: int) -> int | None:
     except OSError:
         return None
     return None if fields[0] in (b"Z", b"X") else int(fields[19])
+
+
+def cpu_ns(pid: int) -> int:
+    """Returns the CPU time of all a process's threads. Raises `OSError` once it has gone."""
+    return time.clock_gettime_ns(~pid << 3 | 2)  # This is the clock that clock_getcpuclockid(3) gives.

@@ -340,6 +340,8 @@ class Watcher:
             if member.link is not None:
                 member.link.counters = counters
             if member.recording is not None:
+                with suppress(OSError):
+                    counters = counters | {"cpu_ns": identity.cpu_ns(member.process.pid)}
                 member.recording.sample(gpus, counters)
                 if member.link is not None and member.link.is_late():
                     member.recording.sample_in_the_agent_s_place(counters)

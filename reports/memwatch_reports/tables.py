@@ -95,7 +95,8 @@ def plan_rows(plan: Plan, peaks: Mapping[str, int] | None = None) -> list[Row]:
 
 
 def plan_notes(plan: Plan) -> list[str]:
-    estimates = ["~ marks an estimate. KV gets what the rest leaves."] if plan.estimated else []
+    estimates = ["~ marks an estimate."] * bool(plan.estimated)
+    estimates += ["KV gets what the rest leaves."] * bool(plan.estimated and "kv" in plan.items)
     return [f"The budget is {plan.source}.", *estimates]
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.leaks import planted
-from tests.support.planting import assert_named, hunt
+from tests.support.planting import assert_named, environment, hunt
 from tests.support.programs import memwatch, python
 
 pytestmark = pytest.mark.gpu
@@ -19,13 +19,30 @@ def test_tensors_are_named_on_their_device():
         assert found[fault.__name__]["device"] == "cuda:0"
 
 
-@pytest.mark.parametrize(
-    "fault", [planted.pinned_backup, planted.graph_for_each_size, planted.bare_cuda_malloc]
-)
-def test_pinned_memory_graphs_and_memory_outside_the_allocator(fault):
+@pytest.mark.parametrize("fault", [planted.pinned_backup, planted.bare_cuda_malloc])
+def test_pinned_memory_and_memory_outside_the_allocator(fault):
     verdict = hunt([fault], 200, PLANTED_DEVICE="cuda:0")
     assert verdict["result"] == "leak"
     assert max(x["bytes_per_request"] or 0 for x in verdict["findings"]) >= 1 << 19
+
+
+def test_graphs_that_are_kept_leak_at_the_rate_of_the_driver_s_total():
+    """Each graph has a pool of its own, whose blocks are free but stay reserved for as long as it lives."""
+    source = """
+        import memwatch, planted
+        recorder = memwatch.Recorder(None)
+        recorder.watch_cuda(0)
+        for _ in range(2):
+            before = recorder.ledger("cuda:0").total_bytes
+            for _ in range(200):
+                planted.graph_for_each_size()
+        print((recorder.ledger("cuda:0").total_bytes - before) / 200)
+    """
+    with environment(PLANTED_DEVICE="cuda:0") as env:
+        measured = float(python(source, env=env).stdout)
+    findings = hunt([planted.graph_for_each_size], 200, PLANTED_DEVICE="cuda:0")["findings"]
+    found = sum(x["bytes_per_request"] for x in findings if x["kind"] == "leak" and x["device"] != "cpu")
+    assert found == pytest.approx(measured, rel=0.3)
 
 
 def test_the_allocator_s_cache_and_a_healthy_server_pass(checkpoint, tmp_path):

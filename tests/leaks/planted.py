@@ -15,6 +15,7 @@ import os
 import queue
 import resource
 import threading
+import time
 
 KIB = 1024
 SEGMENTS = f"/dev/shm/planted-{os.environ.get('PLANTED_TAG')}"
@@ -23,6 +24,8 @@ libc = ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
 if limit := int(os.environ.get("PLANTED_DESCRIPTORS", 0)):
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+if thresholds := os.environ.get("PLANTED_THRESHOLDS"):
+    gc.set_threshold(*map(int, thresholds.split(",")))
 
 FINISHED, HEADS, LOSSES, FAILURES, CALLBACKS, SCHEMAS = [], [], [], [], [], []
 OPEN, PIXELS, FILES = {}, {}, []
@@ -244,6 +247,112 @@ HEALTHY = [
     workload_peak,
     collectable_cycle,
 ]
+
+
+# Patterns that once got a false pass or a false alarm.
+
+
+@functools.cache
+def much_freed_at_start():
+    LATE.extend([os.urandom(KIB) for _ in range(20_000)][::100])
+
+
+def entry_of_4_kib():
+    OPEN[next(ids)] = os.urandom(4 * KIB)
+
+
+def hang():
+    time.sleep(600)
+
+
+@functools.cache
+def _start_the_janitor():
+    def sweep():
+        while True:
+            time.sleep(0.05)
+            for key in [key for key, (made, _) in list(PIXELS.items()) if made < time.monotonic() - 1.5]:
+                del PIXELS[key]
+
+    threading.Thread(target=sweep, daemon=True).start()
+
+
+def entry_that_expires():
+    _start_the_janitor()
+    PIXELS[next(ids)] = time.monotonic(), bytes(32 * KIB)
+
+
+def leak_beside_entries_that_expire():
+    entry_that_expires()
+    closure()
+
+
+@functools.cache
+def _event_loop():
+    import asyncio
+
+    threading.Thread(target=(loop := asyncio.new_event_loop()).run_forever, daemon=True).start()
+    return loop
+
+
+def entry_with_its_own_timer():
+    OPEN[key := next(ids)] = bytes(8 * KIB)
+    _event_loop().call_soon_threadsafe(_event_loop().call_later, 6, OPEN.pop, key)
+
+
+def cycle_that_grows_old():
+    """It is alive through a collection of the young generations, as a long request's objects are."""
+    request = Request(bytes(20 * KIB))
+    request.itself = request
+    if gc.get_threshold()[0] < 10**6:
+        gc.collect(1)
+
+
+def views_in_a_cache_that_fills():
+    LAST_FEW[next(ids)] = ones(16, KIB)[:2]
+    if len(LAST_FEW) > 500:
+        LAST_FEW.popitem(last=False)
+
+
+def views_in_a_declared_deque():
+    RECENT.append([ones(4, 16)[-1] for _ in range(8)])
+
+
+class RadixCache:
+    __module__ = "sglang.srt.mem_cache.radix_cache"
+
+    def __init__(self):
+        self.nodes = {}
+
+
+engine, app = Request(), Request()
+engine.tree_cache, app.scheduler = RadixCache(), Request()
+engine.tree_cache.history, app.scheduler.pool = [], Request([])
+
+
+def engine_s_prefix_cache():
+    engine.tree_cache.nodes[next(ids)] = bytes(4 * KIB)
+
+
+def list_stuck_on_a_prefix_cache():
+    engine.tree_cache.history.append(bytes(4 * KIB))
+
+
+def list_named_like_a_prefix_cache():
+    app.scheduler.pool.pixels.append(bytes(4 * KIB))
+
+
+def shared_memory_never_unlinked():
+    from multiprocessing.shared_memory import SharedMemory
+
+    segment = SharedMemory(f"{os.path.basename(SEGMENTS)}-{next(ids)}", create=True, size=64 * KIB)  # here
+    segment.buf[:] = bytes(64 * KIB)
+    segment.close()
+
+
+def segment_made_in_c():
+    descriptor = libc.open(f"{SEGMENTS}-{next(ids)}".encode(), os.O_CREAT | os.O_WRONLY, 0o600)
+    os.write(descriptor, bytes(8 * KIB))
+    os.close(descriptor)
 
 
 # For a GPU.

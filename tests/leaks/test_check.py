@@ -32,7 +32,14 @@ def test_faults_in_the_front_end_and_on_one_rank_are_each_named_with_their_trigg
 ):
     frontend = {'"temperature": -1': planted.entry_before_validation, '"messages"': planted.declared_deque}
     worker = {"image": planted.tensor_on_a_finished_request}
-    options = "--tp-size=2", "--horizon=100", "--only=completion,rejected: bad option,image", "-o", "out.xml"
+    options = (
+        "--tp-size=2",
+        "--horizon=100",
+        "--settle=0.5",
+        "--only=completion,rejected: bad option,image",
+        "-o",
+        "out.xml",
+    )
     with in_the_server(tmp_path, frontend, worker, rank=1) as env:
         done = check(tmp_path, vision_checkpoint(), *options, env=env)
     assert (done.returncode, "LEAK: 2 found" in done.stderr) == (1, True)

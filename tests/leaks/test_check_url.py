@@ -11,7 +11,7 @@ from tests.support.other_servers import command, free_port, running
 from tests.support.planting import assert_named, environment
 from tests.support.programs import memwatch
 
-QUICK = "--horizon=100", "--rate=2000"
+QUICK = "--horizon=100", "--rate=2000", "--settle=0.5"
 
 
 def check(folder, url, *arguments, env=None):
@@ -91,7 +91,12 @@ def test_a_user_s_own_requests_are_sent_at_no_more_than_the_rate(tmp_path):
     (tmp_path / "own.jsonl").write_bytes(text.encode("utf-16"))
     began = time.monotonic()
     status, verdict = started(
-        tmp_path, [("0", "mine", planted.closure)], "--requests=own.jsonl", "--horizon=64", "--rate=80"
+        tmp_path,
+        [("0", "mine", planted.closure)],
+        "--requests=own.jsonl",
+        "--horizon=64",
+        "--rate=80",
+        "--settle=0.5",
     )
     assert (status, list(verdict["requests"]), verdict["findings"][0]["trigger"]) == (
         1,

@@ -5,14 +5,19 @@
 
 import itertools
 import random
+import sys
 
 import pytest
 
-from memwatch.agent.inspector import GPU, GPU_OUTSIDE, HEAP, HEAP_FREE, KV, PINNED
-from memwatch.leaks.hunt import Hunt, Kind
+from memwatch import Recorder
+from memwatch.agent.inspector import GPU, GPU_OUTSIDE, GPU_POOLS, HEAP, HEAP_FREE, KV, PINNED
+from memwatch.leaks.deadline import Deadline
+from memwatch.leaks.driver import Kind
+from memwatch.leaks.hunt import Hunt, Rules
 from memwatch.leaks.subjects import Subject
 from memwatch.leaks.verdict import verdict_of
 from memwatch.units import GIB, KIB, MIB
+from tests.standins import cuda
 from tests.support.records import process
 
 
@@ -24,13 +29,13 @@ def verdict_on(level, after, seed=0):
         levels = {HEAP: noise.randrange(6 * KIB)}
         levels[level] = levels.get(level, 0) + after(sent[0])
         vitals = {"levels": levels, "room": {"cpu": 64 * GIB, "cuda:3": 40 * GIB}}
-        return vitals if command == "vitals" else {"grown": [], "shared_memory": {}}
+        return vitals if command == "vitals" else {"grown": []}
 
     def send(count):
         sent[0] += count
 
     subject = Subject(process([], rank=3, device="cuda:3").info, ask)
-    hunt = Hunt([subject], lambda: None, 2000, 60)
+    hunt = Hunt([subject], lambda: None, Rules(settle_seconds=0.01), Deadline(60))
     hunt.run([Kind(name, send) for name in ("completion", "chat", "repeated prompt", *"abcdefghijkl")])
     return verdict_of(hunt)
 
@@ -40,6 +45,7 @@ def verdict_on(level, after, seed=0):
     [
         (GPU, "cuda:3", "GPU tensors"),
         (GPU_OUTSIDE, "cuda:3", "streams, graphs, communicators"),
+        (GPU_POOLS, "cuda:3", "share one pool"),
         (PINNED, "cpu", "pinned memory"),
         (KV, "cpu", "KV pages"),
     ],
@@ -71,3 +77,16 @@ def test_a_step_or_a_plateau_is_none(level, seed, after):
 def test_freed_memory_that_malloc_keeps_is_told_from_a_leak():
     verdict = verdict_on(HEAP_FREE, lambda sent: sent * MIB)
     assert (verdict.result, [x.owner for x in verdict.findings]) == ("pass", ["allocator/free"])
+
+
+def test_the_agent_reads_graph_pools_and_finds_its_control_on_a_gpu_under_an_old_torch(nvml, monkeypatch):
+    """The stand-in, like torch 2.6, has no count of pinned memory."""
+    gpu = cuda.Gpu(nvml, 0, 0)
+    monkeypatch.setitem(sys.modules, "torch", torch := cuda.torch_with([gpu]))
+    torch.__version__ = "2.6.0"
+    with Recorder(None) as recorder:
+        tensor = gpu.allocate(MIB)
+        gpu.capture_graph(6 * MIB)
+        vitals = recorder.inspector.vitals(with_control=True)
+    assert (vitals["levels"][GPU], vitals["levels"][GPU_POOLS]) == (tensor.nbytes(), 6 * MIB)
+    assert (vitals["control"]["a tensor on cuda:0"], "2.7" in vitals["unknown"][PINNED]) == (8 * KIB, True)

@@ -36,7 +36,7 @@ class Program:
             peak = self.peaks * self.random.random() * (self.random.random() < 0.6 and busy(share))
             total = 300 * MIB * imported + self.size * level(share) + peak + self.random.randrange(300_000)
             cpu_ms += 600 * busy(share)
-            counters = {"modules": int(1500 * imported), "cpu_ms": cpu_ms}
+            counters = {"modules": int(1500 * imported), "cpu_ns": cpu_ms * 10**6}
             samples.append(Sample(START + at, Ledger("cpu", int(total), {}), counters))
             at += self.random.uniform(0.6, 0.8)
         for left in (0.6, 0.1, 0) if released else ():

@@ -122,10 +122,11 @@ def test_an_owner_is_judged_though_the_total_is_level():
         by_second(
             lambda at: host(vision_cache=at * MIB), plans={"cpu": Plan(GIB, "", {"vision/cache": GIB})}
         ),
+        by_second(lambda at: host(allocator_free=min(max(0, at - 90), 20) * 5 * MIB), plans=PLANS),
         by_second(lambda at: host(profiler=at * MIB)),
         by_second(lambda at: host(min(at, 30) * 10 * MIB, baseline_libraries=min(at, 30) * 5 * MIB)),
     ],
-    ids=["freeing", "a pool", "a planned cache", "the profiler", "loading"],
+    ids=["freeing", "a pool", "a planned cache", "a burst within headroom", "the profiler", "loading"],
 )
 def test_memory_that_only_moves_or_has_a_limit_is_steady(healthy):
     assert ([x.verdict for *_, x in outlooks(healthy)], growth(healthy)) == (["steady"], [])

@@ -72,6 +72,18 @@ def test_each_fault_gives_its_finding_once(faulty, expected):
     assert kinds(faulty) == [expected]
 
 
+@pytest.mark.parametrize(("owner", "expected"), [("baseline/kernels", []), ("communication", ["imbalance"])])
+def test_a_rank_that_has_only_loaded_more_kernels_is_no_imbalance(owner, expected):
+    def rank(number, more):
+        owners = {"baseline/context": 588 * MIB, "baseline/kernels": 20 * MIB, "communication": 0}
+        owners[owner] += more
+        return process(
+            [gpu_ledger(owners=owners, total_bytes=sum(owners.values()))], rank=number, device="cuda:0"
+        )
+
+    assert [kind for kind, _ in kinds(rank(0, 0), rank(1, 150 * MIB))] == expected
+
+
 def test_the_most_important_comes_first():
     small, large = (process([gpu_ledger(inside=size * GIB)], rank=size) for size in (3, 5))
     assert kinds(small, large, process([], "killed")) == [

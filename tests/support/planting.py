@@ -14,9 +14,11 @@ from tests.support.programs import plant, python
 
 FOLDER = Path(planted.__file__).parent
 _HUNT = """
-    import dataclasses, json, sys, planted
+    import dataclasses, json, os, sys, planted
     from memwatch import Recorder
-    from memwatch.leaks.hunt import Hunt, Kind
+    from memwatch.leaks.hunt import Hunt, Rules
+    from memwatch.leaks.deadline import Deadline
+    from memwatch.leaks.driver import Kind
     from memwatch.leaks.subjects import machine, this_process
     from memwatch.leaks.verdict import verdict_of
 
@@ -27,7 +29,8 @@ _HUNT = """
         return Kind(name, send)
 
     with Recorder(None) as recorder:
-        hunt = Hunt([this_process(recorder), machine()], lambda: None, int(sys.argv[1]), 200)
+        rules = Rules(int(sys.argv[1]), settle_seconds=float(os.environ.get("PLANTED_SETTLE", 0.2)))
+        hunt = Hunt([this_process(recorder), machine()], lambda: None, rules, Deadline(200))
         hunt.run([kind(name) for name in sys.argv[2:]])
     print(json.dumps(dataclasses.asdict(verdict_of(hunt))))
 """

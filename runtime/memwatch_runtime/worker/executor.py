@@ -18,11 +18,6 @@ from memwatch_runtime.worker.group import Group
 from memwatch_runtime.worker.runner import Runner
 from memwatch_runtime.worker.vision import Vision
 
-_SMALLER = {
-    "prefill": "Lower --chunked-prefill-size",
-    "decode": "Lower --max-running-requests",
-    "encode": "Send smaller images or, for Qwen and Kimi, lower --max-encoder-tokens",
-}
 Use = Callable[[Tensor], None]
 
 
@@ -156,13 +151,7 @@ class Executor:
     def _record_or_raise(self, error: Exception, name: str, shape: dict[str, int]) -> None:
         if not is_out_of_memory(error) and not isinstance(error, StrandedError):
             raise error
-        remedies = {
-            "capacity": f"{_SMALLER[name]}, or leave more room with a lower --max-total-tokens.",
-            "fragmentation": f"{_SMALLER[name]}.",
-            "oversized_allocation": f"{_SMALLER[name]}. A higher budget would not help.",
-            "other_process": "Stop or move that process, or lower --memory-budget to what it leaves.",
-        }
-        finding = self._recorder.out_of_memory(error, name, remedies, **shape)
+        finding = self._recorder.out_of_memory(error, name, remedies=None, **shape)
         if isinstance(error, StrandedError) or not is_refused_allocation(error):
             unsafe = "It happened inside a collective or a library, where going on is not safe."
             raise MemwatchError(f"{finding.message} {unsafe} {finding.remedy}") from error

@@ -117,8 +117,7 @@ class Startup:
                 raise
             baseline = max(guess.items["baseline"], self._holdings()["baseline"])
             needs = replace(guess, items=guess.items | {"baseline": baseline})
-            remedies = {"capacity": "Lower --chunked-prefill-size or --max-running-requests."}
-            finding = self._recorder.out_of_memory(error, "start-up", remedies)
+            finding = self._recorder.out_of_memory(error, "start-up")
             if isinstance(error, NoRoomError) or sum(needs.items.values()) > self._ceiling.size:
                 raise too_small(self._ceiling, needs, self._shapes) from error
             raise MemwatchError(f"{finding.message} {finding.remedy}") from error
@@ -138,7 +137,7 @@ class Startup:
                     "communication", (shapes.spare_bytes,), torch.uint8
                 ).zero_()
             runner = Runner(model, self._config, backends, logits, self._activity)
-            runner.attach([logits.new_zeros((1, *page), dtype=shapes.dtypes.kv) for page in shapes.pages])
+            self._attach_trial_pages(runner, logits)
         vision, image_scale = None, 1.0
         if family is not None and tower is not None and (tried := self._tried) is not None:
             compute, image_scale = shapes.dtypes.compute, family.bounds().tokens / tried.tokens
@@ -180,6 +179,13 @@ class Startup:
         custodian = Custodian(self._group.global_rank, weights, device, recorder)
         ready = self._describe(backend, division.pages, images.capacity)
         return Rank(executor, scheduler, custodian, ready, not self._settings.disable_overlap_schedule)
+
+    def _attach_trial_pages(self, runner: Runner, like: torch.Tensor) -> None:
+        """They are claimed, since the pool replaces them and a step's one-time cost is never refunded."""
+        pages = [like.new_zeros((1, *page), dtype=self._shapes.dtypes.kv) for page in self._shapes.pages]
+        for page in pages:
+            self._recorder.own("workspace", page)
+        runner.attach(pages)
 
     @contextmanager
     def _step(self, name: str, owner: str) -> Iterator[None]:
