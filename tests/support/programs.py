@@ -9,10 +9,10 @@ import time
 from benchmarks.servers import COMMAND
 
 
-def memwatch(*arguments, cwd=None, env=None):
+def memwatch(*arguments, cwd=None, env=None, timeout=400):
     environment = {**os.environ, "COLUMNS": "100", **(env or {})}
     command = [*COMMAND, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=400)
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)
 
 
 def python(source, *arguments, env=None, flags=(), interpreter=sys.executable):
