@@ -214,7 +214,9 @@ def _leak(hunt: Hunt, leak: Suspect, cause: _Cause) -> Finding:
         )
     else:
         message += f"It found no plateau within {hunt.rules.horizon:,} requests."
-    message += f" It outlasted {format_seconds(leak.waited_seconds)} with no request, and then grew again."
+    message += (
+        f" It grew again in a fresh window, and was still there {format_seconds(leak.waited_seconds)} later."
+    )
     details: dict[str, Any] = {"resource": cause.what, "per_request": rate, "per_request_by_kind": leak.rates}
     room = leak.subject.vitals.get("room", {}).get(leak.key if counted or leak.key == SEGMENTS else device)
     if room is not None:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from memwatch.leaks.deadline import Deadline
@@ -56,8 +56,15 @@ class Driver:
         self.send(kind, size)
         self.read(subjects)
         self.cost = max(x.spent - earlier for x, earlier in zip(subjects, spent, strict=True)) / size
-        self.settle(subjects, patience)
-        return {subject: Change.between(before[subject], subject.vitals, size) for subject in subjects}
+        unsettled = {subject: subject.vitals for subject in subjects}
+        self._settle(subjects, patience)
+        return {
+            x: replace(
+                Change.between(before[x], x.vitals, size),
+                given_back=Change.between(x.vitals, unsettled[x], size).growth,
+            )
+            for x in subjects
+        }
 
     def affordable(self, wanted: int, parts: int) -> int:
         """Returns as many requests as wanted, or as would take one of that many parts of the room left."""
@@ -68,7 +75,7 @@ class Driver:
         self.rest()
         self.each(subjects, lambda subject: subject.read(**options))
 
-    def settle(self, subjects: Sequence[Subject], quiet_seconds: float) -> None:
+    def _settle(self, subjects: Sequence[Subject], quiet_seconds: float) -> None:
         """Sends nothing until no level has fallen for that long. Work that sleeps looks like rest."""
         lowest = {(x, name): level for x in subjects for name, level in x.vitals["levels"].items()}
         until = time.monotonic() + quiet_seconds

@@ -1,8 +1,8 @@
 """Drives each kind of request apart, and follows whatever grows until it stops or passes the horizon.
 
 A kind is first screened with cheap readings. Only in a process that keeps growing is there a census
-around each window. Growth is a leak once it has outlasted a wait for timers, and has gone on in a fresh
-window. Only then is a window traced.
+around each window. Growth is a leak once it has gone on in a fresh window, which ends with a wait for
+timers. Only then is a window traced.
 """
 
 from __future__ import annotations
@@ -35,8 +35,8 @@ _MIXED_WINDOW = 256
 _DRIVER_STEP, _DRIVER_WINDOW = 2 * MIB, 1024
 #: New growth gets this share of the full wait at once, so that unfinished work is not followed for long.
 _FIRST_WAIT_SHARE = 1 / 4
-#: If a wait gives back this share of the growth, the readings had been taken too soon.
-_TRANSIENT_SHARE = 0.1
+#: If a wait gives back this share of a window's growth, the readings had been taken too soon.
+_TRANSIENT_SHARE = 0.25
 _LONGEST_TIMER_SECONDS = 120
 MIXED = "any request"
 #: A subject, and a holder or a level in it.
@@ -230,24 +230,30 @@ class Hunt:
         for suspect in self.suspects.values():
             suspect.waited_seconds *= suspect.state == "leak"
         driver.census(subjects)
-        size, span, patience = 2 * least, 0, 0.0
+        # Every reading waits for `patience`, once growth has been seen to be given back.
+        size, span, patience, followed = 2 * least, 0, 0.0, dict[_Place, _Series]()
         while subjects:
             names = ", ".join(subject.name for subject in subjects)
             self._say(f"  growth in {names}: {min(span, horizon):,} of {horizon:,} requests")
+            wait = max(patience, self._wait_that_is_due(followed))
             driver.read(subjects)
-            changes = driver.window(kind, size, subjects, patience)
+            changes = driver.window(kind, size, subjects, wait)
             for subject, census in driver.census(subjects).items():
                 changes[subject] = replace(changes[subject], holders=[Holder(**x) for x in census["grown"]])
+            if wait > patience and any(self._was_given_back(place, changes[place[0]]) for place in followed):
+                self._say("  it was given back, so each reading now waits for that")
+                for place in [place for place in series if place[0] in subjects]:
+                    del series[place]
+                    if place in self.suspects and self.suspects[place].state in ("open", "plateau"):
+                        del self.suspects[place]
+                size, span, patience, followed = 2 * least, 0, wait, {}
+                continue
             for subject, change in changes.items():
-                self._judge(kind, subject, change, series, least, patience)
+                self._judge(kind, subject, change, series, least, wait)
             followed = {x: each for x, each in series.items() if each.is_rising and self._is_open(x)}
             self._attribute_segments(kind, followed, least)
             blurred = {x[0] for x, each in series.items() if each.is_blurred and len(each.points) <= 4}
             subjects = [x for x in subjects if x in blurred or any(place[0] is x for place in followed)]
-            if wait := self._was_transient(followed):
-                self._say("  it was given back, so each reading now waits for that")
-                series, followed, patience = {x: series[x] for x in series if x[0] not in subjects}, {}, wait
-                driver.census(subjects)
             span = round(max((each.growth.span for each in followed.values()), default=0))
             reach = min(change.requests for change in changes.values()) / size
             wanted = min(span, horizon - span) if span < horizon else horizon // 8
@@ -264,7 +270,7 @@ class Hunt:
         change: Change,
         series: dict[_Place, _Series],
         least_plateau: int,
-        patience: float,
+        waited_seconds: float,
     ) -> None:
         holders = {x.key: x for x in change.holders if x.size >= BYTES.allows(change.requests)}
         # An unbounded holder explains growth only from its second window, or ones that keep changing names
@@ -277,26 +283,32 @@ class Hunt:
         sizes = {key: 0 for other, key in series if other is subject} | change.levels(explained)
         for key, size in (sizes | {key: holder.size for key, holder in holders.items()}).items():
             each = series.setdefault((subject, key), _Series(key, self.rules.horizon, least_plateau))
+            known = self.suspects.get((subject, key))
+            was_candidate = known is not None and self._may_be_a_leak(known, each.growth)
             each.add(change.requests, size)
             if not each.is_rising:
                 self._note_sensitivity(kind, subject, each, unless_blurred=len(each.points) <= 4)
-                self._close(kind, self.suspects.get((subject, key)))
-            elif not each.is_quiet or (subject, key) not in self.suspects:
+                self._close(kind, known)
+            elif not each.is_quiet or known is None:
                 suspect = self.suspects.setdefault((subject, key), Suspect(subject, key))
                 if suspect.state == "plateau":
                     suspect.rates, suspect.size, suspect.requests = {}, 0, 0
                 suspect.rates[kind.name], suspect.change = each.growth.rate, change
                 suspect.size, suspect.requests = suspect.size + size, suspect.requests + change.requests
-                suspect.waited_seconds = max(suspect.waited_seconds, patience)
+                suspect.waited_seconds = max(suspect.waited_seconds, waited_seconds)
                 if suspect.state != "leak":
                     suspect.holder = holders.get(key, suspect.holder)
-                    self._advance(suspect, each.growth)
+                    self._advance(
+                        suspect,
+                        each.growth,
+                        is_fresh=was_candidate and waited_seconds >= self.rules.settle_seconds,
+                    )
 
-    def _advance(self, suspect: Suspect, growth: Growth) -> None:
-        """For a suspect that has grown in the last window."""
+    def _advance(self, suspect: Suspect, growth: Growth, *, is_fresh: bool) -> None:
+        """For a suspect that has grown in the last window. `is_fresh` is whether that was a confirming one."""
         if suspect.holder is not None and self._has_limit(suspect.holder):
             suspect.state = "declared"
-        elif self._may_be_a_leak(suspect, growth) and suspect.waited_seconds >= self.rules.settle_seconds:
+        elif is_fresh and self._may_be_a_leak(suspect, growth):
             suspect.state, suspect.ran_out = "leak", growth.answer != "leak"
         else:
             suspect.state = "open"
@@ -314,33 +326,25 @@ class Hunt:
     def _may_be_a_leak(self, suspect: Suspect, growth: Growth) -> bool:
         return growth.answer == "leak" or (growth.recurs and suspect.share >= _RUNNING_OUT)
 
-    def _was_transient(self, followed: dict[_Place, _Series]) -> float:
-        """Waits for timers if a suspect is due that. Returns the length of a wait that gave growth back."""
-        full, waits = self.rules.settle_seconds, {}
+    def _wait_that_is_due(self, followed: dict[_Place, _Series]) -> float:
+        """Returns how long the next window must wait at its end, to confirm new growth or a leak."""
+        full, wait = self.rules.settle_seconds, 0.0
         for place, each in followed.items():
             suspect = self.suspects[place]
-            wait = full if self._may_be_a_leak(suspect, each.growth) else full * _FIRST_WAIT_SHARE
-            if suspect.waited_seconds < wait:
-                waits[place] = wait
-        if not waits:
-            return 0
-        suspects = [self.suspects[place] for place in waits]
-        subjects, wait = list({x.subject: None for x in suspects}), max(waits.values())
-        self.driver.read(subjects, with_timers=wait == full)
-        wait = max(wait, *map(_timers_due, suspects))
-        self._say(f"  waiting {wait:.3g} s, for timers to run")
-        before = {subject: subject.vitals for subject in subjects}
-        self.driver.settle(subjects, wait)
-        is_transient = False
-        for suspect in suspects:
-            fall = -Change.between(before[suspect.subject], suspect.subject.vitals, 1).growth.get(
-                suspect.level, 0
-            )
-            is_transient |= fall >= max(noise_of(suspect.level).amount, _TRANSIENT_SHARE * suspect.size)
-            suspect.waited_seconds = wait
-        for suspect in (self.suspects[place] for place in followed) if is_transient else ():
-            suspect.state, suspect.size, suspect.waited_seconds = "plateau", 0, 0
-        return wait * is_transient
+            if self._may_be_a_leak(suspect, each.growth):
+                suspect.subject.read(with_timers=True)
+                wait = max(wait, full, _timers_due(suspect))
+            elif not suspect.waited_seconds:
+                wait = max(wait, full * _FIRST_WAIT_SHARE)
+        if wait >= full:
+            self._say(f"  confirming it in a fresh window, with {wait:.3g} s for timers to run")
+        return wait
+
+    def _was_given_back(self, place: _Place, change: Change) -> bool:
+        """Returns whether the wait freed much of what the window had added."""
+        level = self.suspects[place].level
+        freed = change.given_back.get(level, 0)
+        return freed >= max(noise_of(level).amount, _TRANSIENT_SHARE * (change.growth.get(level, 0) + freed))
 
     def _attribute_segments(self, kind: Kind, followed: dict[_Place, _Series], requests: int) -> None:
         """Stops following /dev/shm if another program is what fills it."""

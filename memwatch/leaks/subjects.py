@@ -173,6 +173,8 @@ class Change:
     requests: int
     growth: dict[str, int]
     holders: list[Holder] = field(default_factory=list)
+    #: By level, what was freed during the wait at the window's end. `growth` is net of it.
+    given_back: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def between(cls, before: dict[str, Any], after: dict[str, Any], sent: int) -> Change:

@@ -68,8 +68,10 @@ def test_a_program_that_grows_gets_a_finding_with_its_rate_and_the_time_left(rep
 
 
 @pytest.mark.parametrize("name", [name for name, (_, rate) in PROGRAMS.items() if not rate])
-def test_a_healthy_program_gets_none(reports, name):
-    assert reports[name]["findings"] == []
+def test_a_healthy_program_is_steady(reports, name):
+    """malloc keeps the first batches' memory, which may be named as bounded."""
+    assert {finding["kind"] for finding in reports[name]["findings"]} <= {"bounded_growth"}
+    assert [answer["verdict"] for answer in reports[name]["growth"]] == ["steady"]
 
 
 def test_the_traced_line_that_grows_is_named_though_the_program_frees_it_and_imports_are_not(tmp_path):
