@@ -21,7 +21,7 @@ from memwatch.units import KIB, format_bytes
 
 # Paths are worked out for this many objects, and this many holders are reported.
 _EXAMINED, _REPORTED = 600, 12
-_VOTES = 2000
+_VOTES, _SMALL_BYTES = 2000, 512
 # What an allocator and PyTorch's C++ may add to an object and to a tensor, beyond their sizes.
 _OBJECT_SLACK, _TENSOR_SLACK = 48, 768
 # A census's tables take 130 to 280 bytes for each object, depending on how full its hash tables are.
@@ -95,8 +95,13 @@ def _growth(before: Tally, now: Tally) -> tuple[Counter[int], Container[int]]:
     growth: Counter[int] = Counter()
     earlier = dict(zip(before.identities, range(len(before.identities)), strict=True))
     stayed, anchors = array("q", [-1]) * len(before.identities), dict[int, int]()
+    reused: dict[int, int] = {}
     for index, (identity, size, parent) in enumerate(zip(*now, strict=True)):
-        if (old := earlier.get(identity)) is not None:
+        old = earlier.get(identity)
+        # A small object just beneath a new one is new too, and only has a freed one's address.
+        if old is not None and parent in anchors and size <= _SMALL_BYTES and reused.get(parent, 0) < 2:
+            old, reused[index] = None, reused.get(parent, 0) + 1
+        if old is not None:
             stayed[old] = index
             if size != before.sizes[old]:
                 growth[index] += size - before.sizes[old]

@@ -305,7 +305,7 @@ class Hunt:
                     )
 
     def _advance(self, suspect: Suspect, growth: Growth, *, is_fresh: bool) -> None:
-        """For a suspect that has grown in the last window. `is_fresh` is whether that was a confirming one."""
+        """For a suspect that has just grown. `is_fresh` is whether that was in a confirming window."""
         if suspect.holder is not None and self._has_limit(suspect.holder):
             suspect.state = "declared"
         elif is_fresh and self._may_be_a_leak(suspect, growth):
