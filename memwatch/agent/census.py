@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Container, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -21,7 +22,7 @@ from memwatch.units import KIB, format_bytes
 
 # Paths are worked out for this many objects, and this many holders are reported.
 _EXAMINED, _REPORTED = 600, 12
-_VOTES, _SMALL_BYTES = 2000, 512
+_VOTES = 2000
 # What an allocator and PyTorch's C++ may add to an object and to a tensor, beyond their sizes.
 _OBJECT_SLACK, _TENSOR_SLACK = 48, 768
 # A census's tables take 130 to 280 bytes for each object, depending on how full its hash tables are.
@@ -83,24 +84,30 @@ class Census:
         thaw = self._last is not None and gc.get_freeze_count() > self._frozen
         with closing(ObjectTree(self._profiler, room_bytes // _BYTES_PER_OBJECT, thaw=thaw)) as tree:
             before, self._last, self._frozen = self._last, tree.tally(), gc.get_freeze_count()
-            grown = [] if before is None else _holders(tree, *_growth(before, self._last))
+            grown = [] if before is None else _holders(tree, *_growth(tree, before, self._last))
             return grown, _holders(tree, *_cuts(tree)) if largest else []
 
 
-def _growth(before: Tally, now: Tally) -> tuple[Counter[int], Container[int]]:
-    """By index, and the indices that are new.
+def _growth(tree: ObjectTree, before: Tally, now: Tally) -> tuple[Counter[int], Container[int]]:
+    """Returns the bytes gained for each object's index, and the indices of the new objects.
 
-    What came or went counts for the nearest object above it that stayed. What only moved is no growth.
+    What came or went counts for the nearest object above it that stayed. A new object often has a freed
+    one's address, so an object has stayed only if what held it before still does.
     """
     growth: Counter[int] = Counter()
     earlier = dict(zip(before.identities, range(len(before.identities)), strict=True))
     stayed, anchors = array("q", [-1]) * len(before.identities), dict[int, int]()
-    reused: dict[int, int] = {}
+    # Where each earlier object is now, if anything has its address and type.
+    found = array("q", [-1]) * len(before.identities)
+    for index, identity in enumerate(now.identities):
+        if (old := earlier.get(identity)) is not None:
+            found[old] = index
+    held_by = cache(tree.held_by)
     for index, (identity, size, parent) in enumerate(zip(*now, strict=True)):
         old = earlier.get(identity)
-        # A small object just beneath a new one is new too, and only has a freed one's address.
-        if old is not None and parent in anchors and size <= _SMALL_BYTES and reused.get(parent, 0) < 2:
-            old, reused[index] = None, reused.get(parent, 0) + 1
+        if old is not None and parent >= 0 and (holder := found[before.parents[old]]) != parent:
+            # Otherwise a shorter path to it has appeared, which is no growth.
+            old = old if holder >= 0 and tree.key_of(index, identity) in held_by(holder) else None
         if old is not None:
             stayed[old] = index
             if size != before.sizes[old]:

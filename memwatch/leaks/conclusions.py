@@ -105,12 +105,18 @@ def conclude(hunt: Hunt) -> tuple[list[Finding], list[str]]:
             findings.append(_undecided(growth))
             doubts.append(f"{growth.key} in {growth.subject.name} kept growing, by up to {rate} a request.")
         elif growth.state != "leak":
-            findings += _bounded(growth)
+            findings += () if _is_a_leak_by_another_path(growth, leaks) else _bounded(growth)
         elif causes[id(growth)].subject.info is None:
             doubts.append(f"{SEGMENTS} grew with the requests, but no watched process was seen to make them.")
         elif not _is_part_of_another(growth, leaks, causes):
             findings.append(_leak(hunt, growth, causes[id(growth)]))
     return findings, doubts
+
+
+def _is_a_leak_by_another_path(growth: Suspect, leaks: list[Suspect]) -> bool:
+    """A container seems to stop growing under one name when a shorter path to it appears."""
+    name = growth.key.split(".")[-2:]
+    return any(x.subject is growth.subject and x.holder and x.key.split(".")[-2:] == name for x in leaks)
 
 
 def _is_seen_from_outside(growth: Suspect) -> bool:
@@ -147,6 +153,7 @@ def _cause(leak: Suspect) -> _Cause:
     if (holder := leak.holder or _small_holder(leak)) is not None:
         holder = next((x for x in traced if x.key == holder.key), holder)
         remedy = f"Remove what {holder.key} gains once the request has ended, or bound it."
+        remedy += " If its entries expire after a time, give a longer one as --settle."
         return _Cause(leak.subject, f"{holder.type} objects", remedy, holder, tuple(holder.stack) or fallback)
     level = leak.key
     what, unseen, remedy = _LEVELS[level]

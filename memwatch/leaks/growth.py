@@ -20,7 +20,7 @@ Answer = Literal["steady", "growing", "leak", "cannot tell"]
 #: Why it cannot tell.
 Doubt = Literal["too short", "slight", "recent rise", "may be a cycle"]
 #: Growth in fewer steps than this, or over a short stretch, must be this many times the notable amount.
-_MANY_STEPS, _STRONG = 6, 8
+_MANY_STEPS, _STRONG = 5, 4
 #: A rise is a one-time step if it is this many times the third largest.
 _OUTLIER = 4
 #: A stretch is flat if it grows this many times more slowly than the growth before it.
@@ -226,7 +226,8 @@ def _recurring_answer(measured: _Measured, limits: Limits, scatter: _Scatter) ->
         return None
     if growth.amount >= limits.notable * (_STRONG if is_brief or has_few_steps else 1):
         return replace(growth, answer="leak" if growth.span >= limits.horizon else "growing")
-    return None if is_brief or has_few_steps else replace(growth, answer="cannot tell", doubt="slight")
+    is_noise = is_brief or has_few_steps or growth.amount < 2 * limits.noise.amount
+    return None if is_noise else replace(growth, answer="cannot tell", doubt="slight")
 
 
 def _suffixes(count: int) -> Iterator[int]:

@@ -27,25 +27,28 @@ _FILES_REMEDY = (
 def growth_findings(run: Run) -> Iterator[Finding]:
     for process, device, outlook in outlooks(run):
         info = process.info
-        if "leak_check" in info.facts or outlook.verdict == "cannot tell" or outlook.size is None:
+        is_unclear = outlook.verdict == "cannot tell" and not outlook.is_idle
+        if "leak_check" in info.facts or is_unclear or outlook.size is None:
             continue
         finding = Finding(
             "bounded_growth",
             info.pid,
             info.rank,
             f"{info.label}, on {device}: {outlook.text}",
-            "It has stopped. Leave room for it.",
+            "Record it under work for longer." if outlook.is_idle else "It has stopped. Leave room for it.",
             device,
             next(iter(outlook.owners), UNATTRIBUTED),
             outlook.size,
             outlook.bytes_per_request,
             bytes_per_second=outlook.bytes_per_second,
         )
-        yield finding if outlook.verdict == "steady" else _unbounded(finding, process, device, outlook)
+        is_growing = outlook.verdict in ("growing", "leak")
+        yield _unbounded(finding, process, device, outlook) if is_growing else finding
 
 
 def _unbounded(finding: Finding, process: Process, device: str, outlook: Outlook) -> Finding:
-    line, seconds = growing_line(process, device), _seconds_left(process, device, outlook)
+    line = growing_line(process, device) or _line_that_holds_it(process, device, outlook)
+    seconds = _seconds_left(process, device, outlook)
     sentences = [finding.message, _kept_by_allocator(device, outlook), _time_left(process, device, seconds)]
     return replace(
         finding,
@@ -56,6 +59,13 @@ def _unbounded(finding: Finding, process: Process, device: str, outlook: Outlook
         stack=line.stack[1:] if line else [],
         details={"owners": outlook.owners, "seconds_to_exhaustion": seconds},
     )
+
+
+def _line_that_holds_it(process: Process, device: str, outlook: Outlook) -> Allocation | None:
+    """For a run with too few listings to show a line growing: one that holds about as much as was gained."""
+    lines = [line for line in process.info.allocations if line.device == device]
+    gained = outlook.size or 0
+    return next((line for line in lines if gained / 2 <= line.size <= 2 * gained), None)
 
 
 def _kept_by_allocator(device: str, outlook: Outlook) -> str:
@@ -109,8 +119,8 @@ def _next_step(process: Process, outlook: Outlook, line: Allocation | None) -> s
         return f"{cache}`memwatch check`, with the server's options, names its line and its holder."
     if info.allocations:
         return (
-            f"{cache}No traced line of Python grows with it, so look in native code: "
-            "`memray run --native` names the function."
+            f"{cache}No traced line was seen to grow with it. Trace it for longer, or look in native code "
+            "with `memray run --native`."
         )
     if info.watched == "library":
         return f"{cache}Call the recorder's trace() to have the line named."

@@ -26,8 +26,11 @@ _NOTABLE_BY_LEVEL = {TOTAL: 32 * MIB, UNCLAIMED: 32 * MIB, ALLOCATOR_FREE: 32 * 
 _NOTABLE_SETTLED_BYTES = 24 * MIB
 #: Growth that stops within this time, or this share of the run, is warm-up.
 _WARM_UP_SECONDS, _WARM_UP_SHARE = 6, 0.2
-#: A process is idle when it uses this share of the CPU time that it used while it grew.
-_IDLE_SHARE = 0.1
+#: A process is idle when it uses under this share of the CPU time that it used while it grew, and under
+#: this many milliseconds a second.
+_IDLE_SHARE, _IDLE_MS = 0.5, 50
+#: Growth that is followed by idleness this many times as long may well have been a cache that filled.
+_LONG_IDLE = 1.5
 #: Each cached page has Python objects behind it, which take less than this share of the page.
 _CACHE_OVERHEAD = 1 / 8
 #: These are given back on demand, so their growth is never called a leak.
@@ -49,6 +52,8 @@ class Outlook:
     bytes_per_second: int | None = None
     #: What each owner that keeps growing has gained, largest first.
     owners: dict[str, int] = field(default_factory=dict)
+    #: Whether it cannot tell because the growth stopped when the work did.
+    is_idle: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,7 @@ class _Judged:
     seconds: float
     is_idle_since: bool = False
     is_warm_up: bool = False
+    was_released: bool = False
 
 
 def outlooks(run: Run) -> Iterator[tuple[Process, str, Outlook]]:
@@ -70,7 +76,17 @@ def outlooks(run: Run) -> Iterator[tuple[Process, str, Outlook]]:
     lows = [(p, device, _lows(p, device)) for p in run.processes for device in p.devices or [HOST]]
     filling = max((_cache_filling(points) for *_, points in lows), default=0)
     for process, device, points in lows:
-        yield process, device, _from_check(process, device) or _outlook(process, device, points, filling)
+        outlook = _from_check(process, device) or _outlook(process, device, points, filling)
+        if outlook.verdict == "growing" and _was_a_task(process, run):
+            text = f"it grew by {format_bytes(outlook.size)} and then ended, as a worker for one task does."
+            outlook = replace(outlook, verdict="cannot tell", text=text, owners={})
+        yield process, device, outlook
+
+
+def _was_a_task(process: Process, run: Run) -> bool:
+    """Returns whether it ended well after a short part of the run, so that its growth ended with it."""
+    life = process.last_time - process.info.started
+    return process.status in ("finished", "ended") and life < min(HORIZON_SECONDS, run.seconds / 2)
 
 
 def growing_line(process: Process, device: str) -> Allocation | None:
@@ -157,7 +173,6 @@ def _starting(process: Process, lows: list[Low]) -> list[bool]:
 
 
 def _judge_level(process: Process, lows: list[Low], starting: list[bool], level: str) -> _Judged:
-    """Counts progress in requests where there are enough of them, and in seconds since the last one."""
     known: list[tuple[Low, Point]] = []
     for low, flag in zip(lows, starting, strict=False):
         if (level in low.levels or level not in MAY_BE_UNKNOWN) and not (
@@ -165,7 +180,13 @@ def _judge_level(process: Process, lows: list[Low], starting: list[bool], level:
         ):
             known.append((low, Point(low.time, low.levels.get(level, 0), flag)))
     if process.status not in ("running", "detached"):
-        known = known[: len(before_release([point for _, point in known]))]
+        held = known[: len(before_release([point for _, point in known]))]
+        return replace(_by_progress(level, held), was_released=len(held) < len(known))
+    return _by_progress(level, known)
+
+
+def _by_progress(level: str, known: Sequence[tuple[Low, Point]]) -> _Judged:
+    """Counts progress in requests where there are enough of them, and in seconds since the last one."""
     served = [(low, point) for low, point in known if low.requests]
     requests = served[-1][0].requests - served[0][0].requests if served else 0
     notable = _NOTABLE_BY_LEVEL.get(level, _NOTABLE_BYTES)
@@ -231,7 +252,7 @@ def _is_idle(lows: Sequence[Low], start: int, end: int) -> bool:
     # A plateau is taken to begin a little early, and the last two seconds may be the work of exiting.
     later = [x for x in lows[end + 1 + (len(lows) - end) // 4 :] if x.time < lows[-1].time - 2]
     growing, since = load(lows[start : end + 1]), load(later)
-    return growing is not None and since is not None and since < _IDLE_SHARE * growing
+    return growing is not None and since is not None and since < min(_IDLE_SHARE * growing, _IDLE_MS)
 
 
 def _length(judged: _Judged, span: float) -> str:
@@ -269,6 +290,10 @@ def _growing(process: Process, judged: dict[str, _Judged], main: _Judged, fillin
     live = [x for x in growing if x.level not in RECLAIMABLE and (x.level in owners or not owners)]
     # From outside, freed memory cannot be told from live.
     is_leak = any(x.growth.answer == "leak" for x in live) and process.info.watched != "outside"
+    if main.is_idle_since and main.growth.plateau > _LONG_IDLE * main.growth.span:
+        idle = f"it has done little work in the {format_seconds(main.growth.plateau)} since"
+        text = f"{_figures(main)}, and {idle}, so the growth may go on with the work."
+        return Outlook("cannot tell", text, main.growth.amount, *_rates(main), owners, is_idle=True)
     horizon = _length(main, HORIZON if main.by_request else HORIZON_SECONDS)
     if main.is_idle_since:
         course = f" while it worked, and it has been idle for {format_seconds(main.growth.plateau)} since"
@@ -276,7 +301,7 @@ def _growing(process: Process, judged: dict[str, _Judged], main: _Judged, fillin
         course = f". It has been level for {_length(main, main.growth.plateau)}, too short to be a plateau"
     else:
         course = f", with no plateau within {horizon}" if is_leak else ", with no plateau so far"
-    text = f"{_figures(main)}{course}."
+    text = f"{_figures(main)}{course}.{' It was freed only at the end.' * main.was_released}"
     return Outlook("leak" if is_leak else "growing", text, main.growth.amount, *_rates(main), owners)
 
 
@@ -287,7 +312,7 @@ def _doubtful(judged: _Judged) -> Outlook:
         return Outlook("cannot tell", f"{after}, and an answer takes {LEAST_SECONDS} s.")
     text = {
         "slight": f"{_figures(judged)}, which is still too little to tell from warm-up.",
-        "recent rise": f"{_amount(judged)}, too recently to tell whether that recurs.",
+        "recent rise": f"{_amount(judged)}, and it is not yet clear whether that goes on.",
         "may be a cycle": f"{_amount(judged)}, but it has given back as much once before.",
     }[growth.doubt or "recent rise"]
     return Outlook("cannot tell", text, growth.amount, *_rates(judged))
@@ -300,4 +325,6 @@ def _steady(judged: _Judged) -> Outlook:
     since = f"has been steady for {_length(judged, growth.plateau)}"
     if judged.is_warm_up:
         return Outlook("steady", f"its memory {since}, after a warm-up of {format_bytes(growth.amount)}.")
+    if judged.seconds < 2:  # A single step has no rate.
+        return Outlook("steady", f"{_amount(judged)}, and {since}.", growth.amount)
     return Outlook("steady", f"{_figures(judged)}, and {since}.", growth.amount, *_rates(judged))

@@ -143,7 +143,7 @@ class Hunt:
         self.unsent: list[str] = []
         #: The kinds during which another program was filling /dev/shm.
         self.disturbed: list[str] = []
-        #: The requests and growth of every window that passed screening.
+        #: The requests and growth of every screening window.
         self._screened: dict[_Place, list[tuple[int, int]]] = {}
 
     @property
@@ -219,8 +219,8 @@ class Hunt:
         # A backlog from the kind before may still be draining. Following waits for it.
         unclear = {place[0] for place, x in series.items() if x.is_rising or x.is_blurred}
         for place, each in series.items():
+            self._screened.setdefault(place, []).extend(windows[place])
             if not each.is_rising and not each.is_blurred:
-                self._screened.setdefault(place, []).extend(windows[place])
                 self._note_sensitivity(kind, place[0], each)
         return [subject for subject in self.subjects if subject in unclear]
 
@@ -376,14 +376,15 @@ class Hunt:
             leak.traced = requests, censuses.get(leak.subject, {})
 
     def _growing_in_steps(self) -> list[Subject]:
-        """Returns the subjects that grew again and again over all the windows that passed screening."""
-        growing = []
+        """Returns the subjects that kept growing over all the screening windows, for no known cause."""
+        growing, explained = [], {x.subject for x in self.suspects.values() if x.state != "plateau"}
         for (subject, key), windows in self._screened.items():
             points = [Point(0, 0)]
             for requests, change in windows:
                 points.append(Point(points[-1].progress + requests, points[-1].level + change))
             half = points[-1].progress / 2
-            if judge(points, Limits(noise_of(key), math.inf, half, _PLATEAU_SHARE, half)).recurs:
+            limits = Limits(noise_of(key), math.inf, half, _PLATEAU_SHARE, half)
+            if subject not in explained and key != SEGMENTS and judge(points, limits).recurs:
                 growing.append(subject)
         return growing
 

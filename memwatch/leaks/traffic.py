@@ -106,8 +106,7 @@ class Traffic:
         """These are not for a server in production, whose metrics may gain a series for each path."""
 
         def send() -> None:
-            path, method = f"/v1/{self._random.getrandbits(64):x}", self._random.choice(["GET", "POST"])
-            self._endpoint.call(path, method=method, refusal=True)
+            self._endpoint.call(f"/v1/{self._random.getrandbits(64):x}", method="GET", refusal=True)
 
         return {"rejected: unknown route": send}
 

@@ -43,7 +43,11 @@ class Verdict:
         horizon = f"A leak is growth with no plateau within {self.horizon:,} requests."
         if self.result == "pass":
             least = format_bytes(self.smallest_leak_bytes)
-            return f"No leak. A steady one of {least} a request would have been seen. {horizon}"
+            rarest = max(1, sum(self.requests.values()) // 4)
+            return (
+                f"No leak. A steady one of {least} a request would have been seen, but not one that strikes "
+                f"less than once in {rarest:,} requests. {horizon}"
+            )
         count = sum(finding.kind in FAILING for finding in self.findings)
         return f"{count} found. {horizon}" if count else f"It could not decide. {horizon}"
 

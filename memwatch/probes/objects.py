@@ -11,6 +11,7 @@ import sys
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, compress, starmap
@@ -66,10 +67,11 @@ class ObjectTree:
         self._readers: dict[type, Callable[[Any], Payload] | None] = {}
         self._finder = Payloads()
         own = Root(PROFILER, "memwatch", unnamed=[*profiler])
-        self._seen = {id(self), id(vars(self)), id(tracked), id(sys.modules), *map(id, own.unnamed)}
+        withheld = set(map(id, own.unnamed))
+        self._seen = {id(self), id(vars(self)), id(tracked), id(sys.modules), *withheld}
         try:
             self._grow([*self._modules(own), *_frames(own)])
-            self._seen -= set(map(id, own.unnamed))
+            self._seen -= withheld
             self._grow([own])
             self._grow_unreachable([x for x in tracked if id(x) not in self._seen])
         except BaseException:
@@ -87,6 +89,24 @@ class ObjectTree:
         while end < min(len(self.parents), first + most) and self.parents[end] == index:
             end += 1
         return range(first, end)
+
+    def held_by(self, index: int) -> set[int]:
+        """Returns the `key_of` all that an object refers to, also of what is another's child in the tree."""
+        each = self.objects[index]
+        if type(each) is Root:
+            return set(map(id, [*each.named.values(), *each.unnamed]))
+        held = gc.get_referents(each) + (list(dict.keys(each)) if issubclass(type(each), dict) else [])
+        keys = set(map(id, held))
+        # The reader is a fresh one, since this tree's has counted each storage only once.
+        if index in self.payloads and (read := Payloads().reader(type(each))):
+            with suppress(Exception):
+                payload = read(each)
+                keys.update(map(id, payload.references), map(hash, payload.storages))
+        return keys
+
+    def key_of(self, index: int, identity: int) -> int:
+        """For an entry of the `tally`, which is an object or a storage."""
+        return id(self.objects[index]) if index < len(self.objects) else identity
 
     def path(self, index: int) -> list[int]:
         """From its root."""

@@ -286,6 +286,18 @@ def leak_beside_entries_that_expire():
     closure()
 
 
+def small_leak_at_the_addresses_of_expired_entries():
+    PIXELS[next(ids)] = bytearray(50 * KIB)
+    if len(PIXELS) == 48:
+        PIXELS.clear()
+    LATE.append(bytearray(2 * KIB))
+
+
+def rare_leak(calls=itertools.count()):  # noqa: B008
+    if next(calls) % 100 == 99:
+        LATE.append(bytes(KIB * KIB))
+
+
 @functools.cache
 def _event_loop():
     import asyncio

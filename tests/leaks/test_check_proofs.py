@@ -84,6 +84,18 @@ def test_what_timers_give_back_is_no_leak_and_hides_none():
     assert_named(finding, planted.closure)
 
 
+def test_a_leak_is_not_cancelled_by_a_cache_whose_addresses_it_reuses():
+    findings = hunt([planted.small_leak_at_the_addresses_of_expired_entries], 400)["findings"]
+    assert [(x["held_by"], x["bytes_per_request"]) for x in findings if x["kind"] == "leak"] == [
+        ("planted.LATE[*]", pytest.approx(2 << 10, rel=0.2))
+    ]
+
+
+def test_a_leak_that_strikes_one_request_in_a_hundred_is_found_over_all_kinds():
+    (finding,) = hunt([planted.rare_leak] * 10, 1000)["findings"]
+    assert (finding["kind"], finding["bytes_per_request"]) == ("leak", pytest.approx(10 << 10, rel=0.25))
+
+
 def test_a_timer_that_outlasts_the_usual_wait_is_waited_for():
     assert hunt([planted.entry_with_its_own_timer], 100)["result"] == "pass"
 

@@ -119,12 +119,13 @@ def test_much_growth_that_stopped_is_bounded(shape):
         assert (finding.kind, finding.bytes >= 0.9 * program.size) == ("bounded_growth", True), seed
 
 
-@pytest.mark.parametrize("working", [0.3, 0.5, 0.75])
+@pytest.mark.parametrize("working", [0.25, 0.6, 0.75])
 def test_a_quiet_end_is_no_plateau_if_the_program_was_idle(working):
     for seed in SEEDS:
         program = Program(seed)
-        (finding,) = analyse(program.run(lambda x: min(x, working) / working, lambda x: x < working))
-        assert finding.kind in ("growth", "leak"), seed
+        (finding,) = analyse(run := program.run(lambda x: min(x, working) / working, lambda x: x < working))
+        # After a long idle time it could as well have been a cache that filled.
+        assert answer(run) in (("growing", "leak") if working >= 0.5 else ("cannot tell",)), seed
         assert finding.bytes_per_second == pytest.approx(program.rate / working, rel=0.3), seed
 
 

@@ -172,3 +172,15 @@ def test_a_finding_has_the_time_until_the_budget_or_the_machine_runs_out():
 def test_the_advice_suits_the_program(info, advice):
     (finding,) = growth(by_second(lambda at: host(at * MIB), **info))
     assert (advice in finding.remedy, "--url" in finding.remedy) == (True, False)
+
+
+def test_a_worker_that_ends_with_its_task_is_no_finding_and_the_same_growth_in_the_program_is():
+    (task,) = by_second(lambda at: host(at * 9 * MIB), 10, "finished").processes
+    (program,) = by_second(lambda at: host(), 40, "finished").processes
+    assert [len(growth(Run(None, processes))) for processes in ([program, task], [task])] == [0, 1]
+
+
+def test_with_few_listings_the_line_that_holds_what_was_gained_is_named():
+    lines = [Allocation("cpu", ["load.py:1"], 4 * GIB, 1), Allocation("cpu", ["app.py:3"], 80 * MIB, 16)]
+    (finding,) = growth(by_second(lambda at: host(at * 10 * MIB), 10, allocations=lines))
+    assert finding.site == "app.py:3"

@@ -1,6 +1,5 @@
 """The ledger of the tests' own process."""
 
-import ctypes
 import gc
 import mmap
 import weakref
@@ -168,7 +167,7 @@ def test_a_failing_source_is_unknown_and_not_zero(recorder):
 
 
 def test_a_heap_that_cannot_be_read_is_unknown(monkeypatch):
-    monkeypatch.setattr(ctypes, "PyDLL", lambda name: object())
+    monkeypatch.setattr("memwatch.probes.heap.glibc", object)
     with Recorder(None) as recorder:
         assert "glibc" in host(recorder).unknown["allocator/free"]
         assert "allocator/free" not in host(recorder).owners
