@@ -119,7 +119,7 @@ def test_much_growth_that_stopped_is_bounded(shape):
         assert (finding.kind, finding.bytes >= 0.9 * program.size) == ("bounded_growth", True), seed
 
 
-@pytest.mark.parametrize("working", [0.25, 0.6, 0.75])
+@pytest.mark.parametrize("working", [0.3, 0.6, 0.75])
 def test_a_quiet_end_is_no_plateau_if_the_program_was_idle(working):
     for seed in SEEDS:
         program = Program(seed)
