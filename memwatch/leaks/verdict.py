@@ -43,10 +43,10 @@ class Verdict:
         horizon = f"A leak is growth with no plateau within {self.horizon:,} requests."
         if self.result == "pass":
             least = format_bytes(self.smallest_leak_bytes)
-            rarest = max(1, sum(self.requests.values()) // 4)
+            rarest = max(1, min(self.requests.values()) // 4)
             return (
-                f"No leak. A steady one of {least} a request would have been seen, but not one that strikes "
-                f"less than once in {rarest:,} requests. {horizon}"
+                f"No leak. A steady one of {least} a request would have been seen; one that strikes less than "
+                f"once in {rarest:,} requests of a kind may not have been. {horizon}"
             )
         count = sum(finding.kind in FAILING for finding in self.findings)
         return f"{count} found. {horizon}" if count else f"It could not decide. {horizon}"
