@@ -45,8 +45,8 @@ class Verdict:
             least = format_bytes(self.smallest_leak_bytes)
             rarest = max(1, min(self.requests.values()) // 4)
             return (
-                f"No leak. A steady one of {least} a request would have been seen; one that strikes less than "
-                f"once in {rarest:,} requests of a kind may not have been. {horizon}"
+                f"No leak. A steady one of {least} a request would have been seen; one that strikes less "
+                f"than once in {rarest:,} requests of a kind may not have been. {horizon}"
             )
         count = sum(finding.kind in FAILING for finding in self.findings)
         return f"{count} found. {horizon}" if count else f"It could not decide. {horizon}"

@@ -54,4 +54,6 @@ if __name__ == "__main__":
             ("| fault | in | bytes | rate found / planted | line | holder |", faulty, len(planted.FAULTS)),
             ("| healthy | in | verdict | smallest leak |", healthy, HEALTHY_RUNS),
         ):
-            print(title, *pool.map(partial(row, model), range(count)), sep="\n", flush=True)
+            print(title)
+            for line in pool.map(partial(row, model), range(count)):
+                print(line, flush=True)

@@ -47,6 +47,7 @@ def test_a_leak_into_freed_memory_is_found_and_its_absence_passes_under_each_mal
     assert (status, [x["held_by"] for x in verdict["findings"]]) == (1, ["planted.OPEN[*]"])
     status, verdict = on_other(tmp_path, faults, "--only=stream: chat", **how)
     assert (status, verdict["smallest_leak_bytes"] <= 2048) == (0, True)
+    assert [line for line in verdict["not_covered"] if "malloc" in line] == []
 
 
 def test_a_probe_that_misses_the_planted_allocation_gives_no_pass_and_no_figure(tmp_path):
