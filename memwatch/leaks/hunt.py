@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from memwatch.agent.census import Holder
-from memwatch.agent.inspector import GPU, GPU_OUTSIDE, HEAP, HEAP_FREE
+from memwatch.agent.inspector import GPU, GPU_OUTSIDE, HEAP, HEAP_FREE, MAPPINGS, THREADS
 from memwatch.leaks import HORIZON, SETTLE_SECONDS, segments
 from memwatch.leaks.deadline import Deadline
 from memwatch.leaks.driver import BATCH, Driver, Kind
@@ -324,7 +324,11 @@ class Hunt:
         return holder.bound is not None or (holder.is_prefix_cache and not self.rules.flushes)
 
     def _may_be_a_leak(self, suspect: Suspect, growth: Growth) -> bool:
-        return growth.answer == "leak" or (growth.recurs and suspect.share >= _RUNNING_OUT)
+        threads, stacks = (self.suspects.get((suspect.subject, key)) for key in (THREADS, MAPPINGS))
+        # Threads run out of room through their stacks, and what comes with them cannot be followed further.
+        by_threads = threads and stacks and "plateau" not in (threads.state, stacks.state)
+        share = max(suspect.share, stacks.share if stacks and by_threads else 0)
+        return growth.answer == "leak" or (growth.recurs and share >= _RUNNING_OUT)
 
     def _wait_that_is_due(self, followed: dict[_Place, _Series]) -> float:
         """Returns how long the next window must wait at its end, to confirm new growth or a leak."""

@@ -71,3 +71,9 @@ def test_a_leak_too_large_to_follow_to_the_horizon_is_named_before_it_exhausts_t
     (finding,) = (x for x in verdict["findings"] if x["trigger"] == "bare_descriptor")
     assert "no room to follow it further" in finding["message"]
     assert 0 < finding["details"]["requests_to_exhaustion"] < 600
+
+
+def test_threads_are_named_as_soon_as_their_stacks_leave_no_room():
+    verdict = hunt([planted.thread_never_joined], horizon=2000)
+    assert_named(*verdict["findings"], planted.thread_never_joined)
+    assert verdict["requests"]["thread_never_joined"] < 1000
