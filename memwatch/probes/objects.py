@@ -97,6 +97,8 @@ class ObjectTree:
             return set(map(id, [*each.named.values(), *each.unnamed]))
         held = gc.get_referents(each) + (list(dict.keys(each)) if issubclass(type(each), dict) else [])
         keys = set(map(id, held))
+        if type(each).__dictoffset__:  # Its attributes move into a dictionary when that is first asked for.
+            keys.update(id(value) for names in held if type(names) is dict for value in list(names.values()))
         # The reader is a fresh one, since this tree's has counted each storage only once.
         if index in self.payloads and (read := Payloads().reader(type(each))):
             with suppress(Exception):
