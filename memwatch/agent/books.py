@@ -70,7 +70,16 @@ class Books:
         self._peaks: dict[str, int] = {}
         if costs is None:
             self._charge_interpreter(live_tensors())
-        for owner, size in (costs or {}).items():
+        else:
+            self._charge_earlier_costs(costs)
+
+    def _charge_earlier_costs(self, costs: Mapping[str, int]) -> None:
+        """Charges them in order, up to what is unowned: some of each may be malloc's free memory by now."""
+        unowned = self._host.read(Claimed(), Paused()).unattributed_bytes
+        for owner, size in costs.items():
+            if unowned is not None:
+                size = max(0, min(size, unowned))
+                unowned -= size
             self.claims.declare(owner)
             self._costs[HOST][owner] = _Amounts(size)
 

@@ -189,12 +189,19 @@ class Stub:
         """The watcher's first command is to start, with these settings."""
         resource = self._modules.load("resource")
         faults = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        held = self._anonymous_pages()
         self._modules.read = lambda path: self.call("read", path)
         self._modules.load("memwatch.agent.substitutes").install(self._modules, self.call)
         guest = self._modules.load("memwatch.agent.guest").Guest
-        # The resident set would also count what the program has taken meanwhile.
-        pages = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - faults
+        # Each figure can be too high. Faults include copies of pages that a fork had shared, and the
+        # resident set includes what the program has taken meanwhile.
+        faults = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - faults
+        pages = max(0, min(faults, self._anonymous_pages() - held))
         return guest(self, own_bytes=pages * resource.getpagesize(), **settings)  # type: ignore[no-any-return]
+
+    def _anonymous_pages(self) -> int:
+        _, resident, shared, *_ = self.call("read", "/proc/self/statm").split()
+        return int(resident) - int(shared)
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Has the watcher do something, such as read a file. Raises `OSError`."""

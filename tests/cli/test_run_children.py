@@ -166,6 +166,21 @@ def test_growth_is_recorded_while_the_program_holds_the_gil(tmp_path):
         watched.communicate("\n", 60)
 
 
+@pytest.mark.parametrize("held", [0, 8 * MIB])
+def test_the_agent_is_not_charged_for_pages_that_it_only_copied_after_a_fork(tmp_path, held):
+    source = f"""
+        import os
+        held = bytes([1]) * {held}
+        os.waitpid(child, 0) if (child := os.fork()) else input()
+    """
+    with started(tmp_path, [*RUN, BARE, script(tmp_path, source)]) as watched:
+        both = wait_for(lambda: len(found := with_agents(tmp_path)) == 2 and found)
+        watched.communicate("\n", 60)
+    assert both[0].last("cpu").ledger.unattributed_bytes == pytest.approx(held, abs=1.5 * MIB)
+    assert both[1].last("cpu").ledger.unattributed_bytes == pytest.approx(0, abs=1.5 * MIB)
+    assert min(x.last("cpu").ledger.unattributed_bytes for x in both) > -MIB / 2
+
+
 def test_a_daemon_is_recorded_after_the_command_has_ended(tmp_path):
     source = """
         import os, time
