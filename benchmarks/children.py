@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 
-from benchmarks.servers import COMMAND
+from harness.servers import COMMAND
 
 #: It waits first, so that its own agent has started, unless it is too small to get one.
 _PROGRAM = """

@@ -15,10 +15,10 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig
 
-from benchmarks.offline_model import write_offline_model
-from benchmarks.servers import Server, serving
 from benchmarks.throughput import Row, compare, interleaved, ratio, table
-from benchmarks.workloads import WORKLOADS, Workload, tokens_per_second
+from harness.offline_model import write_offline_model
+from harness.servers import Server, serving
+from harness.workloads import WORKLOADS, Workload, tokens_per_second
 from memwatch.units import GIB, format_bytes
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.servers import COMMAND
 from benchmarks.throughput import spread
+from harness.servers import COMMAND
 from memwatch.recording.runs import open_run
 from memwatch_runtime.settings import DEFAULT_MODEL
 

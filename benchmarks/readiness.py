@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from benchmarks.servers import COMMAND, HTTP
+from harness.servers import COMMAND, HTTP
 from memwatch_runtime.settings import DEFAULT_MODEL
 
 OURS = (*COMMAND, "serve")

@@ -13,8 +13,8 @@ from functools import partial
 from importlib.util import find_spec
 
 from benchmarks import readiness
-from benchmarks.servers import Server, serving
-from benchmarks.workloads import WORKLOADS, Workload, tokens_per_second
+from harness.servers import Server, serving
+from harness.workloads import WORKLOADS, Workload, tokens_per_second
 
 _WARM_UP = Workload(streams=2, requests=2, shared_tokens=0, own_tokens=64, output_tokens=8)
 _AGAINST_LLAMA_CPP = {"single": "at least 1.0", "batch": "at least 1.25", "prefix": "at least 2.2"}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from memwatch.guard import Guard
+    from memwatch.leakcheck.guard import Guard
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -25,7 +25,7 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture
 def memory_guard() -> Guard:
     """Has `no_leak(body)`, and the `with` blocks `peak(size)` and `devices(*names)`."""
-    from memwatch.guard import Guard
+    from memwatch.leakcheck.guard import Guard
 
     return Guard(partial(pytest.fail, pytrace=False))
 
@@ -58,7 +58,7 @@ def _run(
     devices: Sequence[str] | str | None = None,
     **hunt: Any,
 ) -> None:
-    from memwatch.guard import Guard
+    from memwatch.leakcheck.guard import Guard
 
     guard = Guard(partial(pytest.fail, pytrace=False))
     with ExitStack() as stack:

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from memwatch.leaks import HORIZON, SETTLE_SECONDS
+from memwatch.analysis import HORIZON
+from memwatch.leakcheck import SETTLE_SECONDS
 from memwatch.recording.folders import recordings_in
 from memwatch.recording.runs import open_run
 from memwatch_cli import options
@@ -73,9 +74,9 @@ def check(
     if url is not None and context.args and (pid is not None or context.args[0].startswith("-")):
         raise typer.BadParameter(f"{context.args[0]}: --url takes either --pid or a command, after --")
     admin_key = None if url else _serve_options(context)["admin_api_key"]
-    from memwatch.leaks import foreign, gate
-    from memwatch.leaks.hunt import Rules
-    from memwatch.leaks.own_requests import read_lines
+    from memwatch.leakcheck import external_server, own_server
+    from memwatch.leakcheck.check import Rules
+    from memwatch.leakcheck.user_requests import read_lines
     from memwatch_reports import verdict as views
 
     def say(text: str) -> None:
@@ -86,18 +87,18 @@ def check(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a cancelled CI job stops the server.
     with explained():
         check_output(output, *filter(None, [requests]))
-        hunting = gate.Options(
+        hunting = own_server.Options(
             Rules(horizon, settle), time_limit, kinds, read_lines(requests) if requests else [], *keys
         )
         folder = options.run_folder(run_dir)
         try:
             if url is not None:
                 rate = rate or (_STARTED_RATE if context.args else _RATE)
-                target = foreign.Target(url, rate, context.args, pid, model, disruptive, watch)
-                verdict = foreign.check(target, folder, hunting, say)
+                target = external_server.Target(url, rate, context.args, pid, model, disruptive, watch)
+                verdict = external_server.check(target, folder, hunting, say)
             else:
                 serve = ["serve", "--port=0", f"--run-dir={folder}", f"--watch={watch}", *context.args]
-                verdict = gate.check(
+                verdict = own_server.check(
                     [sys.executable, "-P", "-m", "memwatch_cli", *serve], folder, hunting, say
                 )
         finally:

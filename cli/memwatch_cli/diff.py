@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
+from memwatch.analysis.regressions import TOLERANCE, Report, compare
 from memwatch.errors import MemwatchError
 from memwatch.recording.folders import recordings_in
 from memwatch.recording.records import Run
 from memwatch.recording.runs import open_newest, open_run, unrecorded_after
 from memwatch.recording.schema import SUFFIX
-from memwatch.regressions import TOLERANCE, Report, compare
 from memwatch.units import format_bytes
 from memwatch_cli import options
 from memwatch_cli.errors import explained

@@ -33,7 +33,7 @@ def run(
         raise typer.BadParameter("give either a command, after --, or --pid")
     if pid is not None and watch == "trace":
         raise typer.BadParameter("a process cannot be traced from outside", param_hint="--watch trace")
-    from memwatch.tree import launch, signals
+    from memwatch.process_tree import launch, signals
 
     with explained():
         if pid is not None:
@@ -55,8 +55,8 @@ def run(
 
 
 def _from_outside(pid: int, run_dir: Path | None, metrics_url: str | None) -> None:
-    from memwatch.tree.outside import UNSEEN
-    from memwatch.tree.watcher import Watcher, require_process
+    from memwatch.process_tree.external_recorder import UNSEEN
+    from memwatch.process_tree.watcher import Watcher, require_process
 
     require_process(pid)
     folder = options.run_folder(run_dir)

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.live import Live
 
 from memwatch.errors import MemwatchError
-from memwatch.leaks.endpoint import FAILURES, Endpoint
+from memwatch.leakcheck.endpoint import FAILURES, Endpoint
 from memwatch.recording.runs import open_newest
 from memwatch_cli import options
 from memwatch_cli.errors import explained

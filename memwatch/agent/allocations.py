@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from memwatch.leaks import HORIZON_SECONDS
-from memwatch.leaks.growth import Limits, Noise, Point, before_release, judge
+from memwatch.analysis import HORIZON_SECONDS
+from memwatch.analysis.growth import Limits, Noise, Point, before_release, judge
 from memwatch.ledger import HOST
 from memwatch.probes import sites
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe, initialised_torch

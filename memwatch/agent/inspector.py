@@ -11,7 +11,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from memwatch.agent import control
+from memwatch.agent import positive_control
 from memwatch.agent.census import Census
 from memwatch.errors import UnreadableError
 from memwatch.ledger import ALLOCATOR_FREE, HOST, Ledger
@@ -20,14 +20,23 @@ from memwatch.probes.collector import Collector
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe, initialised_torch, pinned_bytes
 from memwatch.probes.heap import give_back_free_heap
 from memwatch.probes.host import HostProbe, shared_memory_ranges
+from memwatch.probes.levels import (
+    DESCRIPTORS,
+    GPU,
+    GPU_OUTSIDE,
+    GPU_POOLS,
+    HEAP,
+    HEAP_FREE,
+    KV,
+    MAPPINGS,
+    PINNED,
+    SHARED,
+    THREADS,
+)
 from memwatch.probes.machine import Machine
 from memwatch.probes.timers import seconds_until_due
 from memwatch.probes.tracing import Tracer
 
-#: The levels that `vitals` gives. The first four add up to what the process has allocated on the host.
-HEAP, MAPPINGS, SHARED, PINNED = "heap", "mappings", "shared memory", "pinned memory"
-HEAP_FREE, DESCRIPTORS, THREADS, KV = "heap free", "descriptors", "threads", "kv/active"
-GPU, GPU_OUTSIDE, GPU_POOLS = "GPU tensors", "GPU memory outside PyTorch", "CUDA graph pools"
 #: What the control plants, by the names under which a probe that cannot be read gives its reason.
 NATIVE_BLOCKS, PYTHON_OBJECTS = "small native blocks", "small Python objects"
 
@@ -103,18 +112,20 @@ def _room(ledgers: list[Ledger]) -> dict[str, int]:
 
 def _control(gpus: list[str]) -> dict[str, int | None]:
     """`gpus` are those with free blocks in PyTorch's cache, so that a tensor there creates no context."""
-    plants: dict[str, tuple[control.Plant, str]] = {
-        NATIVE_BLOCKS: (control.native_blocks, HEAP),
-        PYTHON_OBJECTS: (control.python_objects, HEAP),
-        "an anonymous mapping": (control.anonymous_mapping, MAPPINGS),
+    plants: dict[str, tuple[positive_control.Plant, str]] = {
+        NATIVE_BLOCKS: (positive_control.native_blocks, HEAP),
+        PYTHON_OBJECTS: (positive_control.python_objects, HEAP),
+        "an anonymous mapping": (positive_control.anonymous_mapping, MAPPINGS),
     }
     found = {
-        name: control.smallest_found(plant, partial(_private_level, level))
+        name: positive_control.smallest_found(plant, partial(_private_level, level))
         for name, (plant, level) in plants.items()
     }
     for device in gpus if (torch := initialised_torch()) is not None else ():
-        plant = partial(control.gpu_tensor, torch, device)
-        found[f"a tensor on {device}"] = control.smallest_found(plant, partial(_gpu_bytes, torch, device))
+        plant = partial(positive_control.gpu_tensor, torch, device)
+        found[f"a tensor on {device}"] = positive_control.smallest_found(
+            plant, partial(_gpu_bytes, torch, device)
+        )
     return found
 
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from memwatch.agent.claims import Claimed
+from memwatch.analysis.oom.breakdown import Surroundings
 from memwatch.errors import UnreadableError
 from memwatch.ledger import ALLOCATOR_FREE, HOST, LIBRARIES, Ledger
-from memwatch.oom.breakdown import Surroundings
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe
 from memwatch.probes.heap import HeapProbe
 from memwatch.probes.host import HostProbe, shared_memory_ranges

@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from memwatch.agent.books import Books
+from memwatch.agent.ledger_builder import Books
 from memwatch.errors import UnreadableError
 from memwatch.ledger import ALLOCATOR_FREE, Ledger
 from memwatch.recording.records import Phase

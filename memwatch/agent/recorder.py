@@ -16,18 +16,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from memwatch.agent.allocations import Allocations
-from memwatch.agent.books import Books
-from memwatch.agent.incidents import oom_finding
 from memwatch.agent.inspector import Inspector
-from memwatch.agent.journal import Journal
+from memwatch.agent.ledger_builder import Books
 from memwatch.agent.meters import Paused
+from memwatch.agent.oom_finding import oom_finding
 from memwatch.agent.phases import Measurement, Phases
+from memwatch.agent.record_buffer import Journal
 from memwatch.agent.stopwatch import Stopwatch
 from memwatch.errors import UnreadableError
-from memwatch.leaks.lows import Lows
 from memwatch.ledger import HOST, PROFILER, Ledger
 from memwatch.plans import Plan
-from memwatch.probes import identity
+from memwatch.recording.live import describe_process
+from memwatch.recording.minima import Lows
 from memwatch.recording.records import Batch, Event, Finding, ProcessInfo, Sample
 from memwatch.recording.schema import DEFAULT_MAX_BYTES
 
@@ -300,7 +300,7 @@ class Recorder:
         self.close(kind.__name__ if kind is not None and issubclass(kind, Exception) else None)
 
     def _identify(self, role: str, rank: int | None) -> ProcessInfo:
-        return identity.describe(os.getpid(), role, rank)
+        return describe_process(os.getpid(), role, rank)
 
     def _open_books(self, budgets: Mapping[str, int]) -> Books:
         return Books(budgets)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from memwatch.analysis.oom.breakdown import ABSURD_BYTES, MemoryBreakdown
 from memwatch.ledger import ALLOCATOR_FREE, Ledger
-from memwatch.oom.breakdown import ABSURD_BYTES, MemoryBreakdown
 
 SIZE = r"(\d{1,20}(?:\.\d{1,6})?(?:bytes|[kmgte]i?b))"
 #: Each figure, as the current, the older, cudaMallocAsync's and MPS's forms give it in a passage.

@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from memwatch.analysis.findings import analyse
 from memwatch.errors import MemwatchError
 from memwatch.explain.failures import Explanation, Failure
 from memwatch.explain.logs import explain_log
 from memwatch.explain.snapshots import explain_snapshot, is_snapshot
-from memwatch.findings import analyse
 from memwatch.ledger import UNATTRIBUTED
 from memwatch.recording.records import Finding, Run
 from memwatch.recording.runs import latest_crash, open_newest, open_run

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
+from memwatch.analysis.oom.remedies import remedy_for
 from memwatch.explain.allocator import ledger_of
+from memwatch.explain.excerpts import Log
 from memwatch.explain.failures import Explanation, Failure
 from memwatch.explain.messages import Message, messages_in
-from memwatch.explain.passages import Log
-from memwatch.oom.remedies import remedy_for
 from memwatch.recording.records import Finding, Process, ProcessInfo, Run, Sample
 
 #: Past this many, failures of one kind are folded together, whatever their sizes.

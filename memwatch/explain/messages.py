@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from memwatch.analysis.oom.breakdown import MemoryBreakdown
+from memwatch.analysis.oom.diagnosis import Cause, diagnose
 from memwatch.explain.allocator import SIZE, device_in, read_figures, size_of
-from memwatch.explain.passages import OVERLAP, Passage
+from memwatch.explain.excerpts import OVERLAP, Passage
 from memwatch.ledger import HOST
-from memwatch.oom.breakdown import MemoryBreakdown
-from memwatch.oom.diagnosis import Cause, diagnose
 from memwatch.units import GIB, KIB, format_bytes
 
 _COUNT = re.compile(r"(total|available|evictable|protected|held|uncached)[a-z_]{0,20}(\(\))?=(\d{1,12})")

@@ -13,13 +13,13 @@ from typing import Any, BinaryIO, NoReturn
 
 import psutil
 
+from memwatch.analysis.oom.breakdown import MemoryBreakdown
+from memwatch.analysis.oom.remedies import remedy_for
 from memwatch.errors import MemwatchError
 from memwatch.explain.failures import Explanation, Failure
 from memwatch.explain.logs import finding_of
 from memwatch.explain.messages import refusal
 from memwatch.ledger import ALLOCATOR_FREE, Ledger
-from memwatch.oom.breakdown import MemoryBreakdown
-from memwatch.oom.remedies import remedy_for
 from memwatch.probes.cuda_allocator import stack_of_block
 from memwatch.recording.records import Allocation, Finding, Process, ProcessInfo, Run, Sample
 from memwatch.units import GIB, MIB, format_bytes

@@ -6,13 +6,6 @@ import os
 import time
 from pathlib import Path
 
-from memwatch.recording.records import ProcessInfo
-
-
-def describe(pid: int, role: str, rank: int | None) -> ProcessInfo:
-    """Of a process whose recording begins now."""
-    return ProcessInfo(pid, role, rank, os.uname().nodename, time.time(), pid_space(), start_ticks(pid))
-
 
 def pid_space() -> str | None:
     """Names this boot and PID namespace: PIDs can be compared only within one."""

@@ -40,7 +40,7 @@ _LONGEST_PATH = 64
 #: The modules whose classes index a pool of KV pages, in SGLang, vLLM and memwatch.
 _PREFIX_CACHES = (
     *("sglang.srt.mem_cache", "vllm.v1.core.block_pool", "vllm.v1.core.kv_cache_utils"),
-    *("memwatch_runtime.kv", "memwatch_runtime.ranks.router"),
+    *("memwatch_runtime.scheduler.kv", "memwatch_runtime.frontend.router"),
 )
 
 

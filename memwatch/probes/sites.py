@@ -14,7 +14,7 @@ _GENERAL = re.compile(
     r"|^<frozen |^<__array_function__"
 )
 _PROFILER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_AGENT = tuple(_PROFILER + part for part in ("agent", "probes", "recording"))
+_AGENT = tuple(_PROFILER + part for part in ("agent", "injection", "probes", "recording"))
 SHARED_MEMORY = "/dev/shm/"
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import time
 from typing import Any
 
 from memwatch.ledger import Ledger
+from memwatch.probes.identity import pid_space, start_ticks
 from memwatch.recording.records import Event, Low, Process, ProcessInfo, Sample
 
 
@@ -23,3 +25,8 @@ def unreachable(info: ProcessInfo, devices: list[str], reason: str) -> Process:
     return Process(
         info, "running", [Sample(time.time(), Ledger(d, None, {}, unknown=unknown)) for d in devices]
     )
+
+
+def describe_process(pid: int, role: str, rank: int | None) -> ProcessInfo:
+    """Returns the identity of a process whose recording begins now."""
+    return ProcessInfo(pid, role, rank, os.uname().nodename, time.time(), pid_space(), start_ticks(pid))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from memwatch.leaks.history import outlooks
+from memwatch.analysis.history import outlooks
 from memwatch.ledger import HOST
 from memwatch.recording.records import Run
 from memwatch.recording.runs import LEFT_OUT

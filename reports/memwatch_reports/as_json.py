@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from memwatch.findings import analyse
+from memwatch.analysis.findings import analyse
 from memwatch.recording.records import Process, Run, Sample
 from memwatch_reports import states
 from memwatch_reports.answers import answers

@@ -8,7 +8,7 @@ from itertools import groupby
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from memwatch.regressions import MOMENTS, TOTAL, Change, Comparison, Report
+from memwatch.analysis.regressions import MOMENTS, TOTAL, Change, Comparison, Report
 from memwatch.units import MIB, format_bytes, format_time
 from memwatch_reports.as_json import FORMAT
 from memwatch_reports.owners import in_order

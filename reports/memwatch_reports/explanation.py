@@ -8,9 +8,9 @@ from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
+from memwatch.analysis.oom import breakdown
 from memwatch.explain.failures import Explanation, Failure
 from memwatch.ledger import ALLOCATOR_FREE, UNATTRIBUTED
-from memwatch.oom import breakdown
 from memwatch.recording.records import Process
 from memwatch.units import format_bytes, format_share
 from memwatch_reports.as_json import summary

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from memwatch.findings import KINDS, analyse
+from memwatch.analysis.findings import KINDS, analyse
 from memwatch.ledger import UNATTRIBUTED
 from memwatch.recording.records import Run
 from memwatch_reports import states

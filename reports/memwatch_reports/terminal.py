@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from memwatch.findings import analyse
+from memwatch.analysis.findings import analyse
 from memwatch.ledger import Ledger
 from memwatch.plans import Plan
 from memwatch.recording.records import Finding, Process, Run

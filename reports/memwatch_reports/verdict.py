@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from rich.console import Group, RenderableType
 
-from memwatch.leaks.verdict import FAILING, Verdict
+from memwatch.leakcheck.verdict import FAILING, Verdict
 from memwatch.recording.records import Run
 from memwatch_reports.as_json import summary
 from memwatch_reports.terminal import finding_lines, plain

@@ -22,13 +22,13 @@ from memwatch.recording.live import process_from_reading
 from memwatch.recording.records import Run
 from memwatch.units import MIB
 from memwatch_runtime.budget.frontend import OUTPUT, SOCKETS, FrontEndLimits
-from memwatch_runtime.buffers import Buffer, FrontEndRecorder
-from memwatch_runtime.console import StartupConsole
-from memwatch_runtime.messages import Progress
-from memwatch_runtime.port import open_port, reserve_port
-from memwatch_runtime.ranks.cluster import Cluster
-from memwatch_runtime.ranks.protocol import hello
-from memwatch_runtime.ranks.remote import launch
+from memwatch_runtime.cluster.cluster import Cluster
+from memwatch_runtime.cluster.remote import launch
+from memwatch_runtime.frontend.buffers import Buffer, FrontEndRecorder
+from memwatch_runtime.frontend.console import StartupConsole
+from memwatch_runtime.ipc.messages import Progress
+from memwatch_runtime.ipc.node_messages import hello
+from memwatch_runtime.ipc.port import open_port, reserve_port
 from memwatch_runtime.settings import ServerSettings, check_fits
 
 _M_MMAP_THRESHOLD = -3
@@ -99,19 +99,19 @@ def _load_and_listen(
             # transformers takes a third of the time and memory.
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         from memwatch_models.vision import vision_family
-        from memwatch_runtime.controls import Controls
-        from memwatch_runtime.dispatcher import Dispatcher
-        from memwatch_runtime.http.app import Service, create_app
-        from memwatch_runtime.http.clients import Clients
-        from memwatch_runtime.http.generation import Admission
-        from memwatch_runtime.http.listener import listen
-        from memwatch_runtime.http.schema import sampling_defaults
-        from memwatch_runtime.images.pictures import Pictures
-        from memwatch_runtime.images.sources import Sources
-        from memwatch_runtime.prompts import Prompts
-        from memwatch_runtime.ranks.connections import Connections
-        from memwatch_runtime.text.tokenizer import Tokenizer
-        from memwatch_runtime.watchdog import Watchdog
+        from memwatch_runtime.cluster.connections import Connections
+        from memwatch_runtime.frontend.controls import Controls
+        from memwatch_runtime.frontend.dispatcher import Dispatcher
+        from memwatch_runtime.frontend.http.app import Service, create_app
+        from memwatch_runtime.frontend.http.clients import Clients
+        from memwatch_runtime.frontend.http.generation import Admission
+        from memwatch_runtime.frontend.http.listener import listen
+        from memwatch_runtime.frontend.http.schema import sampling_defaults
+        from memwatch_runtime.frontend.images.loader import Pictures
+        from memwatch_runtime.frontend.images.sources import Sources
+        from memwatch_runtime.frontend.prompts import Prompts
+        from memwatch_runtime.frontend.text.tokenizer import Tokenizer
+        from memwatch_runtime.frontend.watchdog import Watchdog
 
         config = read_config(folder)
     check_fits(settings.engine, settings.topology, config)

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks.promises import highest, resident
-from benchmarks.servers import serving
-from memwatch.leaks.endpoint import Endpoint, RefusedError
-from memwatch.leaks.traffic import Traffic
+from harness.memory_loads import highest, resident
+from harness.servers import serving
+from memwatch.leakcheck.endpoint import Endpoint, RefusedError
+from memwatch.leakcheck.traffic import Traffic
 from memwatch.units import MIB
 from tests.support.clients import generate, workers
 from tests.support.programs import memwatch

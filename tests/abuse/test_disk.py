@@ -5,7 +5,7 @@ import resource
 
 import pytest
 
-from benchmarks.servers import serving
+from harness.servers import serving
 from memwatch.recording.folders import new_run_folder
 from memwatch.units import GIB
 from tests.support.clients import generate

@@ -10,8 +10,8 @@ import psutil
 import pytest
 from PIL import Image
 
-from benchmarks.promises import resident
-from benchmarks.servers import COMMAND, HTTP, serving
+from harness.memory_loads import resident
+from harness.servers import COMMAND, HTTP, serving
 from memwatch.units import GIB, MIB
 from tests.support.programs import wait_for
 from tests.support.vision import as_base64, noise, saved

@@ -4,14 +4,15 @@ import sys
 
 import pytest
 
-from benchmarks.scale import Load, write_run
-from memwatch.findings import analyse
+from harness.large_run import write_run
+from harness.scheduler_load import SchedulerLoad
+from memwatch.analysis.findings import analyse
 from memwatch.recording.runs import open_run
 from memwatch_reports import page
 
 
 def lines_a_step(**sizes):
-    load, lines = Load(**sizes), 0
+    load, lines = SchedulerLoad(**sizes), 0
 
     def count(frame, event, argument):
         nonlocal lines

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from benchmarks.servers import serving
+from harness.servers import serving
 from memwatch.units import GIB, MIB
 from memwatch_cli.main import app
 from tests.support.clients import generate
@@ -13,9 +13,9 @@ from tests.support.records import gpu_ledger, process, write
 
 HUNGRY_WARM_UP = """
     import torch
-    from memwatch_runtime.worker import trials
-    small_steps, tables = trials.small_steps, []
-    trials.small_steps = lambda *arguments: (tables.append(bytes([1]) * (64 << 20)), small_steps(*arguments))
+    from memwatch_runtime.worker import profile_run
+    small_steps, tables = profile_run.small_steps, []
+    profile_run.small_steps = lambda *x: (tables.append(bytes([1]) * (64 << 20)), small_steps(*x))
 """
 
 

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from benchmarks.servers import serving
-from benchmarks.workloads import Workload, tokens_per_second
+from harness.servers import serving
+from harness.workloads import Workload, tokens_per_second
 from memwatch.recording.runs import open_run
 from memwatch.units import MIB
 from memwatch_kernels.attention.base import AttentionShape

@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from benchmarks.offline_model import write_offline_model
-from benchmarks.promises import call, cycle, fill_the_pool, generate, highest, images_beside_scored_prompts
-from benchmarks.servers import serving
+from harness.memory_loads import call, cycle, fill_the_pool, generate, highest, images_beside_scored_prompts
+from harness.offline_model import write_offline_model
+from harness.servers import serving
 from memwatch.probes.nvml import NvmlProbe
 from memwatch.units import GIB, MIB
 from tests.support.clients import workers

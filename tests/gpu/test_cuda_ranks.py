@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.servers import serving
+from harness.servers import serving
 from tests.support.clients import assert_scores_match, generate, post, workers
 from tests.support.programs import plant
 from tests.support.vision import as_base64, marker, noise, reference_logprobs

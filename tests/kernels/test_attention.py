@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from memwatch_kernels.attention.base import AttentionShape
-from memwatch_kernels.attention.cpu import CpuAttention
 from memwatch_kernels.attention.reference import TorchAttention
+from memwatch_kernels.cpu.attention import CpuAttention
 from tests.support.attention import BATCHES, UNUSUAL_SHAPES, attention_error
 from tests.support.programs import python
 

@@ -12,13 +12,12 @@ from rich.console import Console
 
 import memwatch_runtime
 from memwatch import Recorder
-from memwatch.findings import analyse
+from memwatch.analysis.findings import analyse
 from memwatch.recording.live import process_from_reading
 from memwatch.recording.records import Run
 from memwatch.units import GIB, MIB
 from memwatch_reports import as_json, page, terminal
-from memwatch_runtime import messages
-from memwatch_runtime.ranks import protocol
+from memwatch_runtime.ipc import messages, node_messages
 from tests.standins.cuda import CONTEXT_BYTES, Gpu, torch_with
 
 
@@ -94,7 +93,13 @@ def test_no_message_can_carry_a_tensor_or_its_device():
     with pytest.raises(TypeError, match="Tensor"):
         messages.frame(messages.Pixels(b"key", torch.zeros(1)))
     # Whatever a peer sends, decoding builds only these. An extension type is how msgspec would pass more.
-    roots = (messages.ToWorker, messages.FromWorker, messages.Order, protocol.Inspect, protocol.Inspection)
+    roots = (
+        messages.ToWorker,
+        messages.FromWorker,
+        messages.Order,
+        node_messages.Inspect,
+        node_messages.Inspection,
+    )
     plain = (int, float, str, bytes, bool, type(None), typing.Any, list, tuple, dict, frozenset)
     seen, pending = set(), list(roots)
     while pending:

@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.promises import cycle, resident
-from benchmarks.servers import HTTP, serving
+from harness.memory_loads import cycle, resident
+from harness.servers import HTTP, serving
 from memwatch.units import MIB
 from tests.support.checkpoints import reference_greedy, write_checkpoint
 from tests.support.clients import generate, post, workers

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from benchmarks.servers import serving
+from harness.servers import serving
 from tests.support.clients import generate, post
 from tests.support.faults import FAILING, POISON, SITES, assert_answers_are_right, assert_survives, inject
 from tests.support.programs import memwatch, plant

@@ -6,9 +6,9 @@ import signal
 
 import pytest
 
-from benchmarks.promises import fill_the_pool, highest, images_beside_scored_prompts, resident
-from benchmarks.servers import serving
-from memwatch.findings import analyse
+from harness.memory_loads import fill_the_pool, highest, images_beside_scored_prompts, resident
+from harness.servers import serving
+from memwatch.analysis.findings import analyse
 from memwatch.probes.machine import Machine
 from memwatch.recording.runs import open_run
 from memwatch.units import MIB, parse_bytes

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.servers import serving
+from harness.servers import serving
 from tests.support.clients import phase_count, post
 from tests.support.vision import as_base64, marker, noise, reference_logprobs
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from benchmarks.servers import serving
+from harness.servers import serving
 from memwatch.probes.identity import start_ticks
 from tests.support.clients import post, workers
 from tests.support.programs import memwatch, plant, wait_for
@@ -17,9 +17,9 @@ from tests.support.vision import as_base64, noise
 WATCHED = ("--device=cpu", "--watchdog-timeout=2")
 # A request's number of tokens chooses its fault.
 LOSSES = """
-    from memwatch_runtime.link import Link
-    from memwatch_runtime.kv.pool import KvPool
-    from memwatch_runtime.messages import NeedPixels, Submit, Tokens
+    from memwatch_runtime.ipc.link import Link
+    from memwatch_runtime.scheduler.kv.pool import KvPool
+    from memwatch_runtime.ipc.messages import NeedPixels, Submit, Tokens
     send, receive, has_room, asked = Link.send, Link.receive, KvPool.has_room, {}
     def lossy_receive(link):
         message = receive(link)
@@ -130,7 +130,7 @@ def test_a_slow_encoder_and_a_queue_that_moves_are_no_stall(vision_checkpoint, t
     slow = """
         import time
         from memwatch_runtime.worker.vision import Vision
-        from memwatch_runtime.scheduler import Scheduler
+        from memwatch_runtime.scheduler.scheduler import Scheduler
         encode, commit = Vision.encode, Scheduler.commit
         def slow_encode(vision, work):
             for _ in range(8 * (work.first == 1)):

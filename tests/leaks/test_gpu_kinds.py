@@ -10,12 +10,12 @@ import sys
 import pytest
 
 from memwatch import Recorder
-from memwatch.agent.inspector import GPU, GPU_OUTSIDE, GPU_POOLS, HEAP, HEAP_FREE, KV, PINNED
-from memwatch.leaks.deadline import Deadline
-from memwatch.leaks.driver import Kind
-from memwatch.leaks.hunt import Hunt, Rules
-from memwatch.leaks.subjects import Subject
-from memwatch.leaks.verdict import verdict_of
+from memwatch.leakcheck.check import Hunt, Rules
+from memwatch.leakcheck.deadline import Deadline
+from memwatch.leakcheck.driver import Kind
+from memwatch.leakcheck.processes import Subject
+from memwatch.leakcheck.verdict import verdict_of
+from memwatch.probes.levels import GPU, GPU_OUTSIDE, GPU_POOLS, HEAP, HEAP_FREE, KV, PINNED
 from memwatch.units import GIB, KIB, MIB
 from tests.standins import cuda
 from tests.support.records import process

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.servers import serving
+from harness.servers import serving
 from memwatch.probes.identity import start_ticks
 from tests.runtime.test_lifecycle import ENDLESS, SECRET
 from tests.support.programs import memwatch, wait_for

@@ -4,13 +4,16 @@ import json
 
 import httpx
 
-from benchmarks.servers import serving
+from harness.servers import serving
 from tests.support.clients import post
 from tests.support.programs import memwatch, plant
 
 
 def test_a_release_path_that_frees_nothing_is_a_kv_miscount(checkpoint, tmp_path):
-    fault = "from memwatch_runtime.kv.pages import PageAllocator\nPageAllocator.release = lambda *_: None"
+    fault = """
+        from memwatch_runtime.scheduler.kv.pages import PageAllocator
+        PageAllocator.release = lambda *_: None
+    """
     with serving(checkpoint(), "--device=cpu", env=plant(tmp_path, fault)) as server:
         response = httpx.post(f"{server.url}/v1/completions", json={"prompt": "a", "max_tokens": 2})
         assert (response.status_code, server.process.wait(30)) == (503, 2)

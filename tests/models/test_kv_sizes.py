@@ -2,9 +2,9 @@
 
 import pytest
 
-from benchmarks.servers import serving
+from harness.servers import serving
 from memwatch_runtime.budget import shapes
-from memwatch_runtime.messages import Prompt, Sampling, Submit
+from memwatch_runtime.ipc.messages import Prompt, Sampling, Submit
 from tests.support.checkpoints import reference_logits
 from tests.support.clients import (
     assert_accounted_and_pausable,

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from benchmarks.servers import serving
+from harness.servers import serving
 from memwatch import MemwatchError
 from memwatch_cli.main import app
 from memwatch_kernels.ops import TorchOps
@@ -28,7 +28,7 @@ from memwatch_models.sharding import shard_of
 from memwatch_models.vision import vision_family
 from memwatch_models.vision.tower import load_tower
 from memwatch_models.weights import RandomWeights
-from memwatch_runtime.text.tokenizer import Tokenizer
+from memwatch_runtime.frontend.text.tokenizer import Tokenizer
 from tests.support.clients import assert_scores_match, generate
 from tests.support.engines import engine_for
 from tests.support.vision import as_base64, noise, reference_logprobs

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks.servers import serving
+from harness.servers import serving
 from memwatch_models.families import read_config
 from memwatch_models.vision import vision_family
 from tests.support.clients import assert_accounted_and_pausable, assert_scores_match, generate, phase_count

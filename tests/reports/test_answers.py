@@ -9,7 +9,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 from rich.console import Console
 
-from memwatch.leaks.history import Outlook
+from memwatch.analysis.history import Outlook
 from memwatch.recording.live import unreachable
 from memwatch.recording.records import Allocation, Event, Finding, Run
 from memwatch.recording.runs import LEFT_OUT

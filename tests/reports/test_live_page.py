@@ -13,8 +13,8 @@ from fastapi import FastAPI, Response
 from memwatch.recording.live import unreachable
 from memwatch.recording.records import Run, Sample
 from memwatch.units import GIB
-from memwatch_runtime.http.monitoring import monitoring_routes
-from memwatch_runtime.metrics import Metrics
+from memwatch_runtime.frontend.http.monitoring import monitoring_routes
+from memwatch_runtime.frontend.metrics import Metrics
 from tests.support.programs import wait_for
 from tests.support.records import gpu_ledger, process, write
 

@@ -10,12 +10,12 @@ import httpx
 import psutil
 import pytest
 
-from benchmarks.servers import COMMAND, serving
+from harness.servers import COMMAND, serving
 from memwatch import MemwatchError
-from memwatch.findings import analyse
+from memwatch.analysis.findings import analyse
 from memwatch.probes.identity import start_ticks
 from memwatch.recording.runs import open_run
-from memwatch_runtime.port import open_port, reserve_port
+from memwatch_runtime.ipc.port import open_port, reserve_port
 from tests.support.clients import phase_count
 from tests.support.programs import memwatch, plant, wait_for
 

@@ -7,8 +7,8 @@ import psutil
 import pytest
 from transformers import AutoTokenizer
 
-from benchmarks.servers import serving
-from benchmarks.workloads import Workload, tokens_per_second
+from harness.servers import serving
+from harness.workloads import Workload, tokens_per_second
 from memwatch.units import MIB
 from memwatch_models.hub import locate
 from memwatch_runtime.settings import DEFAULT_MODEL

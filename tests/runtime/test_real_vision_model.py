@@ -7,8 +7,8 @@ import shutil
 import openai
 from PIL import Image
 
-from benchmarks.promises import cycle
-from benchmarks.servers import serving
+from harness.memory_loads import cycle
+from harness.servers import serving
 from memwatch_models.hub import locate
 from tests.support.clients import assert_plan_matches, workers
 from tests.support.vision import image_part

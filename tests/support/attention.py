@@ -6,7 +6,7 @@ import torch
 
 from memwatch_kernels.attention.base import AttentionShape
 from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS, pages_for
-from memwatch_runtime.messages import Embeddings, Piece, Sight
+from memwatch_runtime.ipc.messages import Embeddings, Piece, Sight
 from memwatch_runtime.worker.batches import cross_batch, host_inputs
 
 #: (tokens already cached, new tokens) for each sequence.

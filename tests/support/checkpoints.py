@@ -5,7 +5,7 @@ import functools
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.offline_model import write_offline_model
+from harness.offline_model import write_offline_model
 
 VOCAB = 520
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

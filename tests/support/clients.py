@@ -5,7 +5,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from benchmarks.servers import HTTP
+from harness.servers import HTTP
 from memwatch.recording.runs import open_run
 from memwatch_cli.main import app
 from tests.support.programs import wait_for

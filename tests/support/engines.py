@@ -8,16 +8,16 @@ import torch
 from memwatch import Recorder
 from memwatch_models.families import read_config
 from memwatch_models.vision import vision_family
-from memwatch_runtime.devices import open_device
-from memwatch_runtime.images.pictures import Picture
-from memwatch_runtime.messages import Load, NeedPixels, Pixels, Prompt, Sampling, Submit
-from memwatch_runtime.prompts import Prompts
+from memwatch_runtime.devices.select import open_device
+from memwatch_runtime.frontend.images.loader import Picture
+from memwatch_runtime.frontend.prompts import Prompts
+from memwatch_runtime.frontend.text.tokenizer import Tokenizer
+from memwatch_runtime.ipc.messages import Load, NeedPixels, Pixels, Prompt, Sampling, Submit
 from memwatch_runtime.settings import EngineSettings, Topology
-from memwatch_runtime.text.tokenizer import Tokenizer
 from memwatch_runtime.worker.activity import Activity
 from memwatch_runtime.worker.engine import Leader
-from memwatch_runtime.worker.group import Group
 from memwatch_runtime.worker.startup import Startup
+from memwatch_runtime.worker.tp_group import Group
 from tests.support.checkpoints import VOCAB, reference_logits
 from tests.support.vision import marker, noise, reference_logprobs
 

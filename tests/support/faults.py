@@ -13,7 +13,10 @@ FAILING = f"""
     from memwatch_models.layers import GatedMlp, SelfAttention
     from memwatch_models.decoder import Decoder
     from memwatch_models.vision.base import Processor
-    from memwatch_runtime.worker import engine, executor, group, vision
+    from memwatch_runtime.worker import engine
+    from memwatch_runtime.worker import executor
+    from memwatch_runtime.worker import tp_group
+    from memwatch_runtime.worker import vision
     rank, now = next(int(x[7:]) for x in sys.orig_argv if x.startswith("--rank=")), {{}}
     execute = executor.Executor.execute
     def noting(self, plan, *rest):
@@ -38,7 +41,7 @@ FAILING = f"""
     for owner, name in [
         (Decoder, "embed"), (Decoder, "logits"), (GatedMlp, "__call__"), (SelfAttention, "__call__"),
         (vision.Vision, "_upload"), (Processor, "normalise"), (engine, "sample"), (engine, "score"),
-        (group.dist, "all_reduce"),
+        (tp_group.dist, "all_reduce"),
     ]:
         failing(owner, name)
 """

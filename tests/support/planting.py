@@ -16,11 +16,11 @@ FOLDER = Path(planted.__file__).parent
 _HUNT = """
     import dataclasses, json, os, sys, planted
     from memwatch import Recorder
-    from memwatch.leaks.hunt import Hunt, Rules
-    from memwatch.leaks.deadline import Deadline
-    from memwatch.leaks.driver import Kind
-    from memwatch.leaks.subjects import machine, this_process
-    from memwatch.leaks.verdict import verdict_of
+    from memwatch.leakcheck.check import Hunt, Rules
+    from memwatch.leakcheck.deadline import Deadline
+    from memwatch.leakcheck.driver import Kind
+    from memwatch.leakcheck.processes import machine, this_process
+    from memwatch.leakcheck.verdict import verdict_of
 
     def kind(name):
         def send(count):

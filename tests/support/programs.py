@@ -6,7 +6,7 @@ import sys
 import textwrap
 import time
 
-from benchmarks.servers import COMMAND
+from harness.servers import COMMAND
 
 
 def memwatch(*arguments, cwd=None, env=None, timeout=400):
@@ -49,7 +49,7 @@ def unowned_tensor_on_request(folder, device):
     return plant(
         folder,
         f"""
-        from memwatch_runtime.scheduler import Scheduler
+        from memwatch_runtime.scheduler.scheduler import Scheduler
         submit, held = Scheduler.submit, []
         def submitting(scheduler, request_id, prompt, sampling, *rest):
             if sampling.seed == {PLANTING_SEED}:

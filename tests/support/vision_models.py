@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
-from benchmarks.offline_model import write_offline_model
+from harness.offline_model import write_offline_model
 from tests.support.checkpoints import DEEPSEEK, GEMMA3, VOCAB, randomised
 
 

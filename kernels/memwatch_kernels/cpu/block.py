@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from memwatch_kernels.attention.base import Attention
-from memwatch_kernels.attention.cpu import CpuAttention
+from memwatch_kernels.cpu.attention import CpuAttention
 from memwatch_kernels.cpu.library import TYPES, VECTOR, BlockWeights
 from memwatch_kernels.ops import PlainBlock
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import jinja2
 
-from memwatch.findings import analyse
+from memwatch.analysis.findings import analyse
 from memwatch.ledger import HOST, UNATTRIBUTED
 from memwatch.recording.records import Event, Process, Run, Sample
 from memwatch.units import KIB, format_bytes, format_seconds, format_share, format_time

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from memwatch_models.vision.base import VisionFamily
-from memwatch_runtime.budget.ceiling import Ceiling
-from memwatch_runtime.budget.division import least_bytes
 from memwatch_runtime.budget.estimate import estimate
+from memwatch_runtime.budget.layout import least_bytes
+from memwatch_runtime.budget.limit import Ceiling
 from memwatch_runtime.budget.shapes import Shapes
 
 #: Unless it is told to, a worker neither plans for a smaller image than this nor tries a larger one at start.

@@ -10,10 +10,8 @@ from memwatch_models.loader import Tally
 from memwatch_models.vision.base import Bounds, VisionFamily
 from memwatch_models.vision.tower import load_tower
 from memwatch_models.weights import RandomWeights, Source
-from memwatch_runtime.budget.division import Needs
-from memwatch_runtime.budget.shapes import Shapes
-from memwatch_runtime.worker.graphs import graph_sizes
-from memwatch_runtime.worker.vision import BROADCAST_BYTES
+from memwatch_runtime.budget.layout import Needs
+from memwatch_runtime.budget.shapes import BROADCAST_BYTES, Shapes, graph_sizes
 
 # On the CPU, as measured with the CPU build of torch: the
 # interpreter and libraries; transformers' towers; gloo.

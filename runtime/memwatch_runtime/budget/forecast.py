@@ -14,11 +14,11 @@ from memwatch_models.hub import locate
 from memwatch_models.sharding import shard_of
 from memwatch_models.vision import vision_family
 from memwatch_reports.forecast import Forecast
-from memwatch_runtime.budget.ceiling import choose_ceiling
-from memwatch_runtime.budget.division import divide
 from memwatch_runtime.budget.encoder import encoder_tokens
 from memwatch_runtime.budget.estimate import estimate
 from memwatch_runtime.budget.frontend import FrontEndLimits
+from memwatch_runtime.budget.layout import divide
+from memwatch_runtime.budget.limit import choose_ceiling
 from memwatch_runtime.budget.shapes import Shapes
 from memwatch_runtime.devices import cpu, cuda
 from memwatch_runtime.settings import EngineSettings, ServerSettings, check_fits

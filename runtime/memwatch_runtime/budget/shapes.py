@@ -16,6 +16,16 @@ from memwatch_runtime.settings import EngineSettings
 
 _MOST_EXPERT_BYTES = 256 * MIB
 
+#: An image's pixels reach the other ranks through a buffer of this size.
+BROADCAST_BYTES = 4 * MIB
+# Few, because FlashInfer needs 8 MiB for each. A larger batch runs without a graph.
+_GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
+
+
+def graph_sizes(max_running: int) -> list[int]:
+    largest = min(max_running, _GRAPH_SIZES[-1])
+    return [*(size for size in _GRAPH_SIZES if size < largest), largest]
+
 
 @dataclass(frozen=True)
 class Shapes:

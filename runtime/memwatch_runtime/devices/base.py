@@ -10,7 +10,7 @@ from torch import Tensor
 from memwatch.probes.machine import Amount
 from memwatch_kernels.attention.base import Attention, AttentionShape
 from memwatch_kernels.ops import Ops
-from memwatch_runtime.messages import Tag
+from memwatch_runtime.ipc.messages import Tag
 from memwatch_runtime.settings import BackendName, DtypeName
 
 Region = Literal["weights", "kv", "logits", "graphs", "workspace", "vision/weights", "communication"]

@@ -16,13 +16,13 @@ from memwatch.probes.host import PAGE, ProcFile
 from memwatch.probes.machine import Amount, Machine
 from memwatch.units import GIB, MIB
 from memwatch_kernels.attention.base import Attention, AttentionShape
-from memwatch_kernels.attention.cpu import CpuAttention
 from memwatch_kernels.attention.reference import TorchAttention
 from memwatch_kernels.cpu import library
+from memwatch_kernels.cpu.attention import CpuAttention
 from memwatch_kernels.cpu.ops import CpuOps
 from memwatch_kernels.ops import Ops, TorchOps
 from memwatch_runtime.devices.base import REGIONS, Defaults, Dtypes, Region
-from memwatch_runtime.messages import Tag
+from memwatch_runtime.ipc.messages import Tag
 from memwatch_runtime.settings import BackendName, DtypeName
 
 _SLAB_BYTES = 256 * MIB

@@ -22,7 +22,7 @@ from memwatch_kernels.attention.base import Attention, AttentionShape
 from memwatch_kernels.ops import Ops
 from memwatch_runtime.devices.base import REGIONS, Defaults, Dtypes, Region
 from memwatch_runtime.devices.saver import Saver
-from memwatch_runtime.messages import Tag
+from memwatch_runtime.ipc.messages import Tag
 from memwatch_runtime.settings import BackendName, DtypeName
 
 _FLASHINFER_HEAD_SIZES = (64, 128, 256)

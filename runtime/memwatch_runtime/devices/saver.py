@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from memwatch_runtime.messages import Tag
-from memwatch_runtime.ranks.preload import OBSTACLE_VARIABLE, SAVER
+from memwatch_runtime.devices.preload import OBSTACLE_VARIABLE, SAVER
+from memwatch_runtime.ipc.messages import Tag
 
 
 class Saver:

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from memwatch import MemwatchError, Recorder
-from memwatch.oom import is_out_of_memory
-from memwatch_runtime.kv.pages import PageError
-from memwatch_runtime.link import Link
-from memwatch_runtime.messages import Failed, Least, Load, Progress, Started, ToWorker
+from memwatch.analysis.oom import is_out_of_memory
+from memwatch_runtime.ipc.link import Link
+from memwatch_runtime.ipc.messages import Failed, Least, Load, Progress, Started, ToWorker
+from memwatch_runtime.scheduler.kv.pages import PageError
 from memwatch_runtime.worker.activity import Activity, PeerLostError
 
 _PR_SET_PDEATHSIG = 1
@@ -85,10 +85,10 @@ def _serve(options: argparse.Namespace, link: Link[ToWorker], recorder: Recorder
     with recorder.startup("imports", "baseline/imports"):
         import torch
 
-        from memwatch_runtime.devices import open_device
+        from memwatch_runtime.devices.select import open_device
         from memwatch_runtime.worker.engine import Leader, follow
-        from memwatch_runtime.worker.group import Group
         from memwatch_runtime.worker.startup import Startup
+        from memwatch_runtime.worker.tp_group import Group
 
     load = _expect(link, Load)
     link.send(Progress("context"))

@@ -10,7 +10,7 @@ from torch import Tensor
 from memwatch_kernels.attention.base import PagedBatch
 from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS, pages_for
 from memwatch_kernels.transfers import upload
-from memwatch_runtime.messages import Piece, Sight
+from memwatch_runtime.ipc.messages import Piece, Sight
 
 
 class Inputs(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from memwatch import Recorder
 from memwatch_kernels.transfers import upload
-from memwatch_runtime.messages import (
+from memwatch_runtime.ipc.messages import (
     Abort,
     AskStatus,
     Control,
@@ -32,11 +32,11 @@ from memwatch_runtime.messages import (
     ToWorker,
     Update,
 )
-from memwatch_runtime.recovery import Recovery
+from memwatch_runtime.scheduler.recovery import Recovery
 from memwatch_runtime.worker.activity import Activity
-from memwatch_runtime.worker.group import Group
 from memwatch_runtime.worker.sampler import Choice, Sampled, sample, score
 from memwatch_runtime.worker.startup import Rank
+from memwatch_runtime.worker.tp_group import Group
 
 Send = Callable[[FromWorker], None]
 

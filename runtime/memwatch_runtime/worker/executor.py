@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from memwatch import MemwatchError, Recorder
-from memwatch.oom import is_out_of_memory, is_refused_allocation
+from memwatch.analysis.oom import is_out_of_memory, is_refused_allocation
 from memwatch_models.sharding import Exchange
 from memwatch_runtime.devices.base import Device
-from memwatch_runtime.messages import Encode, StepPlan
+from memwatch_runtime.ipc.messages import Encode, StepPlan
 from memwatch_runtime.worker.activity import Activity, StrandedError
-from memwatch_runtime.worker.governor import Governor
+from memwatch_runtime.worker.admission import Governor
 from memwatch_runtime.worker.graphs import DecodeGraphs
-from memwatch_runtime.worker.group import Group
-from memwatch_runtime.worker.runner import Runner
+from memwatch_runtime.worker.model_runner import Runner
+from memwatch_runtime.worker.tp_group import Group
 from memwatch_runtime.worker.vision import Vision
 
 Use = Callable[[Tensor], None]

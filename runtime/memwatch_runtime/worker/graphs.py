@@ -8,18 +8,11 @@ import torch
 from torch import Tensor
 
 from memwatch_kernels.attention.base import PagedBatch
+from memwatch_runtime.budget.shapes import graph_sizes
 from memwatch_runtime.devices.base import Device
-from memwatch_runtime.messages import Piece, StepPlan
+from memwatch_runtime.ipc.messages import Piece, StepPlan
 from memwatch_runtime.worker.batches import Inputs, filler, host_inputs
-from memwatch_runtime.worker.runner import Runner
-
-# Few, because FlashInfer needs 8 MiB for each. A larger batch runs without a graph.
-_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
-
-
-def graph_sizes(max_running: int) -> list[int]:
-    largest = min(max_running, _SIZES[-1])
-    return [*(size for size in _SIZES if size < largest), largest]
+from memwatch_runtime.worker.model_runner import Runner
 
 
 class DecodeGraphs:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from memwatch_kernels.transfers import download, upload
-from memwatch_runtime.messages import Sampling, Scored
-from memwatch_runtime.request import Request
+from memwatch_runtime.ipc.messages import Sampling, Scored
+from memwatch_runtime.scheduler.request import Request
 
 # Below this, temperature means greedy: dividing by it would overflow.
 _GREEDY = 1e-5

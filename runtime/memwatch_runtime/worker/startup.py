@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from memwatch import Recorder
+from memwatch.analysis.oom import is_out_of_memory
 from memwatch.errors import MemwatchError
 from memwatch.ledger import ALLOCATOR_FREE
-from memwatch.oom import is_out_of_memory
 from memwatch.plans import HEADROOM
 from memwatch.units import format_bytes
 from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS, pages_for
@@ -27,27 +27,27 @@ from memwatch_models.sharding import shard_of
 from memwatch_models.vision import vision_family
 from memwatch_models.vision.base import Bounds, VisionFamily
 from memwatch_models.vision.tower import load_tower
-from memwatch_runtime.budget.ceiling import choose_ceiling
-from memwatch_runtime.budget.division import Division, Needs, divide, too_small
 from memwatch_runtime.budget.encoder import USUAL_TOKENS, encoder_tokens
 from memwatch_runtime.budget.estimate import estimate, with_slack
+from memwatch_runtime.budget.layout import Division, Needs, divide, too_small
+from memwatch_runtime.budget.limit import choose_ceiling
 from memwatch_runtime.budget.shapes import Shapes
 from memwatch_runtime.devices.base import Device, Region
-from memwatch_runtime.image_queue import ImageQueue
-from memwatch_runtime.kv import cross
-from memwatch_runtime.kv.pages import OWNERS
-from memwatch_runtime.kv.pool import KvGroup, KvPool
-from memwatch_runtime.messages import Load, Progress, Ready
-from memwatch_runtime.scheduler import Scheduler
+from memwatch_runtime.ipc.messages import Load, Progress, Ready
+from memwatch_runtime.scheduler.encoder_cache import ImageQueue
+from memwatch_runtime.scheduler.kv import cross
+from memwatch_runtime.scheduler.kv.pages import OWNERS
+from memwatch_runtime.scheduler.kv.pool import KvGroup, KvPool
+from memwatch_runtime.scheduler.scheduler import Scheduler
 from memwatch_runtime.settings import MAX_IMAGES
-from memwatch_runtime.worker import trials
+from memwatch_runtime.worker import profile_run
 from memwatch_runtime.worker.activity import Activity
-from memwatch_runtime.worker.custodian import Custodian
+from memwatch_runtime.worker.admission import Governor, NoRoomError, Peaks, require
+from memwatch_runtime.worker.control import Custodian
 from memwatch_runtime.worker.executor import Executor
-from memwatch_runtime.worker.governor import Governor, NoRoomError, Peaks, require
 from memwatch_runtime.worker.graphs import DecodeGraphs
-from memwatch_runtime.worker.group import Group
-from memwatch_runtime.worker.runner import Runner
+from memwatch_runtime.worker.model_runner import Runner
+from memwatch_runtime.worker.tp_group import Group
 from memwatch_runtime.worker.vision import Vision
 from memwatch_runtime.worker.weights import Origin, Weights, open_source
 
@@ -216,12 +216,12 @@ class Startup:
     ) -> tuple[Peaks, list[str]]:
         """And the items that could only be estimated."""
         shapes = self._shapes
-        measure = partial(trials.temporaries, device=self._device, recorder=self._recorder)
-        trials.small_steps(runner, shapes)
-        largest = partial(trials.largest_step, runner, shapes, guess.image_tokens * runner.cross)
+        measure = partial(profile_run.temporaries, device=self._device, recorder=self._recorder)
+        profile_run.small_steps(runner, shapes)
+        largest = partial(profile_run.largest_step, runner, shapes, guess.image_tokens * runner.cross)
         step = measure("largest step", partial(largest, at_end_of_context=grows_with_context))
         encoder = measure("largest encode", vision.encode_largest) if vision else 0
-        scale = max(1, shapes.step_tokens / (trials.MOST_TRIED_TOKENS + shapes.max_running))
+        scale = max(1, shapes.step_tokens / (profile_run.MOST_TRIED_TOKENS + shapes.max_running))
         estimated = ["activations"] if step is None or encoder is None or scale > 1 else []
         step_bytes = guess.items["activations"] if step is None else int(step * scale)
         encoder_bytes = guess.items["activations"] if encoder is None else encoder

@@ -6,18 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from memwatch import Recorder
-from memwatch.units import MIB
 from memwatch_kernels.pages import NULL_PAGE, pages_for
 from memwatch_models.sharding import Exchange
 from memwatch_models.vision.base import Bounds, VisionFamily
 from memwatch_models.vision.tower import shallow
+from memwatch_runtime.budget.shapes import BROADCAST_BYTES
 from memwatch_runtime.devices.base import Device
-from memwatch_runtime.messages import Encode, ImageRef
+from memwatch_runtime.ipc.messages import Encode, ImageRef
 from memwatch_runtime.worker.activity import Activity
-from memwatch_runtime.worker.group import Group
-from memwatch_runtime.worker.runner import Runner
-
-BROADCAST_BYTES = 4 * MIB
+from memwatch_runtime.worker.model_runner import Runner
+from memwatch_runtime.worker.tp_group import Group
 
 
 class Vision:

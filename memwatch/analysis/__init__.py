@@ -1,0 +1,6 @@
+"""Pure functions from records to findings. The agent imports them, so they use only the standard library."""
+
+#: Growth that finds no plateau within this many requests is a leak.
+HORIZON = 2000
+#: Where requests are not counted, the horizon is this many seconds.
+HORIZON_SECONDS = 60

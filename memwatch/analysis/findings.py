@@ -1,0 +1,250 @@
+"""Analysis: pure functions from records to findings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import median
+
+from memwatch.analysis.growth_findings import growth_findings
+from memwatch.analysis.oom import USUAL_OUTSIDE_BYTES
+from memwatch.ledger import HOST, UNATTRIBUTED, Ledger
+from memwatch.plans import HEADROOM
+from memwatch.recording.records import Finding, Process, Run
+from memwatch.units import MIB, format_bytes, format_seconds
+
+#: Most important first.
+KINDS = (
+    "stall",
+    "kv_miscount",
+    "leak",
+    "host_oom",
+    "crash",
+    "wrong_device",
+    "oversized_allocation",
+    "other_process",
+    "fragmentation",
+    "capacity",
+    "out_of_memory",
+    "over_budget",
+    "pause_shortfall",
+    "regression",
+    "imbalance",
+    "outside_allocator",
+    "unattributed",
+    "kv_exhausted",
+    "double_claim",
+    "growth",
+    "bounded_growth",
+)
+# Unattributed memory is a finding only when it is large both in bytes and as a share of the total.
+_NOTABLE_BYTES = 64 * MIB
+_NOTABLE_SHARE = 0.05
+# The same for a rank's excess over its peers. Owners that differ by design, or with load, are left out.
+_EXCESS_BYTES = 128 * MIB
+_EXCESS_SHARE = 0.1
+# Only a replica's first rank samples, so only it loads the kernels for that.
+_UNEVEN = (
+    "weights",
+    "kv/",
+    "vision/",
+    "multimodal/",
+    "activations",
+    "logits",
+    "profiler",
+    "baseline/kernels",
+)
+# And for an owner's excess over its plan.
+_UNPLANNED_BYTES = 16 * MIB
+_UNPLANNED_SHARE = 0.05
+
+
+def analyse(run: Run) -> list[Finding]:
+    findings = [*_imbalance(run), *growth_findings(run)]
+    for process in run.processes:
+        findings += [*process.info.findings, *_crash(process), *_kv(process)]
+        for device in process.devices:
+            ledger = process.last(device).ledger
+            stray = process.info.strays_on(device)
+            for rule in (
+                [_wrong_device] if stray else [_over_budget, _over_plan, _unattributed, _double_claim]
+            ):
+                findings += rule(process, ledger)
+    return by_importance(findings)
+
+
+def by_importance(findings: list[Finding]) -> list[Finding]:
+    return sorted(
+        findings, key=lambda finding: ((*KINDS, finding.kind).index(finding.kind), -(finding.bytes or 0))
+    )
+
+
+def _finding(
+    kind: str,
+    process: Process,
+    what: str,
+    remedy: str,
+    device: str | None = None,
+    owner: str | None = None,
+    size: int | None = None,
+) -> Finding:
+    info = process.info
+    message = f"{info.label} {what.removesuffix('.')}."
+    return Finding(kind, info.pid, info.rank, message, remedy, device, owner, size)
+
+
+def _crash(process: Process) -> Iterator[Finding]:
+    if process.status not in ("killed", "failed"):
+        return
+    after = format_seconds(process.last_time - process.info.started)
+    device = process.devices[0] if process.samples else None
+    size = process.last(device).ledger.total_bytes if device else None
+    holding = "" if size is None else f", holding {format_bytes(size)} on {device}"
+    if process.status == "failed":
+        what = f"failed after {after}{holding}: {process.info.failure}"
+        remedy = "The program's own log has the details."
+    else:
+        what = f"ended after {after} without closing its recording{holding}.{_last_state(process, device)}"
+        remedy = "It was killed, or it crashed. If the kernel killed it for memory, `dmesg` says so."
+    yield _finding("crash", process, what, remedy, device, size=size)
+
+
+def killed_for_memory(process: Process) -> Finding:
+    """For a process that the kernel is known to have killed, from its last records."""
+    ledger = process.last(HOST).ledger if HOST in process.devices else None
+    size, budget = (ledger.total_bytes, ledger.budget_bytes) if ledger else (None, None)
+    within = "" if budget is None else f", with a budget of {format_bytes(budget)}"
+    what = (
+        f"was killed when the host or its cgroup ran out of memory. It last held {format_bytes(size)} "
+        f"there{within}.{_last_state(process, HOST)}"
+    )
+    lower = "lower --memory-budget" if budget else "see in the timeline which process grew"
+    remedy = f"Raise the limit, or {lower}: all the processes must fit together."
+    return _finding("host_oom", process, what, remedy, HOST, size=size)
+
+
+def _last_state(process: Process, device: str | None) -> str:
+    """What the last records of a process that has gone say, as sentences with a space before each."""
+    said = f" Its last recorded phase was {process.phases[-1].name}." if process.phases else ""
+    if device in process.devices:
+        ledger = process.last(device).ledger
+        sizes = {**ledger.owners, UNATTRIBUTED: ledger.unattributed_bytes or 0}
+        largest = sorted(filter(sizes.get, sizes), key=lambda owner: -sizes[owner])[:3]
+        if largest:
+            said += f" It held most in {', '.join(f'{x} ({format_bytes(sizes[x])})' for x in largest)}."
+    return said
+
+
+def _kv(process: Process) -> Iterator[Finding]:
+    events = process.event_totals()
+    if miscount := events.get("kv_miscount"):
+        what = f"lost count of its KV pages: {miscount.message}"
+        yield _finding(
+            "kv_miscount", process, what, "This is a fault in the server. Report it with this run."
+        )
+    if preempted := events.get("preemption"):
+        times = "once" if preempted.count == 1 else f"{preempted.count} times"
+        what = f"ran out of KV pages, and {times} set a running request aside to compute it again later"
+        remedy = "Raise --max-total-tokens, or lower --max-running-requests."
+        yield _finding("kv_exhausted", process, what, remedy, owner="kv/active", size=preempted.nbytes)
+
+
+def _wrong_device(process: Process, ledger: Ledger) -> Iterator[Finding]:
+    gpu = ledger.device if ledger.driver_index is None else f"{ledger.device} (GPU {ledger.driver_index})"
+    in_torch = sum(ledger.owners.values()) + (ledger.unattributed_inside_bytes or 0)
+    size = "an unknown amount" if ledger.total_bytes is None else format_bytes(ledger.total_bytes)
+    kind = f"{format_bytes(in_torch)} of it PyTorch's" if in_torch else "a bare context"
+    what = f"belongs on {process.info.own_device}, but holds {size} on {gpu}: {kind}"
+    remedy = (
+        "Send host bytes between processes, since an unpickled CUDA tensor is rebuilt on the sender's GPU."
+        if in_torch
+        else "Choose the device before the first CUDA call in every thread: a new thread starts on GPU 0."
+    )
+    if in_torch and ledger.site is None:
+        remedy += " With --watch trace, the line is named."
+    finding = _finding("wrong_device", process, what, remedy, ledger.device, size=ledger.total_bytes)
+    yield replace(finding, site=ledger.site)
+
+
+def _imbalance(run: Run) -> Iterator[Finding]:
+    ranks = []
+    for process in run.processes:
+        if process.info.rank is not None and (device := process.info.own_device or HOST) in process.devices:
+            ledger = process.last(device).ledger
+            if ledger.total_bytes is not None and not ledger.estimated:
+                uneven = sum(size for owner, size in ledger.owners.items() if owner.startswith(_UNEVEN))
+                ranks.append((process, ledger, ledger.total_bytes - uneven))
+    for process, ledger, held in ranks:
+        # A rank that died during start-up is no measure of what the others should hold.
+        peers = [
+            (x, size) for p, x, size in ranks if p is not process and x.owners.keys() >= _one_time(ledger)
+        ]
+        if not peers:
+            continue
+        excess = held - int(median(size for _, size in peers))
+        if excess > max(_EXCESS_BYTES, _EXCESS_SHARE * median(x.total_bytes or 0 for x, _ in peers)):
+            owner = _furthest_above(ledger, [x for x, _ in peers])
+            what = f"holds {format_bytes(excess)} more on {ledger.device} than its peers, mostly in {owner}"
+            remedy = "Weights, KV, kernels and caches are left out. Compare the ranks' ledgers and timelines."
+            yield _finding("imbalance", process, what, remedy, ledger.device, owner, excess)
+
+
+def _one_time(ledger: Ledger) -> set[str]:
+    return ledger.owners.keys() & {"baseline/imports", "baseline/kernels", "weights"}
+
+
+def _furthest_above(ledger: Ledger, peers: list[Ledger]) -> str:
+    def size(of: Ledger, owner: str) -> int:
+        return of.unattributed_bytes or 0 if owner == UNATTRIBUTED else of.owners.get(owner, 0)
+
+    owners = [UNATTRIBUTED, *(owner for owner in ledger.owners if not owner.startswith(_UNEVEN))]
+    return max(owners, key=lambda owner: size(ledger, owner) - median(size(peer, owner) for peer in peers))
+
+
+def _over_budget(process: Process, ledger: Ledger) -> Iterator[Finding]:
+    peak, budget = ledger.peak_bytes, ledger.budget_bytes
+    if peak is not None and budget is not None and peak > budget:
+        what = f"peaked at {format_bytes(peak)} on {ledger.device}, over its budget of {format_bytes(budget)}"
+        remedy = "The ledger at peak shows which owners held it."
+        yield _finding("over_budget", process, what, remedy, ledger.device, size=peak - budget)
+
+
+def _over_plan(process: Process, ledger: Ledger) -> Iterator[Finding]:
+    if (plan := process.info.plans.get(ledger.device)) is None:
+        return
+    for item, peak in process.planned_peaks(ledger.device).items():
+        planned = plan.items[item]
+        if item != HEADROOM and peak - planned > max(_UNPLANNED_BYTES, _UNPLANNED_SHARE * planned):
+            what = (
+                f"held {format_bytes(peak)} in {item} on {ledger.device}, "
+                f"over the {format_bytes(planned)} of its plan"
+            )
+            remedy = "The excess comes out of the headroom. The timeline and phases show when it was taken."
+            yield _finding("over_budget", process, what, remedy, ledger.device, item, peak - planned)
+
+
+def _unattributed(process: Process, ledger: Ledger) -> Iterator[Finding]:
+    floor = max(_NOTABLE_BYTES, _NOTABLE_SHARE * (ledger.total_bytes or 0))
+    inside, outside = ledger.unattributed_inside_bytes, ledger.unattributed_outside_bytes
+    size = ledger.unattributed_bytes if inside is None else inside
+    if process.info.watched != "library":  # It declares no owners, not even its context.
+        size, floor = None, max(floor, USUAL_OUTSIDE_BYTES)
+    if size is not None and size > floor:
+        what = f"holds {format_bytes(size)} on {ledger.device} that no owner claims"
+        remedy = (
+            "The timeline shows when it came, and a census or `memwatch check` who holds it. "
+            "If it is meant, declare its owner."
+        )
+        yield _finding("unattributed", process, what, remedy, ledger.device, UNATTRIBUTED, size)
+    # An estimated total includes the neighbours' changes, which would be blamed on this process.
+    if outside is not None and outside > floor and "total_bytes" not in ledger.estimated:
+        what = f"holds {format_bytes(outside)} on {ledger.device} outside PyTorch's allocator, with no owner"
+        remedy = "Look for libraries that allocate for themselves: the CUDA context, NCCL, kernel workspaces."
+        yield _finding("outside_allocator", process, what, remedy, ledger.device, UNATTRIBUTED, outside)
+
+
+def _double_claim(process: Process, ledger: Ledger) -> Iterator[Finding]:
+    for pair, size in ledger.claimed_twice.items():
+        what = f"has {format_bytes(size)} on {ledger.device} claimed twice, by {pair}"
+        remedy = "It is counted once, under the first. A view claims its whole storage."
+        yield _finding("double_claim", process, what, remedy, ledger.device, size=size)

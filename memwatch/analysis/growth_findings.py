@@ -1,0 +1,129 @@
+"""Turns the answers for an ordinary run into findings, each with a next step that suits its program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from memwatch.analysis.history import Outlook, growing_line, outlooks
+from memwatch.ledger import ALLOCATOR_FREE, HOST, LIBRARIES, UNATTRIBUTED
+from memwatch.recording.records import Allocation, Finding, Process, Run
+from memwatch.units import format_seconds
+
+MALLOC_REMEDY = (
+    "malloc keeps freed memory that lies between live blocks. Set MALLOC_MMAP_THRESHOLD_=65536 and "
+    "MALLOC_ARENA_MAX=2, preload jemalloc, or call malloc_trim(0) from time to time."
+)
+_CACHE_REMEDY = (
+    "PyTorch keeps freed blocks that are too small for later tensors. Use fewer different shapes, or set "
+    "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+)
+_FILES_REMEDY = (
+    "These are pages of mapped files, which the kernel takes back when memory is short. If the files are "
+    "no longer needed, close their mappings."
+)
+
+
+def growth_findings(run: Run) -> Iterator[Finding]:
+    for process, device, outlook in outlooks(run):
+        info = process.info
+        is_unclear = outlook.verdict == "cannot tell" and not outlook.is_idle
+        if "leak_check" in info.facts or is_unclear or outlook.size is None:
+            continue
+        finding = Finding(
+            "bounded_growth",
+            info.pid,
+            info.rank,
+            f"{info.label}, on {device}: {outlook.text}",
+            "Record it under work for longer." if outlook.is_idle else "It has stopped. Leave room for it.",
+            device,
+            next(iter(outlook.owners), UNATTRIBUTED),
+            outlook.size,
+            outlook.bytes_per_request,
+            bytes_per_second=outlook.bytes_per_second,
+        )
+        is_growing = outlook.verdict in ("growing", "leak")
+        yield _unbounded(finding, process, device, outlook) if is_growing else finding
+
+
+def _unbounded(finding: Finding, process: Process, device: str, outlook: Outlook) -> Finding:
+    line = growing_line(process, device) or _line_that_holds_it(process, device, outlook)
+    seconds = _seconds_left(process, device, outlook)
+    sentences = [finding.message, _kept_by_allocator(device, outlook), _time_left(process, device, seconds)]
+    return replace(
+        finding,
+        kind="leak" if outlook.verdict == "leak" else "growth",
+        message=" ".join(filter(None, sentences)),
+        remedy=_remedy(process, device, outlook, line),
+        site=line.stack[0] if line else None,
+        stack=line.stack[1:] if line else [],
+        details={"owners": outlook.owners, "seconds_to_exhaustion": seconds},
+    )
+
+
+def _line_that_holds_it(process: Process, device: str, outlook: Outlook) -> Allocation | None:
+    """For a run with too few listings to show a line growing: one that holds about as much as was gained."""
+    lines = [line for line in process.info.allocations if line.device == device]
+    gained = outlook.size or 0
+    return next((line for line in lines if gained / 2 <= line.size <= 2 * gained), None)
+
+
+def _kept_by_allocator(device: str, outlook: Outlook) -> str:
+    if ALLOCATOR_FREE not in outlook.owners:
+        return ""
+    share = "Most" if next(iter(outlook.owners)) == ALLOCATOR_FREE else "Some"
+    return f"{share} of it is freed memory that {'malloc' if device == HOST else 'PyTorch'} keeps."
+
+
+def _seconds_left(process: Process, device: str, outlook: Outlook) -> float | None:
+    """Returns the time until the budget or the device is full, from the process's highest sample."""
+    sample = process.last(device) if process.status == "running" else process.peak(device)
+    ledger = sample.ledger
+    rooms = [ledger.budget_bytes - ledger.total_bytes] if ledger.budget_bytes and ledger.total_bytes else []
+    rooms += [sample.counters[name] for name in [f"available_bytes/{device}"] if name in sample.counters]
+    return max(0, min(rooms)) / outlook.bytes_per_second if rooms and outlook.bytes_per_second else None
+
+
+def _time_left(process: Process, device: str, seconds: float | None) -> str:
+    if seconds is None:
+        return f"The time until memory runs out is unknown, since the room on {device} was not recorded."
+    if process.status == "running":
+        return f"At that rate, memory runs out in {format_seconds(seconds)}."
+    return f"At that rate, memory would have run out in another {format_seconds(seconds)}."
+
+
+def _remedy(process: Process, device: str, outlook: Outlook, line: Allocation | None) -> str:
+    remedies = []
+    if not outlook.owners or outlook.owners.keys() - {ALLOCATOR_FREE, LIBRARIES}:
+        remedies.append(_next_step(process, outlook, line))
+    if ALLOCATOR_FREE in outlook.owners:
+        remedies.append(MALLOC_REMEDY if device == HOST else _CACHE_REMEDY)
+    if LIBRARIES in outlook.owners:
+        remedies.append(_FILES_REMEDY)
+    return " ".join(remedies)
+
+
+def _next_step(process: Process, outlook: Outlook, line: Allocation | None) -> str:
+    info = process.info
+    cache = "A cache that is still filling looks the same. " if outlook.verdict == "growing" else ""
+    if line is not None:
+        return f"{cache}Release what that line allocates once it has been used, or bound what holds it."
+    if declared := [x for x in outlook.owners if x not in (UNATTRIBUTED, ALLOCATOR_FREE, LIBRARIES)]:
+        return f"{cache}Bound what the program keeps under {declared[0]}."
+    if info.watched == "outside":
+        return (
+            f"{cache}It was seen only from outside. If it is Python, start it with `memwatch run --watch "
+            "trace -- COMMAND` to get the line. Otherwise use a native heap profiler, such as heaptrack."
+        )
+    if info.watched == "library" and "model" in info.facts and info.role != "other":
+        return f"{cache}`memwatch check`, with the server's options, names its line and its holder."
+    if info.allocations:
+        return (
+            f"{cache}No traced line was seen to grow with it. Trace it for longer, or look in native code "
+            "with `memray run --native`."
+        )
+    if info.watched == "library":
+        return f"{cache}Call the recorder's trace() to have the line named."
+    if outlook.bytes_per_request is not None:
+        return f"{cache}`memwatch check --url URL -- COMMAND` names its line and its holder."
+    return f"{cache}Run it again with `memwatch run --watch trace -- COMMAND` to have the line named."

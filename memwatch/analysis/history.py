@@ -1,0 +1,330 @@
+"""Gives each process of an ordinary run its answer, from its ledgers alone."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+from memwatch.analysis import HORIZON, HORIZON_SECONDS
+from memwatch.analysis.growth import Answer, Growth, Limits, Noise, Point, before_release, judge
+from memwatch.ledger import ALLOCATOR_FREE, HOST, LIBRARIES, UNATTRIBUTED
+from memwatch.plans import HEADROOM
+from memwatch.recording.minima import MAY_BE_UNKNOWN, TOTAL, UNCLAIMED, low_of
+from memwatch.recording.records import Allocation, Low, Process, Run
+from memwatch.units import MIB, format_bytes, format_seconds
+
+LEAST_SECONDS, _LEAST_REQUESTS = 4, 100
+#: A resident set moves by pages and with an allocator's caches, so it is far coarser than a check's levels.
+_NOISE_BY_SECOND, _NOISE_BY_REQUEST = Noise(256, MIB), Noise(16, MIB)
+_NOTABLE_BYTES = 8 * MIB
+#: More is needed in a server's first requests, and of the levels that healthy programs let drift.
+_NOTABLE_EARLY_BYTES = 32 * MIB
+_NOTABLE_BY_LEVEL = {TOTAL: 32 * MIB, UNCLAIMED: 32 * MIB, ALLOCATOR_FREE: 32 * MIB, LIBRARIES: 64 * MIB}
+#: Growth that has stopped is worth a finding from this size.
+_NOTABLE_SETTLED_BYTES = 24 * MIB
+#: Growth that stops within this time, or this share of the run, is warm-up.
+_WARM_UP_SECONDS, _WARM_UP_SHARE = 6, 0.2
+#: A process is idle when it uses under this share of the CPU time that it used while it grew, and under
+#: this many milliseconds a second.
+_IDLE_SHARE, _IDLE_MS = 0.5, 50
+#: Growth that is followed by idleness this many times as long may well have been a cache that filled.
+_LONG_IDLE = 1.5
+#: Each cached page has Python objects behind it, which take less than this share of the page.
+_CACHE_OVERHEAD = 1 / 8
+#: These are given back on demand, so their growth is never called a leak.
+RECLAIMABLE = (ALLOCATOR_FREE, LIBRARIES)
+_ANSWERS: tuple[Answer, ...] = ("steady", "cannot tell", "growing", "leak")
+_NAMES = {TOTAL: "its memory", UNCLAIMED: "its memory", UNATTRIBUTED: "unattributed memory"}
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """The answer for one process on one device."""
+
+    verdict: Answer
+    #: A clause with the figures, or with the reason why it cannot tell.
+    text: str
+    #: How much it has grown. With "steady", that is growth which has stopped and was not warm-up.
+    size: int | None = None
+    bytes_per_request: int | None = None
+    bytes_per_second: int | None = None
+    #: What each owner that keeps growing has gained, largest first.
+    owners: dict[str, int] = field(default_factory=dict)
+    #: Whether it cannot tell because the growth stopped when the work did.
+    is_idle: bool = False
+
+
+@dataclass(frozen=True)
+class _Judged:
+    """The growth of one level, and the same in seconds where progress was counted in requests."""
+
+    level: str
+    growth: Growth
+    by_request: bool
+    #: The length of the whole series, in the unit of its progress.
+    observed: float
+    seconds: float
+    is_idle_since: bool = False
+    is_warm_up: bool = False
+    was_released: bool = False
+
+
+def outlooks(run: Run) -> Iterator[tuple[Process, str, Outlook]]:
+    """Yields the answer for every process, on each of its devices."""
+    lows = [(p, device, _lows(p, device)) for p in run.processes for device in p.devices or [HOST]]
+    filling = max((_cache_filling(points) for *_, points in lows), default=0)
+    for process, device, points in lows:
+        outlook = _from_check(process, device) or _outlook(process, device, points, filling)
+        if outlook.verdict == "growing" and _was_a_task(process, run):
+            text = f"it grew by {format_bytes(outlook.size)} and then ended, as a worker for one task does."
+            outlook = replace(outlook, verdict="cannot tell", text=text, owners={})
+        yield process, device, outlook
+
+
+def _was_a_task(process: Process, run: Run) -> bool:
+    """Returns whether it ended well after a short part of the run, so that its growth ended with it."""
+    life = process.last_time - process.info.started
+    return process.status in ("finished", "ended") and life < min(HORIZON_SECONDS, run.seconds / 2)
+
+
+def growing_line(process: Process, device: str) -> Allocation | None:
+    """Returns the traced line that has gained most, of those that keep growing."""
+    lines = [x for x in process.info.allocations if x.device == device and x.rises >= 3 and x.grown > 0]
+    return max(lines, key=lambda line: line.grown, default=None)
+
+
+def _lows(process: Process, device: str) -> list[Low]:
+    if device in process.lows:
+        return process.lows[device]
+    return [low for low in map(low_of, process.timeline(device)) if low is not None]
+
+
+def _from_check(process: Process, device: str) -> Outlook | None:
+    """A check drives a process hard and looks inside it, so its verdict replaces what the ledgers suggest."""
+    if (result := process.info.facts.get("leak_check")) is None:
+        return None
+    leaks = [x for x in process.info.findings if x.kind == "leak"]
+    if leak := next((x for x in leaks if (x.device or HOST) == device), None):
+        return Outlook("leak", "`memwatch check` found a leak in it.", leak.bytes, leak.bytes_per_request)
+    if result == "pass":
+        return Outlook("steady", "it passed `memwatch check`.")
+    return Outlook("cannot tell", "`memwatch check` did not pass it.")
+
+
+def _cache_filling(lows: list[Low]) -> int:
+    """Returns the size of a prefix cache that is still filling, or else 0."""
+    earlier = [x.cached_bytes for x in lows if x.requests <= 0.75 * lows[-1].requests]
+    return lows[-1].cached_bytes if earlier and lows[-1].cached_bytes > 1.02 * max(earlier) + MIB else 0
+
+
+def _outlook(process: Process, device: str, lows: list[Low], filling_bytes: int) -> Outlook:
+    plan = process.info.plans.get(device)
+    overall = TOTAL if plan is None else UNCLAIMED
+    owners = {name for low in lows for name in low.levels} - {TOTAL, UNCLAIMED}
+    if plan is not None:  # A plan is a limit, and passing it is a finding of its own.
+        owners = {x for x in owners if x in MAY_BE_UNKNOWN or plan.item_of(x) in (None, HEADROOM)}
+    starting = _starting(process, lows)
+    judged = {name: _judge_level(process, lows, starting, name) for name in (overall, *sorted(owners))}
+    whole = judged[overall]
+    if plan is not None and UNATTRIBUTED in judged and whole.growth.answer != "leak":
+        # A plan has headroom for what the allocator keeps after a burst. Only lasting growth there counts.
+        del judged[overall]
+        whole = judged[UNATTRIBUTED]
+    if not whole.growth.recurs:  # The allocator has only kept what the program let go of.
+        judged.pop(ALLOCATOR_FREE, None)
+    if not judged.get(LIBRARIES, whole).growth.recurs:  # Code is read in as it is first used.
+        judged.pop(LIBRARIES, None)
+    worst = max(judged.values(), key=lambda x: (_ANSWERS.index(x.growth.answer), x.growth.amount))
+    if worst.growth.recurs:
+        return _growing(process, judged, whole if whole.growth.recurs else worst, filling_bytes)
+    if process.samples and not any(TOTAL in low.levels for low in lows):
+        ledger = process.last(device).ledger
+        reason = ledger.unknown.get("total_bytes") or "it is only an estimate"
+        return Outlook("cannot tell", f"its total could not be read: {reason.removesuffix('.')}.")
+    doubts = [x for x in judged.values() if x.growth.doubt not in (None, "too short")]
+    if doubts or whole.growth.answer != "steady":
+        return _doubtful(max(doubts, key=lambda x: x.growth.amount, default=whole))
+    if not filling_bytes and (line := growing_line(process, device)):
+        # Tracing sees growth that is still too small for a resident set to show.
+        text = (
+            f"its total is level, but {line.stack[0]} has gained {format_bytes(line.grown)} of traced memory."
+        )
+        return Outlook("cannot tell", text, line.grown)
+    return _steady(whole)
+
+
+def _starting(process: Process, lows: list[Low]) -> list[bool]:
+    """Returns, for each reading, whether the process was importing or starting since the one before."""
+    ready = max((phase.time + phase.seconds for phase in process.phases if phase.startup), default=0)
+    flags, loading_until = [False], lows[0].time + LEAST_SECONDS if lows else 0
+    modules = -1
+    for before, low in pairwise(lows):
+        modules = before.modules if before.modules >= 0 else modules  # A sample from outside has no count.
+        imported = modules >= 0 and low.modules - modules >= 5
+        # Libraries and checkpoints are mapped files. Only an unbroken run of them from the start is loading.
+        mapped = low.levels.get(LIBRARIES, 0) - before.levels.get(LIBRARIES, 0) >= 2 * MIB
+        is_early = before.time < min(loading_until, (lows[0].time + lows[-1].time) / 2)
+        if imported or (mapped and is_early):
+            loading_until = max(loading_until, low.time + LEAST_SECONDS) if is_early else loading_until
+        flags.append(imported or (mapped and is_early) or before.time < ready)
+    return flags
+
+
+def _judge_level(process: Process, lows: list[Low], starting: list[bool], level: str) -> _Judged:
+    known: list[tuple[Low, Point]] = []
+    for low, flag in zip(lows, starting, strict=False):
+        if (level in low.levels or level not in MAY_BE_UNKNOWN) and not (
+            known and low.time <= known[-1][0].time
+        ):
+            known.append((low, Point(low.time, low.levels.get(level, 0), flag)))
+    if process.status not in ("running", "detached"):
+        held = known[: len(before_release([point for _, point in known]))]
+        return replace(_by_progress(level, held), was_released=len(held) < len(known))
+    return _by_progress(level, known)
+
+
+def _by_progress(level: str, known: Sequence[tuple[Low, Point]]) -> _Judged:
+    """Counts progress in requests where there are enough of them, and in seconds since the last one."""
+    served = [(low, point) for low, point in known if low.requests]
+    requests = served[-1][0].requests - served[0][0].requests if served else 0
+    notable = _NOTABLE_BY_LEVEL.get(level, _NOTABLE_BYTES)
+    if served and requests < HORIZON:
+        notable = max(notable, _NOTABLE_EARLY_BYTES)
+    if requests < _LEAST_REQUESTS:
+        return _by_second(level, known, notable)
+    by_request = _by_request(level, served, notable)
+    at_rest = _by_second(level, [x for x in served if x[0].requests == served[-1][0].requests], notable)
+    return at_rest if at_rest.growth.recurs and not by_request.growth.recurs else by_request
+
+
+def _limits(noise: Noise, horizon: float, least: float, observed: float, notable: int) -> Limits:
+    return Limits(noise, horizon, min(observed / 5, 10 * horizon), 1 / 2, least, notable)
+
+
+def _by_request(level: str, served: Sequence[tuple[Low, Point]], notable: int) -> _Judged:
+    points: list[Point] = []
+    times: list[float] = []
+    for low, point in served:
+        if not points or low.requests > points[-1].progress:
+            points.append(point._replace(progress=low.requests))
+            times.append(low.time)
+        elif point.level < points[-1].level:
+            points[-1] = points[-1]._replace(level=point.level)
+    observed = points[-1].progress - points[0].progress
+    growth = judge(points, _limits(_NOISE_BY_REQUEST, HORIZON, _LEAST_REQUESTS, observed, notable))
+    start, end = (times[_index(points, progress)] for progress in (growth.start, growth.end))
+    is_warm_up = growth.end - points[0].progress <= _WARM_UP_SHARE * observed
+    return _Judged(level, growth, True, observed, end - start, is_warm_up=is_warm_up)
+
+
+def _by_second(level: str, known: Sequence[tuple[Low, Point]], notable: int) -> _Judged:
+    points = [point for _, point in known]
+    observed = sum(b.progress - a.progress for a, b in pairwise(points) if not b.starting)
+    limits = _limits(_NOISE_BY_SECOND, HORIZON_SECONDS, LEAST_SECONDS, observed, notable)
+    growth = judge(points, limits)
+    judged = _Judged(level, growth, False, observed, growth.span)
+    if growth.answer != "steady" or not growth.amount:
+        return judged
+    start, end = (_index(points, progress) for progress in (growth.start, growth.end))
+    if growth.span > _WARM_UP_SECONDS and _is_idle([low for low, _ in known], start, end):
+        # A plateau shows nothing if the program did no work during it.
+        while_working = judge(points[: end + 1], replace(limits, least_plateau=growth.span / 5))
+        if while_working.recurs:
+            growth = replace(while_working, plateau=growth.plateau)
+            return _Judged(level, growth, False, observed, growth.span, is_idle_since=True)
+    until_end = sum(b.progress - a.progress for a, b in pairwise(points[: end + 1]) if not b.starting)
+    return replace(judged, is_warm_up=until_end <= max(_WARM_UP_SECONDS, _WARM_UP_SHARE * observed))
+
+
+def _index(points: Sequence[Point], progress: float) -> int:
+    return min(len(points) - 1, bisect_left(points, progress, key=lambda point: point.progress))
+
+
+def _is_idle(lows: Sequence[Low], start: int, end: int) -> bool:
+    """Returns whether the process has done next to no work since its growth from `start` to `end`."""
+
+    def load(during: Sequence[Low]) -> float | None:
+        timed = [low for low in during if low.cpu_ms >= 0]
+        return (timed[-1].cpu_ms - timed[0].cpu_ms) / (timed[-1].time - timed[0].time) if timed[1:] else None
+
+    # A plateau is taken to begin a little early, and the last two seconds may be the work of exiting.
+    later = [x for x in lows[end + 1 + (len(lows) - end) // 4 :] if x.time < lows[-1].time - 2]
+    growing, since = load(lows[start : end + 1]), load(later)
+    return growing is not None and since is not None and since < min(_IDLE_SHARE * growing, _IDLE_MS)
+
+
+def _length(judged: _Judged, span: float) -> str:
+    return f"{round(span):,} request{'s' * (round(span) != 1)}" if judged.by_request else format_seconds(span)
+
+
+def _rates(judged: _Judged) -> tuple[int | None, int | None]:
+    """Returns the bytes for each request and for each second, where they are known."""
+    growth = judged.growth
+    if not judged.by_request:
+        return None, round(growth.rate)
+    return round(growth.rate), round(growth.rate * growth.span / judged.seconds) if judged.seconds else None
+
+
+def _figures(judged: _Judged) -> str:
+    per_request, per_second = _rates(judged)
+    rates = [f"{format_bytes(per_request)} a request"] if per_request is not None else []
+    if per_second is not None:
+        rates += [f"{format_bytes(per_second)} a second"] * (not rates)
+        rates += [f"{format_bytes(per_second * 3600)} an hour"]
+    return f"{_amount(judged)} ({', or '.join(rates)})"
+
+
+def _amount(judged: _Judged) -> str:
+    name, growth = _NAMES.get(judged.level, judged.level), judged.growth
+    return f"{name} grew by {format_bytes(growth.amount)} in {_length(judged, growth.span)}"
+
+
+def _growing(process: Process, judged: dict[str, _Judged], main: _Judged, filling_bytes: int) -> Outlook:
+    growing = sorted((x for x in judged.values() if x.growth.recurs), key=lambda x: -x.growth.amount)
+    owners = {x.level: x.growth.amount for x in growing if x.level not in (TOTAL, UNCLAIMED)}
+    if main.growth.amount < _CACHE_OVERHEAD * filling_bytes and main.level in (*_NAMES, ALLOCATOR_FREE):
+        text = f"{_figures(main)}, which may be the records of a prefix cache that is still filling."
+        return Outlook("cannot tell", text, main.growth.amount, *_rates(main))
+    live = [x for x in growing if x.level not in RECLAIMABLE and (x.level in owners or not owners)]
+    # From outside, freed memory cannot be told from live.
+    is_leak = any(x.growth.answer == "leak" for x in live) and process.info.watched != "outside"
+    if main.is_idle_since and main.growth.plateau > _LONG_IDLE * main.growth.span:
+        idle = f"it has done little work in the {format_seconds(main.growth.plateau)} since"
+        text = f"{_figures(main)}, and {idle}, so the growth may go on with the work."
+        return Outlook("cannot tell", text, main.growth.amount, *_rates(main), owners, is_idle=True)
+    horizon = _length(main, HORIZON if main.by_request else HORIZON_SECONDS)
+    if main.is_idle_since:
+        course = f" while it worked, and it has been idle for {format_seconds(main.growth.plateau)} since"
+    elif main.growth.plateau > main.growth.span / 4:
+        course = f". It has been level for {_length(main, main.growth.plateau)}, too short to be a plateau"
+    else:
+        course = f", with no plateau within {horizon}" if is_leak else ", with no plateau so far"
+    text = f"{_figures(main)}{course}.{' It was freed only at the end.' * main.was_released}"
+    return Outlook("leak" if is_leak else "growing", text, main.growth.amount, *_rates(main), owners)
+
+
+def _doubtful(judged: _Judged) -> Outlook:
+    growth = judged.growth
+    if growth.doubt == "too short":
+        after = f"only {format_seconds(judged.observed)} of it were recorded after its start-up"
+        return Outlook("cannot tell", f"{after}, and an answer takes {LEAST_SECONDS} s.")
+    text = {
+        "slight": f"{_figures(judged)}, which is still too little to tell from warm-up.",
+        "recent rise": f"{_amount(judged)}, and it is not yet clear whether that goes on.",
+        "may be a cycle": f"{_amount(judged)}, but it has given back as much once before.",
+    }[growth.doubt or "recent rise"]
+    return Outlook("cannot tell", text, growth.amount, *_rates(judged))
+
+
+def _steady(judged: _Judged) -> Outlook:
+    growth = judged.growth
+    if growth.amount < _NOTABLE_SETTLED_BYTES:
+        return Outlook("steady", f"its memory has been steady for {_length(judged, judged.observed)}.")
+    since = f"has been steady for {_length(judged, growth.plateau)}"
+    if judged.is_warm_up:
+        return Outlook("steady", f"its memory {since}, after a warm-up of {format_bytes(growth.amount)}.")
+    if judged.seconds < 2:  # A single step has no rate.
+        return Outlook("steady", f"{_amount(judged)}, and {since}.", growth.amount)
+    return Outlook("steady", f"{_figures(judged)}, and {since}.", growth.amount, *_rates(judged))

@@ -1,0 +1,158 @@
+"""Names the cause of a failed allocation, whether its figures came from a ledger, a log or a snapshot."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from memwatch.analysis.oom.breakdown import (
+    CACHED,
+    CONTEXTS,
+    OTHERS,
+    OUTSIDE,
+    POOLS,
+    ROUNDING_BYTES,
+    TENSORS,
+    UNOWNED,
+    UNSEEN,
+    MemoryBreakdown,
+)
+from memwatch.units import GIB, MIB, format_bytes
+
+#: A CUDA context with its kernels and a communicator may take this much.
+USUAL_OUTSIDE_BYTES = 1536 * MIB
+#: A request whose size is not given is taken to be the allocator's usual segment.
+_USUAL_REQUEST_BYTES = 20 * MIB
+#: A part is a cause only from this share of the limit.
+_NOTABLE, _NOTABLE_CACHE = 0.05, 0.03
+_DEVICE, _BUDGET, _ALLOWANCE = "the whole device", "its budget", "its allowance"
+
+
+class Cause(NamedTuple):
+    #: A key of the remedies.
+    situation: str
+    #: The finding's kind.
+    kind: str
+    reason: str
+    size: int | None = None
+
+
+class _Limit(NamedTuple):
+    """The limit that a request ran into."""
+
+    name: str
+    size: int
+    #: How far the request would have gone past it.
+    shortfall: int
+    #: The parts that could have taken the room under it.
+    suspects: tuple[str, ...]
+
+
+def diagnose(figures: MemoryBreakdown) -> Cause:
+    cause = _cause(figures)
+    return cause._replace(reason=" ".join([cause.reason, *figures.oddities]))
+
+
+def _cause(figures: MemoryBreakdown) -> Cause:
+    asked, parts = figures.requested, figures.parts()
+    ceilings = {_DEVICE: figures.capacity, _BUDGET: figures.budget, _ALLOWANCE: figures.allowed}
+    known = {name: size for name, size in ceilings.items() if size}
+    if asked is not None and asked > min(known.values(), default=1024 * GIB):
+        passed = [f"{name}, {format_bytes(size)}" for name, size in known.items() if asked > size]
+        reason = f"That one request is more than {passed[0] if passed else 'any device has'}."
+        return Cause("oversized", "oversized_allocation", reason, asked)
+    if not parts or (not known and figures.free is None):
+        return Cause("unsettled", "out_of_memory", "The figures cannot settle why.", asked)
+    if (limit := _limit_reached(figures, parts)) is None:
+        room = (
+            "It was within its limits"
+            if figures.free is None
+            else f"The device had {format_bytes(figures.free)} free"
+        )
+        reason = f"{room}, so the figures do not settle why."
+        return Cause("address space" if figures.on_host else "unsettled", "out_of_memory", reason, asked)
+    floors = {
+        # Declared owners include the context, so none of what is left outside is the usual amount.
+        OUTSIDE: max(
+            0 if "baseline/context" in figures.owners else USUAL_OUTSIDE_BYTES, _NOTABLE * limit.size
+        ),
+        UNSEEN: max(USUAL_OUTSIDE_BYTES, _NOTABLE * limit.size),
+        OTHERS: max(512 * MIB, _NOTABLE * limit.size),
+        CONTEXTS: 0,
+        CACHED: _NOTABLE_CACHE * limit.size,
+        POOLS: _NOTABLE * limit.size,
+        UNOWNED: _NOTABLE * limit.size,
+    }
+    # A part is a cause if it is large, and the request would have fitted without it.
+    if causes := [x for x in limit.suspects if parts.get(x, 0) > max(floors[x], limit.shortfall, 0)]:
+        part = max(causes, key=parts.__getitem__)
+        return _blame(part, parts[part], figures)
+    if limit.name == _ALLOWANCE:
+        reason = f"The device had room, but the process is allowed only {format_bytes(limit.size)}."
+        return Cause("allowance", "over_budget", reason, asked)
+    if limit.name == _DEVICE and asked is not None and asked >= limit.size / 3:
+        whole = _ALLOWANCE if limit.size == figures.allowed else _DEVICE
+        reason = f"That one request is {asked / limit.size:.0%} of {whole}."
+        return Cause("oversized", "oversized_allocation", reason, asked)
+    largest = sorted(figures.owners.items(), key=lambda owner: -owner[1])[:3]
+    held = ", ".join(f"{owner} {format_bytes(size)}" for owner, size in largest)
+    full = "The device" if limit.name == _DEVICE else f"Its budget of {format_bytes(limit.size)}"
+    reason = f"{full} is simply full: {held or f'tensors hold {format_bytes(parts.get(TENSORS, 0))}'}."
+    return Cause("full", "capacity", reason, asked)
+
+
+def _limit_reached(figures: MemoryBreakdown, parts: dict[str, int]) -> _Limit | None:
+    """The budget comes first, since a server keeps to it by setting the allocator's allowance."""
+    need, own_parts = figures.requested or _USUAL_REQUEST_BYTES, (OUTSIDE, CACHED, POOLS, UNOWNED)
+    if figures.budget and figures.own is not None:
+        shortfall = figures.own + need - figures.budget
+        if shortfall > -ROUNDING_BYTES:
+            return _Limit(_BUDGET, figures.budget, shortfall, own_parts)
+    if figures.free is not None and need - figures.free >= -ROUNDING_BYTES:
+        size = min(filter(None, (figures.capacity, figures.allowed)), default=sum(parts.values()))
+        return _Limit(_DEVICE, size, need - figures.free, (*own_parts, UNSEEN, OTHERS, CONTEXTS))
+    if figures.allowed:
+        wanted = (figures.reserved or 0) + need + ROUNDING_BYTES
+        if figures.cached is None or wanted > 0.99 * figures.allowed:  # A message may be cut short.
+            return _Limit(_ALLOWANCE, figures.allowed, need, (CACHED,))
+    if figures.free is None and figures.capacity:  # The message was cut short, or the driver refused.
+        shortfall = sum(parts.values()) + need - figures.capacity
+        if shortfall > -USUAL_OUTSIDE_BYTES:
+            return _Limit(_DEVICE, figures.capacity, need, (*own_parts, OTHERS, CONTEXTS))
+    return None
+
+
+def _blame(part: str, size: int, figures: MemoryBreakdown) -> Cause:
+    shown, own = format_bytes(size), format_bytes(figures.own)
+    pids = ", ".join(str(pid) for pid, _ in figures.others[:8])
+    situation, kind, reason = {
+        OUTSIDE: ("outside", "outside_allocator", f"Of its {own}, {shown} is outside PyTorch's allocator."),
+        UNOWNED: ("unowned", "over_budget", f"Of its {own}, {shown} has no owner."),
+        OTHERS: (
+            "neighbour",
+            "other_process",
+            f"Other processes hold {shown}{f': pid {pids}' * bool(pids)}.",
+        ),
+        CONTEXTS: (
+            "contexts",
+            "wrong_device",
+            f"Small processes of like size hold {shown} (pid {pids}), "
+            "as ranks with a stray context here would.",
+        ),
+        CACHED: (
+            "fragments",
+            "fragmentation",
+            f"PyTorch has {shown} free, but in no block that is large enough.",
+        ),
+        POOLS: (
+            "graphs",
+            "fragmentation",
+            f"CUDA graphs' pools have {shown} free, which nothing else can use.",
+        ),
+        UNSEEN: (
+            "unsettled",
+            "out_of_memory",
+            f"{shown} is not PyTorch's, and the figures cannot tell whether it is "
+            "this process's or another's.",
+        ),
+    }[part]
+    return Cause(situation, kind, reason, size)

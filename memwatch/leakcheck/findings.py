@@ -1,0 +1,310 @@
+"""From what a hunt saw grow, to findings: one for each process and cause."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from memwatch.agent.census import Holder
+from memwatch.analysis.growth_findings import MALLOC_REMEDY
+from memwatch.leakcheck.check import MIXED, Hunt, Suspect
+from memwatch.leakcheck.processes import BYTES, COUNT, COUNTED, Subject
+from memwatch.ledger import ALLOCATOR_FREE, HOST, UNATTRIBUTED
+from memwatch.probes.levels import (
+    DESCRIPTORS,
+    GPU,
+    GPU_OUTSIDE,
+    GPU_POOLS,
+    HEAP,
+    KV,
+    MAPPINGS,
+    PINNED,
+    PROCESSES,
+    SEGMENTS,
+    SHARED,
+    THREADS,
+)
+from memwatch.recording.records import Finding
+from memwatch.units import KIB, MIB, format_bytes, format_seconds
+
+_NOTABLE_PLATEAU, _NOTABLE_FREE_HEAP = 64 * KIB, 128 * MIB
+_UNSEEN = "No line or holder is known, since"
+#: For each level: what to call it, why it may have no holder, and the remedy.
+_LEVELS = {
+    HEAP: (
+        "the native heap",
+        "no Python object grows with it",
+        "Look for a missing free in a library that this request uses.",
+    ),
+    MAPPINGS: (
+        "anonymous mappings",
+        "no Python object grows with them",
+        "Look for an mmap with no munmap, or for kernels that are compiled for each new shape and kept.",
+    ),
+    SHARED: ("shared memory", "no Python object grows with it", "Close each mapping once it is read."),
+    PINNED: ("pinned memory", "no Python object grows with it", "Reuse one pinned buffer."),
+    GPU: ("GPU tensors", "only native code holds them", "Look for a C++ extension that keeps tensors."),
+    GPU_OUTSIDE: (
+        "GPU memory outside PyTorch's allocator",
+        "only the driver sees it",
+        "Look for streams, graphs, communicators or kernels that are made anew each time.",
+    ),
+    GPU_POOLS: (
+        "the memory pools of CUDA graphs",
+        "a graph's pool belongs to PyTorch's allocator",
+        "Capture each size once, drop graphs that are no longer used, and let them share one pool.",
+    ),
+    KV: ("KV pages", "pages are numbers and not objects", "A request that has ended still holds pages."),
+    DESCRIPTORS: (
+        "descriptors",
+        "they are numbers and not objects",
+        "Close each file or socket, on every path.",
+    ),
+    THREADS: (
+        "threads",
+        "a thread lives until its function returns, whoever holds it",
+        "Join each thread, or use a pool.",
+    ),
+    UNATTRIBUTED: (
+        "memory that no owner claims",
+        "only its ledger was read",
+        "Call its /census twice, with requests in between.",
+    ),
+    SEGMENTS: (
+        "files in /dev/shm",
+        "a file outlives every object",
+        "Unlink each segment in the process that made it.",
+    ),
+}
+#: The levels that rise with each.
+_BRINGS = {THREADS: (MAPPINGS, HEAP), SEGMENTS: (SHARED,), PINNED: (MAPPINGS, SHARED)}
+
+
+@dataclass(frozen=True)
+class _Cause:
+    """What is known of a leak, beyond its rate."""
+
+    subject: Subject
+    what: str
+    remedy: str
+    holder: Holder | None = None
+    stack: tuple[str, ...] = ()
+    #: Why there is no holder.
+    unseen: str = ""
+
+
+def conclude(hunt: Hunt) -> tuple[list[Finding], list[str]]:
+    """The findings, and what keeps the verdict in doubt."""
+    findings, doubts = list(_freed_but_kept(hunt)), []
+    leaks = [x for x in hunt.suspects.values() if x.state == "leak" and not _is_seen_from_outside(x)]
+    causes = {id(leak): _cause(leak) for leak in leaks}
+    for growth in hunt.suspects.values():
+        rate = _amount(growth, max(growth.rates.values(), default=0))
+        if growth.state == "open":
+            doubts.append(f"{growth.key} in {growth.subject.name} was still growing, by {rate} a request.")
+        elif growth.state == "leak" and _is_seen_from_outside(growth):
+            findings.append(_undecided(growth))
+            doubts.append(f"{growth.key} in {growth.subject.name} kept growing, by up to {rate} a request.")
+        elif growth.state != "leak":
+            findings += () if _is_a_leak_by_another_path(growth, leaks) else _bounded(growth)
+        elif causes[id(growth)].subject.info is None:
+            doubts.append(f"{SEGMENTS} grew with the requests, but no watched process was seen to make them.")
+        elif not _is_part_of_another(growth, leaks, causes):
+            findings.append(_leak(hunt, growth, causes[id(growth)]))
+    return findings, doubts
+
+
+def _is_a_leak_by_another_path(growth: Suspect, leaks: list[Suspect]) -> bool:
+    """A container seems to stop growing under one name when a shorter path to it appears."""
+    name = growth.key.split(".")[-2:]
+    return any(x.subject is growth.subject and x.holder and x.key.split(".")[-2:] == name for x in leaks)
+
+
+def _is_seen_from_outside(growth: Suspect) -> bool:
+    info = growth.subject.info
+    return growth.key == PROCESSES or (info is not None and info.watched == "outside")
+
+
+def _undecided(growth: Suspect) -> Finding:
+    trigger, kind = _trigger(growth.rates)
+    message = (
+        f"In {growth.subject.name}, {growth.key} grew by {_amount(growth, growth.size)} over "
+        f"{growth.requests:,} requests. Its main trigger: {trigger}, at "
+        f"{_amount(growth, growth.rates[kind])} "
+        "a request. From outside, a large cache or pool that is still filling looks the same as a leak."
+    )
+    remedy = (
+        "Make its caches small, or raise --horizon. If it is Python, give its "
+        "command after -- to look inside."
+    )
+    finding = _finding("growth", growth.subject, message, remedy, {"per_request": growth.rates[kind]})
+    if growth.key in COUNTED:
+        return replace(finding, trigger=trigger)
+    return replace(finding, trigger=trigger, bytes=growth.size, bytes_per_request=round(growth.rates[kind]))
+
+
+def _cause(leak: Suspect) -> _Cause:
+    requests, census = leak.traced or (1, {})
+    traced = [Holder(**holder) for holder in census.get("grown", ())]
+    largest = census.get("traced", {"size": 0, "stack": []})
+    # Where the most was left allocated is the line only if that is about the size of the leak.
+    expected = max(leak.rates.values()) * requests
+    fits = 2 * largest["size"] >= expected
+    fallback = tuple(largest["stack"]) if fits else ()
+    if (holder := leak.holder or _small_holder(leak)) is not None:
+        holder = next((x for x in traced if x.key == holder.key), holder)
+        remedy = f"Remove what {holder.key} gains once the request has ended, or bound it."
+        remedy += " If its entries expire after a time, give a longer one as --settle."
+        return _Cause(leak.subject, f"{holder.type} objects", remedy, holder, tuple(holder.stack) or fallback)
+    level = leak.key
+    what, unseen, remedy = _LEVELS[level]
+    if leak.maker is not None:
+        return _Cause(leak.maker.subject, what, remedy, None, tuple(leak.maker.stack), unseen)
+    if (failure := leak.subject.census_failure) is not None and level in (HEAP, MAPPINGS, GPU):
+        what, unseen = ("its heap" if level == HEAP else what), f"no census could be taken: {failure}"
+        remedy = (
+            "Give it room for a census, and check it again. A cache that is still filling looks the same."
+        )
+    handle = {HEAP: "native", GPU: "native", MAPPINGS: SHARED}.get(level, level)
+    steady = {x.key for x in leak.change.holders} if leak.change else set()
+    # A socket or two, of a request that is just ending, is not what leaks.
+    enough = max(COUNT.allows(requests), expected / 2 if level in COUNTED else 0)
+    if found := next((x for x in traced if x.handles.get(handle, 0) >= enough and x.key in steady), None):
+        return _Cause(leak.subject, what, remedy, found, tuple(found.stack), unseen)
+    return _Cause(leak.subject, what, remedy, None, fallback if level == HEAP else (), unseen)
+
+
+def _small_holder(leak: Suspect) -> Holder | None:
+    """One that stayed under the floor itself, but has most of the heap's growth, the rest being rounding."""
+    if leak.key != HEAP or leak.change is None:
+        return None
+    least, most = max(leak.rates.values()) * leak.change.requests / 2, BYTES.allows(leak.change.requests)
+    return next((x for x in leak.change.holders if least <= x.size < most and x.bound is None), None)
+
+
+def _is_part_of_another(leak: Suspect, leaks: list[Suspect], causes: dict[int, _Cause]) -> bool:
+    """A thread has a stack and an object, and a mapped file has a descriptor. Each is one cause."""
+    cause = causes[id(leak)]
+    for other in leaks:
+        theirs = causes[id(other)]
+        if other is leak or theirs.subject is not cause.subject or not leak.rates.keys() & other.rates.keys():
+            continue
+        if cause.holder and theirs.holder and cause.holder.key == theirs.holder.key:
+            if _precedence(other) > _precedence(leak):
+                return True
+        elif leak.key in _BRINGS.get(other.key, ()) and leak.rates.keys() <= other.rates.keys():
+            return True
+    return False
+
+
+def _precedence(leak: Suspect) -> tuple[bool, float]:
+    """Of the views of one cause, threads say most, and then the one with most bytes."""
+    return leak.key == THREADS, max(leak.rates.values())
+
+
+def _leak(hunt: Hunt, leak: Suspect, cause: _Cause) -> Finding:
+    trigger, kind = _trigger(leak.rates)
+    # Another program's files in /dev/shm would count in the rate of the whole.
+    rate = min(leak.rates[kind], leak.maker.bytes_per_request) if leak.maker else leak.rates[kind]
+    counted = leak.key in COUNTED
+    holder = None if leak.key == THREADS else cause.holder
+    on_gpu = leak.key in (GPU, GPU_OUTSIDE, GPU_POOLS) or bool(holder and 2 * holder.gpu_bytes > holder.size)
+    own_gpu = cause.subject.info.device if cause.subject.info else None
+    device = (holder.device if holder and holder.gpu_bytes else own_gpu or "cuda") if on_gpu else HOST
+    message = (
+        f"{cause.subject.info and cause.subject.info.label} leaks "
+        f"{_amount(leak, rate)} a request, in {cause.what}. "
+        f"Trigger: {trigger}. "
+    )
+    if leak.ran_out:
+        message += (
+            f"It found no plateau in {leak.requests:,} requests, and there was no room to follow it further."
+        )
+    else:
+        message += f"It found no plateau within {hunt.rules.horizon:,} requests."
+    message += (
+        f" It grew again in a fresh window, and was still there {format_seconds(leak.waited_seconds)} later."
+    )
+    details: dict[str, Any] = {"resource": cause.what, "per_request": rate, "per_request_by_kind": leak.rates}
+    room = leak.subject.vitals.get("room", {}).get(leak.key if counted or leak.key == SEGMENTS else device)
+    if room is not None:
+        requests, speed = int(max(0, room) / rate), hunt.driver.sent[kind] / hunt.driver.seconds[kind]
+        details |= {"requests_to_exhaustion": requests, "seconds_to_exhaustion": requests / speed}
+        message += (
+            f" It has room for {requests:,} more requests: "
+            f"{format_seconds(requests / speed)} at this check's "
+            f"{speed:,.1f} a second."
+        )
+    if holder is None:
+        message += f" {'No holder is known, since' if cause.stack else _UNSEEN} {cause.unseen}."
+    details["reasons"] = holder.reasons if holder else []
+    finding = _finding("leak", cause.subject, message, cause.remedy, details)
+    return replace(
+        finding,
+        device=device,
+        owner=KV if leak.key == KV else UNATTRIBUTED,
+        bytes=None if counted else leak.size,
+        bytes_per_request=None if counted else round(rate),
+        trigger=trigger,
+        site=cause.stack[0] if cause.stack else None,
+        stack=list(cause.stack[1:8]),
+        held_by=holder.path if holder else None,
+    )
+
+
+def _trigger(rates: dict[str, float]) -> tuple[str, str]:
+    """What to call it, and the kind whose rate stands for it."""
+    highest = max(rates.values())
+    if {"completion", "chat"} <= rates.keys() and rates["completion"] > highest / 4:
+        return MIXED if "repeated prompt" in rates else "unique prompt", "completion"
+    kind = next(name for name, rate in rates.items() if rate > 0.75 * highest)
+    family = kind.partition(":")[0]
+    return family if sum(name.startswith(f"{family}:") for name in rates) > 1 else kind, kind
+
+
+def _bounded(growth: Suspect) -> Iterator[Finding]:
+    """A level's plateau is the same growth as its holder's, or else only warm-up."""
+    if (holder := growth.holder) is None or (growth.state == "plateau" and growth.size < _NOTABLE_PLATEAU):
+        return
+    trigger, kind = _trigger(growth.rates)
+    said = f"{holder.key}, in {growth.subject.name}, "
+    if holder.bound is not None:
+        entries, limit = holder.bound
+        rate = _amount(growth, growth.rates[kind])
+        message = (
+            f"{said}grows by {rate} a request, but has a limit: it had {entries:,} of {limit:,} entries."
+        )
+    elif growth.state == "declared":
+        message = f"{said}is the engine's prefix cache, which its KV pool bounds."
+    else:
+        message = (
+            f"{said}grew by {format_bytes(growth.size)}, and stopped within {growth.requests:,} requests."
+        )
+    finding = _finding("bounded_growth", growth.subject, message, "It is no leak. Leave room for it.", {})
+    yield replace(finding, device=holder.device, bytes=growth.size, trigger=trigger, held_by=holder.path)
+
+
+def _freed_but_kept(hunt: Hunt) -> Iterator[Finding]:
+    for subject, size in hunt.heap_free.items():
+        if size > _NOTABLE_FREE_HEAP:
+            message = (
+                f"In {subject.name}, malloc came to keep {format_bytes(size)} more that the program "
+                "has freed. "
+                "That is no leak, but it is resident."
+            )
+            finding = _finding("bounded_growth", subject, message, MALLOC_REMEDY, {})
+            yield replace(finding, device=HOST, owner=ALLOCATOR_FREE, bytes=size)
+
+
+def _finding(kind: str, subject: Subject, message: str, remedy: str, details: dict[str, Any]) -> Finding:
+    pid, rank = (subject.info.pid, subject.info.rank) if subject.info else (None, None)
+    return Finding(kind, pid, rank, message, remedy, details=details)
+
+
+def _amount(growth: Suspect, rate: float) -> str:
+    return (
+        f"{rate:,.{2 if rate < 10 else 0}f}".removesuffix(".00")
+        if growth.key in COUNTED
+        else format_bytes(round(rate))
+    )

@@ -1,0 +1,151 @@
+"""The kinds of request that a server is driven with. Each is small, and exercises one path."""
+
+from __future__ import annotations
+
+import base64
+import http.client
+import io
+import random
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from PIL import Image
+
+from memwatch.errors import MemwatchError
+from memwatch.leakcheck.driver import Kind
+from memwatch.leakcheck.endpoint import Endpoint, RefusedError, Stage
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+_CLIENTS = 8
+# A fixed few, since a tokenizer keeps each new word in a native cache that takes thousands to fill.
+_WORDS = ("sun", "sea", "red", "oak", "cat", "dog", "day", "ice", "map", "tea", "fox", "sky", "hat", "pen")
+Request = Callable[[], object]
+
+
+def as_kind(name: str, request: Request, clients: int = _CLIENTS, variants: int = 1) -> Kind:
+    def send(count: int) -> None:
+        with ThreadPoolExecutor(clients) as pool:
+            list(pool.map(lambda _: request(), range(count)))
+
+    return Kind(name, send, variants)
+
+
+def is_selected(name: str, only: Collection[str]) -> bool:
+    """`only` has kinds, or the families before their colons. It is empty for all."""
+    return not only or name in only or name.partition(":")[0] in only
+
+
+def accepted(
+    requests: dict[str, Request], only: Collection[str], before: Request = lambda: None
+) -> tuple[dict[str, Request], dict[str, str]]:
+    """Tries each kind once. Returns those that the server takes, and why it does not take the others."""
+    if unknown := [x for x in only if not any(is_selected(name, [x]) for name in requests)]:
+        raise MemwatchError(f"--only {min(unknown)}: the kinds here are {', '.join(requests)}")
+    taken, refused = {}, {}
+    for name, request in requests.items():
+        if is_selected(name, only):
+            try:
+                before()
+                request()
+                taken[name] = request
+            except (RefusedError, ConnectionResetError, http.client.IncompleteRead) as error:
+                refused[name] = str(error)
+    return taken, refused
+
+
+class Traffic:
+    def __init__(
+        self, endpoint: Endpoint, model: str, long_output: dict[str, Any], route: str = COMPLETIONS
+    ) -> None:
+        """`long_output` has the options of a request that is hung up on. Most kinds go to `route`."""
+        self._endpoint, self._model, self._long, self._route = endpoint, model, long_output, route
+        self._random = random.Random()
+
+    def generation(self) -> dict[str, Request]:
+        """What any OpenAI-compatible server may take. The plainest come first, since they name a trigger."""
+        call, route = self._endpoint.call, self._route
+        repeated, refuse = self.body(), partial(call, route, refusal=True)
+        sampling = {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.5, "stop": ["\n\n"]}
+        logprobs = {"logprobs": 5} if route == COMPLETIONS else {"logprobs": True, "top_logprobs": 5}
+        return {
+            "completion": lambda: call(COMPLETIONS, self._completion()),
+            "chat": lambda: call(CHAT, self._chat()),
+            "repeated prompt": lambda: call(route, repeated),
+            "stream: completion": lambda: call(COMPLETIONS, self._completion(stream=True)),
+            "stream: chat": lambda: call(CHAT, self._chat(stream=True)),
+            "sampling options": lambda: call(route, self.body(**sampling, seed=self._random.getrandbits(31))),
+            "several choices": lambda: call(route, self.body(n=2, temperature=1)),
+            "logprobs": lambda: call(route, self.body(**logprobs)),
+            "hang-up: uploading": partial(self._hang_up, "upload"),
+            "hang-up: waiting": partial(self._hang_up, "waiting"),
+            "hang-up: streaming": partial(self._hang_up, "stream"),
+            "rejected: malformed": lambda: refuse(f'{{"prompt": "{self._prompt()}'.encode()),
+            "rejected: no prompt": lambda: refuse(
+                {"model": self._model, "max_tokens": 2, "user": self._prompt()}
+            ),
+            "rejected: bad option": lambda: refuse(self.body(temperature=-1)),
+            "rejected: unknown model": lambda: refuse(self.body(model="memwatch: no such model")),
+            # A server that takes it stops at the first word, and is not sent another.
+            "rejected: too long": lambda: refuse(self.body(max_tokens=2**30, stop=[" ", "\n", "e", "a"])),
+        }
+
+    def body(self, **options: Any) -> dict[str, Any]:
+        return self._completion(**options) if self._route == COMPLETIONS else self._chat(**options)
+
+    def images(self) -> dict[str, Request]:
+        return {
+            "image": lambda: self._endpoint.call(CHAT, self._with_image(self._picture())),
+            "rejected: bad image": lambda: self._endpoint.call(
+                CHAT, self._with_image(self._picture()[:60]), refusal=True
+            ),
+        }
+
+    def unknown_routes(self) -> dict[str, Request]:
+        """These are not for a server in production, whose metrics may gain a series for each path."""
+
+        def send() -> None:
+            self._endpoint.call(f"/v1/{self._random.getrandbits(64):x}", method="GET", refusal=True)
+
+        return {"rejected: unknown route": send}
+
+    def memwatch_only(self) -> dict[str, Request]:
+        call = self._endpoint.call
+        scored = {"sampling_params": {"max_new_tokens": 1}, "return_logprob": True, "logprob_start_len": 0}
+        return {
+            "prompt logprobs": lambda: call("/generate", {"text": self._prompt(), **scored}),
+            "monitoring": lambda: [call(path, method="GET") for path in ("/health", "/memory", "/metrics")],
+        }
+
+    def _prompt(self, words: int = 17) -> str:
+        """Unique, and by default long enough to fill a page of KV."""
+        return " ".join(self._random.choices(_WORDS, k=words))
+
+    def _completion(self, **options: Any) -> dict[str, Any]:
+        return {"model": self._model, "prompt": self._prompt(), "max_tokens": 2, "temperature": 0} | options
+
+    def _chat(self, content: Any = None, **options: Any) -> dict[str, Any]:
+        messages = [{"role": "user", "content": content or self._prompt(10)}]
+        return {"model": self._model, "messages": messages, "max_tokens": 2, "temperature": 0} | options
+
+    def _hang_up(self, stage: Stage) -> None:
+        if stage == "waiting" and self._random.random() < 0.5:  # A stream's head comes before any token.
+            stage = "head"
+        self._endpoint.hang_up(
+            self._route, self.body(**self._long, stream=stage in ("head", "stream")), stage
+        )
+
+    def _picture(self) -> bytes:
+        size = self._random.randint(32, 320), self._random.randint(32, 320)
+        image = Image.frombytes("RGB", (8, 8), self._random.randbytes(192)).resize(
+            size, Image.Resampling.NEAREST
+        )
+        image.save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+
+    def _with_image(self, file: bytes) -> dict[str, Any]:
+        url = f"data:image/png;base64,{base64.b64encode(file).decode()}"
+        return self._chat(
+            [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
+        )

@@ -1,0 +1,10 @@
+"""The names of the levels that a leak check reads. A level is one figure of a process's resource usage."""
+
+#: An agent reads these. The first four add up to what the process has allocated on the host.
+HEAP, MAPPINGS, SHARED, PINNED = "heap", "mappings", "shared memory", "pinned memory"
+HEAP_FREE, DESCRIPTORS, THREADS, KV = "heap free", "descriptors", "threads", "kv/active"
+GPU, GPU_OUTSIDE, GPU_POOLS = "GPU tensors", "GPU memory outside PyTorch", "CUDA graph pools"
+#: These are read from outside the process, or from its ledger.
+RESIDENT, ON_GPUS = "resident memory", "GPU memory"
+#: These belong to the machine, and not to any process.
+SEGMENTS, PROCESSES = "files in /dev/shm", "processes"

@@ -1,0 +1,187 @@
+"""A process as the kernel and the GPU's driver show it to another."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from memwatch.errors import UnreadableError
+from memwatch.ledger import ALLOCATOR_FREE, HOST, INTERPRETER, LIBRARIES, PROFILER, Ledger
+from memwatch.probes.levels import DESCRIPTORS, ON_GPUS, RESIDENT, THREADS
+from memwatch.probes.machine import Machine
+from memwatch.probes.nvml import all_gpus
+from memwatch.recording.records import Batch, Event, ProcessInfo, Sample, Watched
+from memwatch.recording.writer import Writer
+from memwatch.units import MIB
+
+UNSEEN = "from outside, freed memory cannot be told from live, and no owner, line or holder can be seen"
+_FIGURES = re.compile(rb"\n(VmRSS|VmHWM|RssFile|Threads):\s+(\d+)")
+#: By PID and then by the driver's index. None where the driver gives no figure.
+GpuTable = Mapping[int, Mapping[int, int | None]]
+
+
+class Gpus:
+    def __init__(self) -> None:
+        self._probes = all_gpus()
+
+    def table(self) -> GpuTable:
+        table: dict[int, dict[int, int | None]] = {}
+        for index, probe in enumerate(self._probes):
+            with suppress(UnreadableError):
+                for pid, size in probe.processes():
+                    table.setdefault(pid, {})[index] = size
+        return table
+
+
+class Outside:
+    """Writes the recording that the process cannot: from the kernel's figures, until an agent sends its own.
+
+    It is thread-safe. Every method that writes raises `OSError` if it cannot.
+    """
+
+    def __init__(self, run_dir: Path, info: ProcessInfo, interpreter_bytes: int | None = None) -> None:
+        """`interpreter_bytes` is what a Python process held at its start, if it can have an agent."""
+        watched: Watched = "outside" if interpreter_bytes is None else "agent"
+        # Without start ticks, a reader would take a process that has gone for one that runs.
+        self.info = replace(info, watched=watched, start_ticks=info.start_ticks or 0)
+        self.interpreter_bytes = interpreter_bytes
+        #: The host's last ledger, and when it was last sampled from outside.
+        self.ledger, self.sampled = Ledger(HOST, None, {}), 0.0
+        self._unseen = (
+            UNSEEN
+            if interpreter_bytes is None
+            else "its agent starts only once it is neither young nor small"
+        )
+        self._writer, self._peaks = Writer(run_dir, self.info), dict[int, int]()
+        self.path = self._writer.path
+        self._lock, self.has_agent = threading.RLock(), False
+
+    def sample(self, gpus: GpuTable, counters: dict[str, int]) -> None:
+        """A process that has just gone adds nothing."""
+        with self._lock, suppress(FileNotFoundError, ProcessLookupError):
+            if not self.has_agent:
+                on_gpus = [self._on_gpu(index, size) for index, size in gpus.get(self.info.pid, {}).items()]
+                self.add(time.time(), _figures(self.info.pid), counters, on_gpus)
+
+    def sample_in_the_agent_s_place(self, counters: dict[str, int]) -> None:
+        """While the program keeps the GIL from its agent, stores any change in the resident set."""
+        with self._lock, suppress(FileNotFoundError, ProcessLookupError, KeyError):
+            figures = _figures(self.info.pid)
+            if self.has_agent and abs(figures["VmRSS"] - (self.ledger.total_bytes or 0)) > MIB:
+                self._add(time.time(), figures, counters, "its agent was waiting for the GIL")
+
+    def add(
+        self, at: float, figures: dict[str, int], counters: dict[str, int], others: Sequence[Ledger] = ()
+    ) -> None:
+        """Stores a sample from the kernel's figures, unless the agent gives better ones."""
+        with self._lock:
+            if "VmRSS" in figures and not self.has_agent:
+                self._add(at, figures, counters, self._unseen, others)
+
+    def _add(
+        self,
+        at: float,
+        figures: dict[str, int],
+        counters: dict[str, int],
+        why: str,
+        others: Sequence[Ledger] = (),
+    ) -> None:
+        known = {
+            LIBRARIES: figures.get("RssFile"),
+            INTERPRETER: self.interpreter_bytes,
+            PROFILER: self.ledger.owners.get(PROFILER),
+        }
+        owners = {owner: size for owner, size in known.items() if size is not None}
+        self.ledger = Ledger(
+            HOST, figures["VmRSS"], owners, figures.get("VmHWM"), unknown={ALLOCATOR_FREE: why}
+        )
+        self.sampled = max(at, self.sampled)
+        samples = [Sample(at, ledger, counters) for ledger in (self.ledger, *others)]
+        self._writer.write(Batch(samples, [], []), self.info)
+
+    def store(self, records: dict[str, Any]) -> bool:
+        """Stores what the agent has sent. Returns False if a reader holds the file."""
+        samples = [Sample(**x | {"ledger": Ledger.from_json(x["ledger"])}) for x in records["samples"]]
+        with self._lock:
+            if changes := records["info"]:
+                told = ProcessInfo.from_json(asdict(self.info) | changes)
+                self.info = replace(self.info, **{name: getattr(told, name) for name in changes})
+            self.ledger = next((x.ledger for x in reversed(samples) if x.ledger.device == HOST), self.ledger)
+            self.has_agent |= bool(samples)
+            return self._writer.write(Batch(samples, [], [Event(**x) for x in records["events"]]), self.info)
+
+    def update(self, **changes: Any) -> None:
+        """Changes fields of `info`."""
+        with self._lock:
+            self.info = replace(self.info, **changes)
+            self._writer.write(Batch([], [], []), self.info)
+
+    def lose_agent(self, reason: str) -> None:
+        """The samples come from outside from now on."""
+        with self._lock:
+            self.info = replace(self.info, watched="outside", agent=None)
+            self._unseen, self.has_agent = reason, False
+
+    def close(self) -> None:
+        with self._lock:
+            self._writer.close()
+
+    def _on_gpu(self, index: int, size: int | None) -> Ledger:
+        unknown = {ALLOCATOR_FREE: UNSEEN}
+        if size is None:
+            unknown["total_bytes"] = "the driver gives no per-process figure"
+        else:
+            self._peaks[index] = max(size, self._peaks.get(index, 0))
+        return Ledger(f"cuda:{index}", size, {}, self._peaks.get(index), unknown=unknown, driver_index=index)
+
+
+def vitals(pid: int, gpus: GpuTable) -> dict[str, Any]:
+    """In the shape of an agent's. Raises `OSError` once it has gone."""
+    if "VmRSS" not in (figures := _figures(pid)):
+        raise ProcessLookupError(pid)
+    levels = {RESIDENT: anonymous_bytes(figures), THREADS: figures["Threads"]}
+    unknown = {"a leak that fits in memory that it had freed": UNSEEN}
+    if pid in gpus:
+        levels[ON_GPUS] = sum(size or 0 for size in gpus[pid].values())
+    try:
+        levels[DESCRIPTORS] = len(os.listdir(f"/proc/{pid}/fd"))
+    except PermissionError:
+        unknown[DESCRIPTORS] = "it is another user's"
+    return {"levels": levels, "unknown": unknown, "room": {HOST: Machine().available().size}}
+
+
+def listens(pid: int) -> bool:
+    """On any TCP port, in whatever network namespace it has. True if that cannot be seen."""
+    try:
+        sockets = set()
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                sockets.add(os.readlink(descriptor))
+        rows = (
+            row.split() for x in Path(f"/proc/{pid}/net").glob("tcp*") for row in x.read_text().splitlines()
+        )
+        return any(row[3] == "0A" and f"socket:[{row[9]}]" in sockets for row in rows)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+
+
+def _figures(pid: int) -> dict[str, int]:
+    return figures_in(Path(f"/proc/{pid}/status").read_bytes())
+
+
+def anonymous_bytes(figures: dict[str, int]) -> int:
+    """Returns the part of the resident set that is not of files."""
+    return figures.get("VmRSS", 0) - figures.get("RssFile", 0)
+
+
+def figures_in(status: bytes) -> dict[str, int]:
+    """Reads the text of a process's `status` file."""
+    found = _FIGURES.findall(status)
+    return {name.decode(): int(value) * (1 if name == b"Threads" else 1024) for name, value in found}

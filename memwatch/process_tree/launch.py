@@ -1,0 +1,149 @@
+"""Starts a command with the agent in each of its Python processes, and stands in for it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import resource
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import memwatch
+from memwatch.errors import MemwatchError
+from memwatch.process_tree import registration, signals
+from memwatch.process_tree.watcher import Watcher
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_HELPER_SECONDS = 0.5
+
+
+class CannotStartError(MemwatchError):
+    def __init__(self, command: str, error: OSError) -> None:
+        super().__init__(f"cannot run {command}: {error.strerror}")
+        #: As a shell would give.
+        self.status = 127 if isinstance(error, FileNotFoundError) else 126
+
+
+def start(
+    command: Sequence[str],
+    run_dir: Path,
+    watch: str,
+    env: dict[str, str],
+    mask: Any = (),
+    *,
+    ignore_children: bool = False,
+    **options: Any,
+) -> subprocess.Popen[bytes]:
+    """Call from the main thread, which the command does not outlive. Its orphans become our children.
+
+    Then make a `Watcher` for the same folder, which starts the agents.
+    """
+    prctl, nvml = ctypes.CDLL(None).prctl, find_spec("pynvml")
+    boot = Path(memwatch.__file__).with_name("injection") / "boot"
+    registration.unclaimed[run_dir] = entrance = registration.Lobby(watch)
+    env = env | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(boot), env.get("PYTHONPATH")])),
+        "MEMWATCH_WATCHER": entrance.address,
+        "MEMWATCH_PYNVML": (nvml and nvml.origin) or "",
+    }
+
+    def prepare() -> None:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if ignore_children:
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    try:
+        return subprocess.Popen(command, env=env, close_fds=False, preexec_fn=prepare, **options)
+    except OSError as error:
+        registration.unclaimed.pop(run_dir).close()
+        raise CannotStartError(command[0], error) from error
+
+
+def stand_in_for(command: Sequence[str], run_dir: Path, watch: str, metrics_url: str | None) -> int:
+    """Returns the command's exit status, negative for a signal, once its recording is complete."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.CAUGHT)
+    # If it stayed ignored, no status would be kept.
+    was_ignored = signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN
+    with closing(signals.Relay()) as relay:
+        child = start(command, run_dir, watch, dict(os.environ), mask, ignore_children=was_ignored)
+        relay.catch_up()
+        _let_go_of_descriptors()
+        with suppress(ValueError, OSError):  # Each process of the run takes a few.
+            resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+        watcher = Watcher(run_dir, child.pid, metrics_url, started=True, ignored=relay.pid)
+        watcher.resume()
+        while child.returncode is None:
+            received = signal.sigwaitinfo(signals.CAUGHT)
+            watcher.asked_to_stop |= received.si_signo in (signal.SIGINT, signal.SIGTERM)
+            if received.si_signo == signal.SIGCHLD:
+                reap(child, watcher)
+            if child.returncode is None:
+                relay.pass_on(received, child.pid)
+                relay.follow_stop(child.pid)
+    # Helpers, such as multiprocessing's resource tracker, end just after their program.
+    deadline = time.monotonic() + _HELPER_SECONDS
+    while watcher.has_agents() and time.monotonic() < deadline:
+        time.sleep(0.02)
+        reap(child, watcher)
+    if watcher.has_agents():
+        _go_on_in_the_background(watcher)
+    else:
+        watcher.close()
+    return child.returncode
+
+
+def reap(child: subprocess.Popen[bytes], watcher: Watcher) -> None:
+    """Collects the command and any orphan that has ended."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) is not None:
+            status = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+            watcher.statuses[ended.si_pid] = status
+            os.waitpid(ended.si_pid, 0)
+            if ended.si_pid == child.pid:
+                child.returncode = status
+
+
+def _let_go_of_descriptors() -> None:
+    """Closes our copies of the command's, so that the other end of a pipe sees it when the command does.
+
+    Those are the inheritable ones. Standard error is kept for our last line.
+    """
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            if descriptor != 2 and os.get_inheritable(descriptor):
+                _silence(descriptor)
+
+
+def _silence(descriptor: int) -> None:
+    with open(os.devnull, "r+b") as nothing:
+        os.dup2(nothing.fileno(), descriptor)
+
+
+def _go_on_in_the_background(watcher: Watcher) -> None:
+    """Leaves a copy of this process to record the Python processes that outlive the command."""
+    watcher.suspend()
+    try:
+        successor = os.fork()
+    except OSError:
+        watcher.close()
+        return
+    if successor:
+        watcher.hand_to(successor)
+        return
+    try:
+        os.setsid()
+        _silence(2)
+        watcher.resume(is_ancestor=False)
+        while watcher.has_agents() and signal.sigtimedwait({signal.SIGINT, signal.SIGTERM}, 0.3) is None:
+            pass
+        watcher.close()
+    finally:
+        os._exit(0)

@@ -1,0 +1,89 @@
+"""Counts what the front end holds for its requests, so that it stays within its plan and is in its ledger."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from memwatch import Ledger, Recorder
+from memwatch.probes.heap import give_back_free_heap
+from memwatch.units import MIB, format_bytes
+from memwatch_runtime.frontend.errors import ApiError
+
+# After a request that held this much, malloc is told to give its free pages back.
+_WORTH_TRIMMING = 4 * MIB
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    owner: str
+    limit: int
+    held: int = 0
+
+
+class Lease:
+    """What one request holds in the buffers. Closing it gives all of that back, however the request ended."""
+
+    def __init__(self, buffers: Mapping[str, Buffer], make_room: Callable[[], bool]) -> None:
+        """`make_room` ends a request whose client has stopped reading, and says whether there was one."""
+        self._buffers, self._make_room = buffers, make_room
+        self._sizes: Counter[str] = Counter()
+
+    def take(self, owner: str, size: int) -> None:
+        """Raises `ApiError` unless the buffer has room."""
+        buffer = self._buffers[owner]
+        if self._sizes[owner] + size > buffer.limit:
+            limit = format_bytes(buffer.limit)
+            raise ApiError(400, f"the request alone needs more than the {limit} of {owner}; divide it")
+        while buffer.held + size > buffer.limit:
+            if not self._make_room():
+                held = format_bytes(buffer.held)
+                raise ApiError(429, f"the queue is full, with {held} in {owner}; retry later")
+        buffer.held += size
+        self._sizes[owner] += size
+
+    def close(self) -> None:
+        trim_after(self._sizes.total())
+        for owner, size in self._sizes.items():
+            self._buffers[owner].held -= size
+        self._sizes.clear()
+
+
+class Gate:
+    """Makes work wait until what it is expected to take fits beside the work in progress."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self._room, self._freed = limit, limit, asyncio.Event()
+
+    @asynccontextmanager
+    async def holding(self, size: int) -> AsyncIterator[None]:
+        while size > self._room:
+            self._freed.clear()
+            await self._freed.wait()
+        self._room -= size
+        try:
+            yield
+        finally:
+            self._room += size
+            self._freed.set()
+
+
+def trim_after(size: int) -> None:
+    """Returns to the kernel what a large request is about to free, once its objects have gone."""
+    if size >= _WORTH_TRIMMING:
+        asyncio.get_running_loop().call_later(0.2, give_back_free_heap)
+
+
+class FrontEndRecorder(Recorder):
+    """The front end has no tensors to claim, so its owners are buffers that count their own bytes."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        self.buffers: list[Buffer] = []
+        super().__init__(*arguments, **options)
+
+    def ledgers(self) -> list[Ledger]:
+        host, *others = super().ledgers()
+        counted = {buffer.owner: buffer.held for buffer in self.buffers}
+        return [replace(host, owners=host.owners | counted), *others]

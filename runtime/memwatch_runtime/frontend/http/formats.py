@@ -1,0 +1,88 @@
+"""OpenAI's two shapes of reply."""
+
+from typing import Protocol
+
+from memwatch_runtime.frontend.http.encoded import Encoded
+from memwatch_runtime.frontend.http.reply import Json
+from memwatch_runtime.frontend.text.stream import Delta
+from memwatch_runtime.frontend.text.tokenizer import Tokenizer
+
+Text = str | Encoded
+
+
+class Format(Protocol):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+    #: The fewest bytes that a log-probability takes.
+    logprob_bytes: int
+
+    def opening(self) -> Json | None:
+        """What a stream sends for a choice before its first token."""
+
+    def content(self, text: Text, thinking: Text, streamed: bool) -> Json: ...
+
+    def logprobs(self, delta: Delta) -> Json:
+        """Returns lists that have an entry for each of its tokens."""
+
+
+class CompletionFormat:
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    logprob_bytes = 12
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def opening(self) -> Json | None:
+        return None
+
+    def content(self, text: Text, thinking: Text, streamed: bool) -> Json:
+        return {"text": text}
+
+    def logprobs(self, delta: Delta) -> Json:
+        tokens = [placed.token for placed in delta.tokens]
+        return {
+            "tokens": [_spell(self._tokenizer.token_bytes(token.token_id)) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [
+                {
+                    _spell(self._tokenizer.token_bytes(token_id)): logprob
+                    for token_id, logprob in (*token.alternatives, (token.token_id, token.logprob))
+                }
+                for token in tokens
+            ],
+            "text_offset": [placed.start for placed in delta.tokens],
+        }
+
+
+class ChatFormat:
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    logprob_bytes = 44
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def opening(self) -> Json | None:
+        return {"delta": {"role": "assistant", "content": ""}}
+
+    def content(self, text: Text, thinking: Text, streamed: bool) -> Json:
+        said: Json = {"content": text} | ({"reasoning_content": thinking} if thinking else {})
+        return {"delta": said} if streamed else {"message": {"role": "assistant"} | said}
+
+    def logprobs(self, delta: Delta) -> Json:
+        return {
+            "content": [
+                self._entry(placed.token.token_id, placed.token.logprob)
+                | {"top_logprobs": [self._entry(*alternative) for alternative in placed.token.alternatives]}
+                for placed in delta.tokens
+            ]
+        }
+
+    def _entry(self, token_id: int, logprob: float | None) -> Json:
+        raw = self._tokenizer.token_bytes(token_id)
+        return {"token": _spell(raw), "logprob": logprob, "bytes": list(raw)}
+
+
+def _spell(raw: bytes) -> str:
+    """Escapes part of a character, so that two such tokens stay different."""
+    return raw.decode(errors="backslashreplace")

@@ -1,0 +1,57 @@
+"""The course of a request for generation, from its body to the end of its reply."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from memwatch.units import format_bytes
+from memwatch_runtime.budget.frontend import BODIES, PARSED_BYTES, FrontEndLimits
+from memwatch_runtime.frontend.buffers import Buffer, Gate, Lease
+from memwatch_runtime.frontend.dispatcher import Dispatcher
+from memwatch_runtime.frontend.errors import ApiError
+from memwatch_runtime.frontend.http.guards import Bodies
+from memwatch_runtime.frontend.http.reply import Reply, unless_hung_up
+
+Prepare = Callable[[bytearray, Lease], Awaitable[Reply]]
+# The most that Python's objects take for each of these characters in a body, beyond its texts.
+_STRUCTURE_BYTES = {b",": 56, b":": 128, b"[": 64, b"{": 64, b'"': 16}
+
+
+class Admission:
+    """What the routes for generation share."""
+
+    def __init__(self, dispatcher: Dispatcher, buffers: dict[str, Buffer], limits: FrontEndLimits) -> None:
+        self.dispatcher, self.buffers = dispatcher, buffers
+        self.bodies, self.parsing = Bodies(limits.body_bytes, buffers[BODIES]), Gate(limits.parsing_bytes)
+
+
+class Generation(Response):
+    """All the work happens while it is being sent, so that one block holds all the request's memory."""
+
+    def __init__(self, admission: Admission, prepare: Prepare) -> None:
+        super().__init__()
+        self._admission, self._prepare = admission, prepare
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        dispatcher = self._admission.dispatcher
+        dispatcher.check_room()
+        lease = Lease(self._admission.buffers, dispatcher.jobs.drop_slowest)
+        with closing(lease), suppress(ClientDisconnect):
+            reply = await self._read(Request(scope, receive), lease)
+            await reply.send(dispatcher, lease, scope, receive, send)
+
+    async def _read(self, request: Request, lease: Lease) -> Reply:
+        async with self._admission.bodies.read(request) as body:
+            return await unless_hung_up(self._parse(body, lease), request.receive)
+
+    async def _parse(self, body: bytearray, lease: Lease) -> Reply:
+        parsing = self._admission.parsing
+        size = PARSED_BYTES * len(body) + sum(body.count(x) * each for x, each in _STRUCTURE_BYTES.items())
+        if size > parsing.limit:
+            limit = format_bytes(parsing.limit)
+            raise ApiError(400, f"the body has so many values that reading them could take more than {limit}")
+        async with parsing.holding(size):
+            return await self._prepare(body, lease)

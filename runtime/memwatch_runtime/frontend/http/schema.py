@@ -1,0 +1,234 @@
+"""Request bodies: what is implemented, what is harmless, and what must be refused."""
+
+import re
+import secrets
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from memwatch import MemwatchError
+from memwatch_models.families import read_json
+from memwatch_runtime.frontend.errors import ApiError
+from memwatch_runtime.ipc.messages import Sampling
+
+MAX_CHOICES = 128
+# Each list or object takes some 60 bytes once parsed, and as few as 3 in a body.
+_MAX_BRACKETS = 500_000
+# A chat template walks its variables by recursion.
+_MAX_DEPTH = 64
+_SEQUENCE_BYTES = 3 << 10
+#: What `generation_config.json` can set for a request that is silent.
+_MODEL_DEFAULTS = (
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+)
+
+_Count = Annotated[int, Meta(ge=1, lt=2**31)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+_Stop = Annotated[str, Meta(max_length=1024)]
+
+#: Fields that cannot change the answer.
+_HARMLESS = {
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"),
+    *("prompt_cache_key", "prompt_cache_retention", "prediction"),
+    *("rid", "log_metrics", "spaces_between_special_tokens"),
+}
+#: Options that we do not implement, with the values at which they do nothing.
+_INERT: dict[str, tuple[object, ...]] = {
+    "echo": (False,),
+    "suffix": ("",),
+    "best_of": (1,),
+    **dict.fromkeys(("min_tokens", "min_new_tokens"), (0,)),
+    **dict.fromkeys(("no_stop_trim", "return_hidden_states", "return_routed_experts"), (False,)),
+    "stop_regex": ([], ""),
+    **dict.fromkeys(("skip_special_tokens", "stream_reasoning"), (True,)),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    **dict.fromkeys(("tools", "functions", "tool_calls", "annotations"), ([],)),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+}
+
+
+class StreamOptions(Struct):
+    include_usage: bool = False
+
+
+class SamplingOptions(Struct, kw_only=True):
+    """What OpenAI and SGLang spell alike."""
+
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=32)] = []
+    stop_token_ids: Annotated[list[Annotated[int, Meta(ge=0, lt=2**31)]], Meta(max_length=256)] = []
+    ignore_eos: bool = False
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
+    top_p: _Share = 1.0
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
+    min_p: _Share = 0.0
+    frequency_penalty: _Penalty = 0.0
+    presence_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)] = {}
+
+    @property
+    def stops(self) -> list[str]:
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+
+    @property
+    def held_bytes(self) -> int:
+        """What the front end holds for these options and their sequences, apart from prompts and output."""
+        shared = 100 * len(self.logit_bias) + sum(map(sys.getsizeof, self.stops))
+        return shared + self.n * (_SEQUENCE_BYTES + 64 * len(self.stop_token_ids))
+
+    def sampling(self, choice: int, max_tokens: int, logprobs: int | None, eos: frozenset[int]) -> Sampling:
+        return Sampling(
+            max_tokens=max_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=max(0, self.top_k),
+            min_p=self.min_p,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=self.logit_bias,
+            # Choices are far apart, so that choice 1 of seed 7 is not choice 0 of seed 8.
+            seed=secrets.randbits(63) if self.seed is None else (self.seed + (choice << 48)) % 2**64,
+            logprobs=logprobs,
+            stop_token_ids=frozenset(self.stop_token_ids) | (frozenset() if self.ignore_eos else eos),
+        )
+
+
+class Options(SamplingOptions, kw_only=True):
+    model: str | None = None
+    max_tokens: _Count | None = None
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+
+
+class CompletionRequest(Options, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    logprobs: Alternatives | None = None
+
+    def prompts(self) -> list[str | list[int]]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        if len(ids := [item for item in self.prompt if isinstance(item, int)]) == len(self.prompt):
+            return [ids]
+        if ids:
+            raise ApiError(400, "prompt mixes token ids with texts or lists", "prompt")
+        return [item for item in self.prompt if not isinstance(item, int)]
+
+
+class ImageUrl(Struct):
+    url: str
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+    image_url: ImageUrl | str | None = None
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part]
+    name: str | None = None
+    reasoning_content: str | None = None
+
+    @property
+    def parts(self) -> list[Part]:
+        return [Part("text", self.content)] if isinstance(self.content, str) else self.content
+
+    def images(self) -> list[str]:
+        urls = (part.image_url for part in self.parts if part.type == "image_url")
+        return [url if isinstance(url, str) else url.url for url in urls if url is not None]
+
+    def for_template(self, *, vision: bool) -> dict[str, Any]:
+        """A vision model's template takes a list of parts, and a text model's one text."""
+        for part in self.parts:
+            if part.type not in (("text", "image_url") if vision else ("text",)):
+                raise ApiError(400, f"this model takes no content of type {part.type[:40]!r}", "messages")
+            if getattr(part, part.type) is None:
+                raise ApiError(400, f"content of type {part.type!r} needs a field of that name", "messages")
+        listed = [
+            {"type": "text", "text": x.text} if x.type == "text" else {"type": "image"} for x in self.parts
+        ]
+        content = listed if vision else "\n".join(part.text or "" for part in self.parts)
+        role = "system" if self.role == "developer" else self.role
+        extras = {name: text for name in ("name", "reasoning_content") if (text := getattr(self, name))}
+        return {"role": role, "content": content} | extras
+
+
+class ChatRequest(Options, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
+    max_completion_tokens: _Count | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    chat_template_kwargs: dict[str, Any] = {}
+    separate_reasoning: bool = True
+
+
+Body = TypeVar("Body", bound=Struct)
+
+
+def sampling_defaults(folder: Path) -> dict[str, Any]:
+    """Returns the checkpoint's own. As in vLLM and SGLang, `do_sample` is not read."""
+    stored = read_json(path) if (path := folder / "generation_config.json").exists() else {}
+    defaults = {name: stored[name] for name in _MODEL_DEFAULTS if stored.get(name) is not None}
+    try:
+        convert(defaults, SamplingOptions)
+    except ApiError as error:
+        raise MemwatchError(
+            f"{path}: {error}. Correct it, or serve with --sampling-defaults openai"
+        ) from error
+    return defaults
+
+
+def parse(body: bytes | bytearray, kind: type[Body], defaults: Mapping[str, Any] | None = None) -> Body:
+    if (brackets := body.count(b"[") + body.count(b"{")) > _MAX_BRACKETS:
+        raise ApiError(400, f"the body has more than {_MAX_BRACKETS:,} opening brackets")
+    try:
+        fields = msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise ApiError(400, "the body must be a JSON object")
+    if brackets > _MAX_DEPTH:
+        _check_depth(fields)
+    return convert(fields, kind, defaults)
+
+
+def _check_depth(fields: dict[str, Any]) -> None:
+    level: list[Any] = [fields]
+    for _ in range(_MAX_DEPTH):
+        contents = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in contents for item in items if type(item) in (dict, list)]
+    if level:
+        raise ApiError(400, f"the body is nested more than {_MAX_DEPTH} levels deep")
+
+
+def convert(fields: dict[str, Any], kind: type[Body], defaults: Mapping[str, Any] | None = None) -> Body:
+    """`defaults` take the place of fields that are absent or null."""
+    fields = {**(defaults or {}), **_implemented(fields, kind)}
+    if isinstance(messages := fields.get("messages"), list):
+        fields["messages"] = [_implemented(m, Message) if isinstance(m, dict) else m for m in messages]
+    try:
+        return msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        named = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
+        raise ApiError(400, str(error), named[1] if named else None) from error
+
+
+def _implemented(fields: dict[str, Any], kind: type[Struct]) -> dict[str, Any]:
+    """Drops what has no effect. An option that we do not know might change the answer, so it is refused."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    for name in sorted(given.keys() - kind.__struct_fields__ - _HARMLESS):
+        if given[name] not in _INERT.get(name, ()):
+            raise ApiError(400, f"{name[:80]} is not supported", name[:80], "unsupported_parameter")
+    return given

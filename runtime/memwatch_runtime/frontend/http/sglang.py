@@ -1,0 +1,217 @@
+"""SGLang's `/generate`."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from memwatch_runtime.budget.frontend import PROMPTS
+from memwatch_runtime.frontend.buffers import Lease
+from memwatch_runtime.frontend.errors import ApiError
+from memwatch_runtime.frontend.http.encoded import Encoded
+from memwatch_runtime.frontend.http.reply import Json, Output, Reply
+from memwatch_runtime.frontend.http.schema import MAX_CHOICES, Alternatives, SamplingOptions, convert, parse
+from memwatch_runtime.frontend.prompts import Input, Prompts
+from memwatch_runtime.frontend.text.stream import Delta, TextStream
+from memwatch_runtime.frontend.text.tokenizer import Tokenizer
+from memwatch_runtime.ipc.messages import Sampling, Scored, Token
+
+_DEFAULT_NEW_TOKENS = 128
+_Index = Annotated[int, Meta(ge=-1, lt=2**31)]
+
+
+class Params(SamplingOptions, kw_only=True):
+    #: 0 only reads the prompt.
+    max_new_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    sampling_seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
+    skip_special_tokens: bool = True
+
+
+class GenerateRequest(Struct):
+    """In a batch, a field that is a list has an entry for each prompt, and any other is shared."""
+
+    text: str | list[str] | None = None
+    input_ids: list[int | list[int]] | None = None
+    image_data: str | list[str | list[str] | None] | None = None
+    sampling_params: dict[str, Any] | list[dict[str, Any]] = {}
+    stream: bool = False
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: _Index | list[_Index] = -1
+    top_logprobs_num: Alternatives | list[Alternatives] = 0
+    return_text_in_logprobs: bool = False
+
+    def prompts(self) -> tuple[list[str | list[int]], bool]:
+        """And whether they are a batch."""
+        if (self.text is None) == (self.input_ids is None):
+            raise ApiError(400, "give either text or input_ids", "text")
+        if self.text is not None:
+            return ([self.text], False) if isinstance(self.text, str) else ([*self.text], True)
+        ids = [item for item in self.input_ids or () if isinstance(item, int)]
+        lists = [item for item in self.input_ids or () if isinstance(item, list)]
+        if ids and lists:
+            raise ApiError(400, "input_ids mixes token ids with lists", "input_ids")
+        return ([*lists], True) if lists else ([ids], False)
+
+    def each(self, name: str, count: int) -> list[Any]:
+        value = getattr(self, name)
+        if isinstance(value, list) and len(value) != count:
+            raise ApiError(400, f"{name} has {len(value)} entries for {count} prompts", name)
+        return value if isinstance(value, list) else [value] * count
+
+    def images(self, count: int, batch: bool) -> list[list[str]]:
+        def listed(entry: str | list[str] | None) -> list[str]:
+            return [entry] if isinstance(entry, str) else entry or []
+
+        if not batch and isinstance(self.image_data, list):
+            return [[source for entry in self.image_data for source in listed(entry)]]
+        return (
+            [listed(entry) for entry in self.each("image_data", count)] if self.image_data else [[]] * count
+        )
+
+
+@dataclass(frozen=True)
+class SglangApi:
+    prompts: Prompts
+    sampling_defaults: Json
+
+    async def generate(self, body: bytearray, lease: Lease) -> Reply:
+        request = await self.prompts.off_loop(parse, body, GenerateRequest)
+        given, batch = request.prompts()
+        if not 0 < len(given) <= MAX_CHOICES:
+            raise ApiError(400, f"a batch must have 1 to {MAX_CHOICES} prompts", "text")
+        each = partial(request.each, count=len(given))
+        params = [convert(fields, Params, self.sampling_defaults) for fields in each("sampling_params")]
+        if sum(options.n for options in params) > MAX_CHOICES:
+            raise ApiError(400, f"prompts times n is over {MAX_CHOICES} choices", "n")
+        scoring = list(
+            zip(each("return_logprob"), each("logprob_start_len"), each("top_logprobs_num"), strict=True)
+        )
+        images = request.images(len(given), batch)
+        inputs = await self.prompts.build(
+            list(zip(given, images, strict=True)), "text", lease, special_tokens=True
+        )
+        lease.take(PROMPTS, sum(options.held_bytes for options in params))
+        sequences, outputs, kept = [], [], []
+        for one, options, (scores, start, top) in zip(inputs, params, scoring, strict=True):
+            for choice in range(options.n):
+                sequences.append((one, self._sampling(one, options, choice, top if scores else None, start)))
+                keep = not options.skip_special_tokens
+                stream = TextStream(
+                    self.prompts.tokenizer, options.stops, continues_prompt=True, special_tokens=keep
+                )
+                outputs.append(Output(stream, len(one.prompt.tokens)))
+                kept.append(_Kept(options.max_new_tokens != 0, scores, bool(top), one.warnings()))
+        tokenizer = self.prompts.tokenizer if request.return_text_in_logprobs else None
+        dialect = _Dialect(outputs, request.stream, kept, batch or len(outputs) > 1, tokenizer)
+        return Reply(dialect, sequences)
+
+    def _sampling(
+        self, one: Input, options: Params, choice: int, logprobs: int | None, start: int
+    ) -> Sampling:
+        self.prompts.check_ids(list(options.logit_bias), "logit_bias")
+        limit = self.prompts.output_limit(
+            one.prompt, options.max_new_tokens, _DEFAULT_NEW_TOKENS, "max_new_tokens"
+        )
+        if options.sampling_seed is not None:
+            options = msgspec.structs.replace(options, seed=options.sampling_seed)
+        # A request ends with its last token, so one is sampled even when none is wanted.
+        sampling = options.sampling(choice, max(1, limit), logprobs, self.prompts.tokenizer.stop_ids)
+        scores_prompt = logprobs is not None and start >= 0
+        return msgspec.structs.replace(sampling, score_prompt_after=start if scores_prompt else None)
+
+
+class _Kept:
+    """The content of one sequence's reply."""
+
+    def __init__(self, shows_output: bool, logprobs: bool, alternatives: bool, warnings: list[Json]) -> None:
+        self.shows_output, self.warnings = shows_output, warnings
+        self.text, self.ids, self.last_id = Encoded(str), Encoded(list), 0
+        kinds = ("token", "top")[: logprobs + (logprobs and alternatives)]
+        self.logprobs = {
+            f"{side}_{kind}_logprobs": Encoded(list) for side in ("input", "output") for kind in kinds
+        }
+        self.prompt_logprob, self.scored = 0.0, 0
+
+
+class _Dialect:
+    """Every chunk repeats all that came before it."""
+
+    logprob_bytes = 14
+
+    def __init__(
+        self,
+        outputs: list[Output],
+        streams: bool,
+        kept: list[_Kept],
+        several: bool,
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        self.outputs, self.streams = outputs, streams
+        self._kept, self._several, self._tokenizer = kept, several, tokenizer
+        self._id = secrets.token_hex(14)
+
+    def keep(self, index: int, token: Token, delta: Delta) -> int:
+        kept = self._kept[index]
+        if not kept.shows_output:
+            return 0
+        kept.last_id = token.token_id
+        size = kept.text.extend(delta.text) + kept.ids.extend([token.token_id])
+        return size + (self._keep_logprobs(kept, "output", [token]) if kept.logprobs else 0)
+
+    def keep_scores(self, index: int, scores: list[Scored]) -> int:
+        kept = self._kept[index]
+        kept.prompt_logprob += sum(score.logprob for score in scores)
+        kept.scored += len(scores)
+        return self._keep_logprobs(kept, "input", scores)
+
+    def whole(self) -> object:
+        replies = [self._reply(index) for index in range(len(self.outputs))]
+        return replies if self._several else replies[0]
+
+    def opening(self) -> list[Json]:
+        return []
+
+    def chunk(self, index: int, delta: Delta) -> Json:
+        return self._reply(index) | ({"index": index} if self._several else {})
+
+    def closing(self) -> list[Json]:
+        return []
+
+    def _reply(self, index: int) -> Json:
+        output, kept = self.outputs[index], self._kept[index]
+        tokens, finish = (output.tokens, output.finish) if kept.shows_output else (0, "length")
+        reason = {"type": finish, "length": tokens} if finish == "length" else None
+        if finish == "stop":
+            reason = {"type": finish, "matched": output.stream.matched or kept.last_id}
+        meta: Json = {
+            "id": f"{self._id}{index:04x}",
+            "finish_reason": reason,
+            "prompt_tokens": output.prompt_tokens,
+            "completion_tokens": tokens,
+            "cached_tokens": output.cached_tokens,
+            **kept.logprobs,
+        }
+        if kept.logprobs:
+            meta["normalized_prompt_logprob"] = kept.prompt_logprob / kept.scored if kept.scored else None
+        if kept.warnings:
+            meta["warnings"] = kept.warnings
+        return {"text": kept.text, "output_ids": kept.ids, "meta_info": meta}
+
+    def _keep_logprobs(self, kept: _Kept, side: str, tokens: Sequence[Scored | Token]) -> int:
+        size = kept.logprobs[f"{side}_token_logprobs"].extend(
+            [self._triple(x.token_id, x.logprob) for x in tokens]
+        )
+        if (tops := kept.logprobs.get(f"{side}_top_logprobs")) is not None:
+            size += tops.extend([[self._triple(*x) for x in token.alternatives] for token in tokens])
+        return size
+
+    def _triple(self, token_id: int, logprob: float | None) -> Any:
+        return (
+            logprob,
+            token_id,
+            self._tokenizer and self._tokenizer.token_bytes(token_id).decode(errors="replace"),
+        )

@@ -1,0 +1,70 @@
+"""An image file to the RGB pixels that a viewer would show."""
+
+import io
+import struct
+import warnings
+from contextlib import suppress
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from memwatch_runtime.budget.frontend import MAX_PIXELS
+from memwatch_runtime.frontend.errors import ApiError
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_PHOTOMETRIC = 262
+
+# Pillow warns of a large image before we can refuse it.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def longest_side(file: bytes) -> int:
+    """Reads only the header. Returns 0 for a file that `decode` will refuse at once."""
+    try:
+        return max(Image.open(io.BytesIO(file), formats=FORMATS).size)
+    except Exception:  # Each format's reader has its own ways to fail.
+        return 0
+
+
+def decode(file: bytes) -> Image.Image:
+    """Upright, 8 bits a channel, over white. Of an animation, the first frame."""
+    try:
+        image: Image.Image = Image.open(io.BytesIO(file), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:  # Known from the header, before any is decoded.
+            raise Image.DecompressionBombError
+        image.load()
+        with suppress(SyntaxError, ValueError, struct.error):  # Unreadable EXIF spoils no pixel.
+            ImageOps.exif_transpose(image, in_place=True)
+        image = _eight_bits(image)
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+        image = image if image.mode == mode else image.convert(mode)  # Which would copy it regardless.
+        if mode == "RGB":
+            return image
+        (white := Image.new("RGB", image.size, "white")).paste(image, mask=image)
+        return white
+    except MemoryError as error:
+        raise ApiError(503, "there is no memory to decode the image", code="out_of_memory") from error
+    except UnidentifiedImageError as error:
+        raise ApiError(400, f"the image is damaged, or is none of {', '.join(FORMATS)}") from error
+    except Image.DecompressionBombError as error:
+        raise ApiError(400, f"the image has more than the limit of {MAX_PIXELS:,} pixels") from error
+    except Exception as error:  # Each format's reader has its own ways to fail.
+        raise ApiError(400, f"the image is damaged: {error}") from error
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips these at 255, which leaves a 16-bit picture white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image)
+    white = (
+        65535
+        if image.mode.startswith("I;16")
+        else next((top for top in (1, 255) if values.max() <= top), 65535)
+    )
+    grey = (values.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
+    if getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0:  # A TIFF in which zero is white.
+        grey = 255 - grey
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)

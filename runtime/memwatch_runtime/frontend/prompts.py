@@ -1,0 +1,257 @@
+"""From a request's text or token ids, and its images, to the prompt that a worker gets."""
+
+import asyncio
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from memwatch.units import format_bytes
+from memwatch_models.config import ModelConfig
+from memwatch_runtime.budget.frontend import (
+    PIECE_CHARACTERS,
+    PROMPTS,
+    TEXT_BYTES,
+    TOKEN_BYTES,
+    max_text_bytes,
+)
+from memwatch_runtime.frontend.buffers import Lease
+from memwatch_runtime.frontend.errors import ApiError
+from memwatch_runtime.frontend.images.loader import Picture, Pictures
+from memwatch_runtime.frontend.text.tokenizer import Tokenizer
+from memwatch_runtime.ipc.messages import ImageRef, Position, Prompt
+from memwatch_runtime.settings import MAX_IMAGES
+
+Result = TypeVar("Result")
+# What Python takes for each of an image's slots, and for each position under M-RoPE.
+_SLOT_BYTES, _POSITION_BYTES = 48, 136
+
+
+class Input(NamedTuple):
+    prompt: Prompt
+    pictures: list[Picture]
+
+    @property
+    def held_bytes(self) -> int:
+        """What the prompt takes in the front end. Its pictures are counted apart."""
+        prompt = self.prompt
+        slots, positions = sum(len(image.slots) for image in prompt.images), len(prompt.positions or ())
+        return sys.getsizeof(prompt.tokens) + _SLOT_BYTES * slots + _POSITION_BYTES * positions
+
+    def warnings(self) -> list[dict[str, Any]]:
+        """Returns what the reply must say of images that were scaled down."""
+        return [
+            {
+                "code": "image_scaled",
+                "message": f"image {index} was scaled down to {layout.slots} tokens, the server's limit "
+                f"(--max-encoder-tokens); the checkpoint's own processor gives {layout.unscaled_slots}",
+                "image": index,
+                "tokens": layout.slots,
+                "checkpoint_tokens": layout.unscaled_slots,
+            }
+            for index, layout in enumerate(picture.layout for picture in self.pictures)
+            if layout.unscaled_slots is not None
+        ]
+
+
+@dataclass(frozen=True)
+class Prompts:
+    config: ModelConfig
+    tokenizer: Tokenizer
+    #: None for a text model.
+    pictures: Pictures | None
+    context_length: int
+    max_image_tokens: int
+    # One thread, which bounds the memory that parsing and tokenising take at any moment.
+    _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "tokenise"))
+
+    def __post_init__(self) -> None:
+        _ = self._spellings, self._ids  # A tokenizer without the image token fails at start.
+
+    @cached_property
+    def _ids(self) -> list[int]:
+        """All prompts share these integers, so that a token takes 8 bytes instead of 40."""
+        return list(range(self.config.vocab_size))
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        """Of the tokens that a prompt or an image's layout names."""
+        if (vision := self.config.vision) is None:
+            return {}
+        spell, named = self.tokenizer.spelling, self.tokenizer.named_tokens
+        placeholder, image = spell(vision.placeholder_id), spell(vision.image_token_id)
+        gemma = placeholder != image
+        boi = placeholder if gemma else named.get("boi_token", "<begin_of_image>")
+        return {
+            "placeholder": placeholder,
+            "image": image,
+            "boi": boi,
+            "eoi": named.get("eoi_token", "<end_of_image>"),
+        }
+
+    async def off_loop(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
+    def greeting(self) -> Input:
+        """Returns a short and ordinary prompt, for checking that the model can answer."""
+        tokens = self.tokenizer.encode("Hello, how are you?", special_tokens=True)
+        known = [token for token in tokens if token < self.config.vocab_size]
+        # It is less than a page, and so leaves nothing in the prefix cache.
+        return Input(Prompt(known[: min(8, self.context_length - 1)] or [0]), [])
+
+    def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        # A template makes several copies of what it is given, though it may leave some of that out.
+        if (size := len(msgspec.json.encode([messages, variables]))) > 4 * max_text_bytes(
+            self.context_length
+        ):
+            raise self._too_long(f"the chat has {format_bytes(size)} of text", "messages")
+        return self.tokenizer.render_chat(messages, variables)
+
+    async def build(
+        self,
+        given: Sequence[tuple[str | list[int], Sequence[str]]],
+        param: str,
+        lease: Lease,
+        *,
+        special_tokens: bool,
+    ) -> list[Input]:
+        """Each is a prompt with its images' sources. An image that several share is loaded once."""
+        sources = dict.fromkeys(source for _, images in given for source in images)
+        if sources and self.pictures is None:
+            raise ApiError(400, "this model takes no images", param)
+        if (count := max(len(sources), *(len(images) for _, images in given))) > MAX_IMAGES:
+            raise ApiError(400, f"{count} images are more than the limit of {MAX_IMAGES} a request", param)
+        for prompt, images in given:
+            self._check_before_loading(prompt, len(images), param)
+        loaded, inputs = await self.pictures.load(sources, lease) if self.pictures else {}, []
+        for prompt, images in given:
+            pictures = [loaded[source] for source in images]
+            inputs.append(await self.off_loop(self._input, prompt, pictures, param, special_tokens))
+            lease.take(PROMPTS, inputs[-1].held_bytes)
+        return inputs
+
+    def output_limit(self, prompt: Prompt, asked: int | None, default: int | None, param: str) -> int:
+        """With no `default`, the rest of the context."""
+        room = self.context_length - len(prompt.tokens)
+        if asked is not None and asked > room:
+            raise self._too_long(f"the prompt has {len(prompt.tokens)} tokens and {param} is {asked}", param)
+        return min(room, default or room) if asked is None else asked
+
+    def check_ids(self, ids: Sequence[int], param: str) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self.config.vocab_size:
+            raise ApiError(400, f"{param} has a token id outside 0 to {self.config.vocab_size - 1}", param)
+
+    def _check_before_loading(self, prompt: str | list[int], images: int, param: str) -> None:
+        most = max_text_bytes(self.context_length)
+        if isinstance(prompt, str) and (len(prompt) > most or len(prompt.encode()) > most):
+            raise self._too_long(
+                f"the prompt has {len(prompt)} characters, in over {format_bytes(most)}", param
+            )
+        if self.config.vision is not None:
+            placeholder, token = self._spellings["placeholder"], self.config.vision.placeholder_id
+            found = prompt.count(placeholder) if isinstance(prompt, str) else prompt.count(token)
+            if found != images:
+                raise ApiError(
+                    400, f"the prompt has {found} {placeholder} placeholders for {images} images", param
+                )
+
+    def _input(
+        self, given: str | list[int], pictures: list[Picture], param: str, special_tokens: bool
+    ) -> Input:
+        self._check_before_tokenising(given, pictures, param)
+        tokens = self._tokens(given, pictures, special_tokens)
+        if not tokens:
+            raise ApiError(400, "the prompt is empty", param)
+        if len(tokens) >= self.context_length:
+            raise self._too_long(f"the prompt has {len(tokens)} tokens", param)
+        slot = self.config.vision and self.config.vision.image_token_id
+        self.check_ids([token for token in tokens if token != slot], param)
+        images = self._images(tokens, pictures, param)
+        positions = _positions(len(tokens), images) if images and self.config.rope.mrope_section else None
+        ids = self._ids
+        return Input(Prompt([x if x == slot else ids[x] for x in tokens], images, positions), pictures)
+
+    def _check_before_tokenising(self, given: str | list[int], pictures: list[Picture], param: str) -> None:
+        """Refuses a prompt that is far too long, since tokenising takes hundreds of bytes a token."""
+        if (slots := sum(picture.layout.slots for picture in pictures)) >= self.context_length:
+            raise self._too_long(f"the prompt's images have {slots} tokens", param)
+        room = TEXT_BYTES * max_text_bytes(self.context_length) + TOKEN_BYTES * self.context_length
+        if not isinstance(given, str) or len(given.encode()) * (TEXT_BYTES + TOKEN_BYTES) <= room:
+            return
+        count = 0
+        for start in range(0, len(given), PIECE_CHARACTERS):
+            # Each cut may split a token or two.
+            count += (
+                len(self.tokenizer.encode(given[start : start + PIECE_CHARACTERS], special_tokens=False)) - 16
+            )
+            if count > self.context_length:
+                raise self._too_long(f"the prompt has over {count} tokens", param)
+
+    def _tokens(self, given: str | list[int], pictures: list[Picture], special_tokens: bool) -> list[int]:
+        texts, encode = (
+            (picture.layout.text.format_map(self._spellings) for picture in pictures),
+            self.tokenizer.encode,
+        )
+        if isinstance(given, str):
+            first, *rest = given.split(self._spellings["placeholder"]) if pictures else [given]
+            return encode(first + "".join(next(texts) + part for part in rest), special_tokens=special_tokens)
+        slot = self.config.vision and self.config.vision.placeholder_id
+        return [
+            x
+            for token in given
+            for x in (encode(next(texts), special_tokens=False) if token == slot else [token])
+        ]
+
+    def _images(self, tokens: list[int], pictures: list[Picture], param: str) -> list[ImageRef]:
+        if (vision := self.config.vision) is None:
+            return []
+        slots = [index for index, token in enumerate(tokens) if token == vision.image_token_id]
+        counts = [picture.layout.slots for picture in pictures]
+        if len(slots) != sum(counts):
+            raise ApiError(
+                400, f"the prompt has {len(slots)} image tokens, and its images need {sum(counts)}", param
+            )
+        images = []
+        for picture, count in zip(pictures, counts, strict=True):
+            _, shape, pieces, grid, keys, _ = picture.layout
+            images.append(
+                ImageRef(picture.key, slots[:count], shape, pieces, grid, keys, bool(vision.block_tokens))
+            )
+            del slots[:count]
+        sizes = {image.key: image.rows for image in images}.values()
+        if (
+            needed := sum(sizes) if self.config.cross_layers else max(sizes, default=0)
+        ) > self.max_image_tokens:
+            what = (
+                f"images with {needed} keys are"
+                if self.config.cross_layers
+                else f"an image of {needed} tokens is"
+            )
+            raise ApiError(400, f"{what} over the {self.max_image_tokens} of --vision-cache-mib", param)
+        return images
+
+    def _too_long(self, what: str, param: str) -> ApiError:
+        message = f"{what}, but the context length is {self.context_length} tokens, output included"
+        return ApiError(400, message, param, "context_length_exceeded")
+
+
+def _positions(length: int, images: list[ImageRef]) -> list[Position]:
+    """M-RoPE: an image lies in a grid at one time, and text goes on from the grid's far edge."""
+    positions: list[Position] = []
+    at = 0
+
+    def text_until(index: int) -> int:
+        end = at + index - len(positions)
+        positions.extend((step, step, step) for step in range(at, end))
+        return end
+
+    for image in images:
+        at, (rows, columns) = text_until(image.slots[0]), image.grid or (0, 0)
+        positions += [(at, at + row, at + column) for row in range(rows) for column in range(columns)]
+        at += max(rows, columns)
+    text_until(length)
+    return positions

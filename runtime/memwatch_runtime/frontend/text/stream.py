@@ -1,0 +1,89 @@
+"""Turns one sequence's tokens into text that is safe to send."""
+
+import codecs
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from memwatch_runtime.frontend.text.reasoning import Reasoning
+from memwatch_runtime.frontend.text.tokenizer import Tokenizer
+from memwatch_runtime.ipc.messages import FinishReason, Token
+
+
+@dataclass(frozen=True)
+class PlacedToken:
+    token: Token
+    #: Its characters in the output. One that ends in the middle of a character counts that one too.
+    start: int
+    end: int
+
+
+@dataclass
+class Delta:
+    text: str = ""
+    #: The tokens whose text has now been sent, if log-probabilities were asked for.
+    tokens: list[PlacedToken] = field(default_factory=list)
+    finish: FinishReason | None = None
+    thinking: str = ""
+
+
+class TextStream:
+    """Holds back an incomplete character, and anything that could still become a stop string."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str],
+        *,
+        continues_prompt: bool,
+        special_tokens: bool = False,
+        reasoning: Reasoning | None = None,
+    ) -> None:
+        self._reasoning = reasoning
+        self._tokenizer, self.stops, self._special_tokens = tokenizer, stops, special_tokens
+        #: The stop string that ended the stream.
+        self.matched: str | None = None
+        self._first = not continues_prompt
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+        self._sent = 0
+        self._placed: deque[PlacedToken] = deque()
+
+    def push(self, token: Token) -> Delta:
+        """After a delta that has a `finish`, the stream is over; half a character is then dropped."""
+        if token.finish != "stop":
+            self._append(token)
+        found = {at: stop for stop in self.stops if (at := self._held.find(stop)) >= 0}
+        finish = "stop" if found else token.finish
+        cut = min(found) if found else len(self._held) if finish else self._safe_length()
+        self.matched = found.get(cut)
+        delta = Delta(self._held[:cut], finish=finish)
+        self._held, self._sent = self._held[cut:], self._sent + cut
+        if self._reasoning:
+            delta.thinking, delta.text = self._reasoning.push(delta.text, finish is not None)
+        while self._placed:
+            placed = self._placed[0]
+            if not (placed.end <= self._sent or (finish and (not found or placed.start < self._sent))):
+                break
+            delta.tokens.append(self._placed.popleft())
+        return delta
+
+    def _append(self, token: Token) -> None:
+        start = self._sent + len(self._held)
+        if self._is_shown(token.token_id):
+            self._held += self._utf8.decode(self._tokenizer.token_bytes(token.token_id, first=self._first))
+            self._first = False
+        if token.logprob is not None:
+            incomplete = bool(self._utf8.getstate()[0])
+            self._placed.append(PlacedToken(token, start, self._sent + len(self._held) + incomplete))
+
+    def _is_shown(self, token_id: int) -> bool:
+        if self._special_tokens or not self._tokenizer.is_special(token_id):
+            return True
+        return self._reasoning is not None and self._tokenizer.spelling(token_id) in self._reasoning.markers
+
+    def _safe_length(self) -> int:
+        tails = (
+            at for at in range(len(self._held)) if any(s.startswith(self._held[at:]) for s in self.stops)
+        )
+        return next(tails, len(self._held))

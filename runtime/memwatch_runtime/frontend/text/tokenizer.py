@@ -1,0 +1,126 @@
+"""The model's tokenizer and chat template."""
+
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from memwatch.errors import MemwatchError
+from memwatch_models.families import read_json
+from memwatch_runtime.frontend.errors import ApiError
+from memwatch_runtime.frontend.text import kimi
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level vocabularies spell printable bytes as themselves, and the rest as U+0100 onwards.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_BYTES = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
+        try:
+            self._template_owner: Any = _load(folder)
+            self._backend: Any = self._template_owner.backend_tokenizer
+        except Exception as error:  # Each tokenizer format fails in its own way.
+            reason = str(error).strip().partition("\n")[0]
+            raise MemwatchError(f"cannot load the tokenizer in {folder}: {reason}") from error
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder()
+        if (
+            self._backend.get_vocab_size() <= len(added) + 1
+        ):  # transformers makes one up when files are missing.
+            raise MemwatchError(f"{folder} has no tokenizer: it needs a tokenizer.json")
+        self._special = {token_id for token_id, token in added.items() if token.special}
+        self.stop_ids = frozenset(_stop_ids(folder)) | {self._template_owner.eos_token_id} - {None}
+        #: Such as `bos_token`.
+        self.named_tokens: dict[str, str] = self._template_owner.special_tokens_map
+        self._anchor = self.encode("a", special_tokens=False)[-1:]
+        self._anchor_length = len(self._backend.decode(self._anchor, skip_special_tokens=False))
+        if chat_template is not None:
+            self._use_template(chat_template)
+        elif (folder / "chat_template.json").exists():  # Where older vision models keep theirs.
+            self._template_owner.chat_template = read_json(folder / "chat_template.json").get("chat_template")
+
+    def encode(self, text: str, *, special_tokens: bool) -> list[int]:
+        # The batch call, because it releases the GIL.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids)
+
+    def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        render = self._template_owner.apply_chat_template
+        if self._template_owner.chat_template is None:
+            raise ApiError(
+                400, "this model has no chat template: use /v1/completions, or serve with --chat-template"
+            )
+        for name in variables.keys() & {
+            *inspect.signature(render).parameters,
+            "self",
+            "messages",
+            "conversations",
+        }:
+            raise ApiError(400, f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
+        try:
+            text = str(render(messages, tokenize=False, add_generation_prompt=True, **variables))
+        except Exception as error:  # A template is a program, and these values come from the client.
+            raise ApiError(
+                400, f"the model's chat template refuses these messages: {error}", "messages"
+            ) from error
+        # Llama 3.2 Vision's template walks the parts of other messages, but prints the system's whole.
+        if isinstance(parts := messages[0]["content"], list) and parts and str(parts) in text:
+            first = messages[0] | {"content": "\n".join(part.get("text", "") for part in parts)}
+            return self.render_chat([first, *messages[1:]], variables)
+        return text
+
+    def spelling(self, token_id: int) -> str:
+        if (spelling := self._backend.id_to_token(token_id)) is None:
+            raise MemwatchError(f"config.json names token {token_id}, which the tokenizer does not have")
+        return str(spelling)
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self._special
+
+    def token_bytes(self, token_id: int, *, first: bool = False) -> bytes:
+        """What a token adds to a text. SentencePiece drops the `first` token's leading space."""
+        before, skip = ([], 0) if first else (self._anchor, self._anchor_length)
+        text: str = self._backend.decode([*before, token_id], skip_special_tokens=False)[skip:]
+        if "\ufffd" not in text:
+            return text.encode()
+        spelling = self._backend.id_to_token(token_id)  # Part of a character.
+        if byte := _BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(byte[1])
+        return text.encode() if "\ufffd" in spelling else bytes(map(ord, spelling.translate(_TO_BYTES)))
+
+    def _use_template(self, path: Path) -> None:
+        try:
+            self._template_owner.chat_template = path.read_text(encoding="utf-8-sig")
+            self.render_chat([{"role": "user", "content": "Hello"}], {})
+        except (OSError, ValueError, ApiError) as error:
+            raise MemwatchError(f"--chat-template {path}: {error.__cause__ or error}") from error
+
+
+def _load(folder: Path) -> Any:
+    has_json = (folder / "tokenizer.json").exists()
+    if (folder / kimi.VOCABULARY).exists() and not has_json:
+        return kimi.load(folder)
+    loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # Before 5.22, transformers rebuilds a byte-level tokenizer that is declared as Llama's in the manner of
+    # SentencePiece. It then gives wrong ids and loses its spaces, so the file is used as it is.
+    if has_json and not _keeps_spaces(loaded):
+        as_stored = PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
+        return as_stored if _keeps_spaces(as_stored) else loaded
+    return loaded
+
+
+def _keeps_spaces(tokenizer: Any) -> bool:
+    backend = tokenizer.backend_tokenizer
+    return "a b" in backend.decode(backend.encode("a b", add_special_tokens=False).ids)
+
+
+def _stop_ids(folder: Path) -> list[int]:
+    ids: list[int] = []
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        found = read_json(path).get("eos_token_id") if path.exists() else None
+        ids += found if isinstance(found, list) else [] if found is None else [found]
+    return ids

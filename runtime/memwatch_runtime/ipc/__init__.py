@@ -1,0 +1,1 @@
+"""The messages that pass between the server's processes, and the sockets that carry them."""

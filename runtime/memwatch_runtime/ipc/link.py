@@ -1,0 +1,47 @@
+"""One end of the connection between two of our processes, with blocking calls."""
+
+import select
+import socket
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from memwatch_runtime.ipc.messages import LENGTH, frame
+
+Incoming = TypeVar("Incoming")
+
+
+class Link(Generic[Incoming]):
+    """`send` and `receive` raise `ConnectionError` once the other end has closed."""
+
+    def __init__(self, connection: socket.socket, incoming: Any) -> None:
+        self.socket = connection
+        self.decode = msgspec.msgpack.Decoder(incoming).decode
+        self._readable = select.poll()
+        self._readable.register(connection, select.POLLIN)
+
+    def send(self, message: msgspec.Struct) -> None:
+        self.socket.sendall(frame(message))
+
+    def has_message(self, within: float = 0) -> bool:
+        return bool(self._readable.poll(within * 1000))
+
+    def closes_within(self, seconds: float) -> bool:
+        hang_up = select.poll()
+        hang_up.register(self.socket, select.POLLRDHUP)
+        return bool(hang_up.poll(seconds * 1000))
+
+    def receive(self, limit: int = 2**32) -> Incoming:
+        (length,) = LENGTH.unpack(self._read(LENGTH.size))
+        if length > limit:
+            raise ConnectionError(f"a message of {length} bytes was not expected")
+        message: Incoming = self.decode(self._read(length))
+        return message
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (more := self.socket.recv(size - len(data), socket.MSG_WAITALL)):
+                raise ConnectionResetError("the other process has gone")
+            data += more
+        return data

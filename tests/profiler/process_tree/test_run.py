@@ -1,0 +1,228 @@
+"""`memwatch run`."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from harness.servers import COMMAND, HTTP
+from memwatch.analysis.findings import analyse
+from memwatch.probes.identity import start_ticks
+from memwatch.probes.process_names import ranks_by_title, title_of
+from memwatch.recording.runs import open_run
+from memwatch.units import MIB
+from tests.leaks import planted
+from tests.support.other_servers import free_port, running
+from tests.support.programs import memwatch, plant, python, wait_for
+
+RUN = *COMMAND, "run", "--run-dir=run"
+#: With nothing installed in it.
+BARE = Path(sys.base_prefix, "bin", f"python{sys.version_info.major}.{sys.version_info.minor}")
+
+
+def script(folder, source):
+    (folder / "program.py").write_text(textwrap.dedent(source))
+    return "program.py"
+
+
+def run(folder, *command, **options):
+    done = subprocess.run([*RUN, "--", *command], cwd=folder, capture_output=True, timeout=120, **options)
+    return done, open_run(folder / "run")
+
+
+def test_every_kind_of_child_is_recorded_without_its_arguments(tmp_path):
+    source = """
+        import multiprocessing, os, subprocess, sys
+        def hold(): bytes([1]) * (40 << 20)
+        if __name__ == "__main__":
+            assert not {"memwatch", "torch"} & sys.modules.keys() and "boot" not in str(sys.path)
+            for method in ("fork", "spawn"):
+                (child := multiprocessing.get_context(method).Process(target=hold)).start()
+                child.join()
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                pool.map(abs, range(9))
+            subprocess.run([sys.executable, "-m", "this"], env=os.environ | {"RANK": "3"}, stdout=-3)
+            subprocess.run(["sleep", "1"])
+            os.execv(sys.executable, [sys.executable, "-c", "'s3cret'"])
+    """
+    done, recorded = run(tmp_path, BARE, script(tmp_path, source), "--api-key=s3cret")
+    assert (done.returncode, done.stderr.decode().splitlines()[:-1], analyse(recorded)) == (0, [], [])
+    seen = {(p.info.title, p.info.rank, p.info.watched) for p in recorded.processes}
+    assert seen >= {("this", 3, "agent"), ("sleep", None, "outside"), (f"{BARE.name} -c", None, "agent")}
+    large = [p for p in recorded.processes if p.last("cpu").ledger.peak_bytes > 50 * MIB]
+    assert [(p.info.title, p.status) for p in large] == [
+        ("program.py", "finished"),
+        ("multiprocessing.spawn", "finished"),
+    ]
+    assert not any(b"s3cret" in path.read_bytes() for path in (tmp_path / "run").iterdir())
+
+
+def test_torchrun_s_workers_get_their_ranks_and_their_helpers_none(tmp_path):
+    source = "import subprocess, sys; subprocess.run([sys.executable, '-c', ''])"
+    torchrun = (
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    )
+    done, recorded = run(tmp_path, sys.executable, *torchrun, script(tmp_path, source))
+    assert done.returncode == 0
+    assert [(p.info.title, p.info.rank) for p in recorded.processes if p.info.rank is not None] == [
+        ("program.py", 0),
+        ("program.py", 1),
+    ]
+
+
+def test_input_output_status_and_the_program_s_own_sitecustomize_pass_through(tmp_path):
+    env = os.environ | plant(tmp_path, "print('mine')", "everywhere")
+    source = "import sys, sitecustomize; print(input(), sys.argv[1:], sitecustomize.__file__); sys.exit(7)"
+    done, _ = run(tmp_path, BARE, "-c", source, "--help", input=b"hello", env=env)
+    assert done.returncode == 7
+    assert done.stdout.decode().splitlines()[-2:] == [
+        "mine",
+        f"hello ['--help'] {tmp_path / 'sitecustomize.py'}",
+    ]
+    assert memwatch("run", "--", "no-such-program", cwd=tmp_path).returncode == 127
+
+
+@pytest.mark.parametrize(
+    ("number", "to", "kinds"),
+    [(signal.SIGTERM, "us", []), (signal.SIGKILL, "it", ["crash"]), (signal.SIGKILL, "us", ["crash"])],
+)
+def test_a_signal_passes_through_and_the_last_state_is_kept(tmp_path, number, to, kinds):
+    source = (
+        "import os, time; held = bytes([1]) * (64 << 20); time.sleep(1.5); print(os.getpid()); time.sleep(99)"
+    )
+    process = subprocess.Popen([*RUN, BARE, "-uc", source], cwd=tmp_path, stdout=subprocess.PIPE)
+    pid = int(process.stdout.readline())
+    os.kill(process.pid if to == "us" else pid, number)
+    assert process.wait(30) == -number
+    wait_for(lambda: start_ticks(pid) is None)
+    recorded = open_run(tmp_path / "run")
+    assert [finding.kind for finding in analyse(recorded)] == kinds
+    assert recorded.processes[0].last("cpu").ledger.unattributed_bytes > 60 * MIB
+
+
+def test_a_program_that_closes_every_descriptor_keeps_its_files_and_is_still_recorded(tmp_path):
+    source = """
+        import os, time
+        os.closerange(3, 999)
+        files = [open(f"file-{n}", "w") for n in range(12)]
+        held = bytes([1]) * (64 << 20)
+        time.sleep(2)
+        for file in files:
+            file.write("mine")
+    """
+    done, recorded = run(tmp_path, BARE, script(tmp_path, source))
+    assert (done.returncode, {path.read_text() for path in tmp_path.glob("file-*")}) == (0, {"mine"})
+    assert [p.last("cpu").ledger.peak_bytes > 64 * MIB for p in recorded.processes] == [True]
+
+
+def test_an_uncaught_failure_to_allocate_is_explained(tmp_path):
+    done, recorded = run(tmp_path, BARE, "-c", "bytes(1 << 50)")
+    assert (done.returncode, recorded.processes[0].info.failure) == (1, "MemoryError")
+    assert "ran out of memory" in memwatch("explain", "run", cwd=tmp_path).stdout
+
+
+def test_growth_is_given_per_request_and_traced_to_its_line_and_exported(tmp_path):
+    port, fault = free_port(), planted.large_cache
+    before = *RUN, "--watch=trace", f"--metrics-url=127.0.0.1:{port}/metrics", "--"
+
+    def leaks():
+        for _ in range(150):
+            HTTP.post(f"{url}/v1/chat/completions", json={"model": "m", "messages": ["a"]})
+        return [x for x in analyse(open_run(tmp_path / "run")) if x.kind == "leak" and x.site]
+
+    with running(tmp_path, ("1", "chat", fault), before=before, port=port) as (url, _):
+        (leak,) = wait_for(leaks, 120)
+        screen = memwatch("top", "run", cwd=tmp_path, env={"COLUMNS": "80"}).stdout
+    assert (leak.rank, leak.site) == (1, planted.site(fault))
+    assert leak.bytes_per_request == pytest.approx(64 << 10, rel=0.3)
+    assert ("25%" in screen, "leak: " in screen, max(map(len, screen.splitlines()))) == (True, True, 80)
+    assert memwatch("report", "run", "-o", "out.pickle", cwd=tmp_path).returncode == 0
+    viewer = (
+        "import pickle, sys; import torch.cuda._memory_viz as v; s = pickle.load(open(sys.argv[1], 'rb'));"
+    )
+    assert (
+        "total_allocated"
+        in python(f"{viewer} v.trace(s); print(v.segsum(s))", tmp_path / "out.pickle").stdout
+    )
+    assert planted.site(fault) in memwatch("explain", "out.pickle", "--format=json", cwd=tmp_path).stdout
+
+
+def test_a_running_tree_is_watched_from_outside(tmp_path):
+    with running(tmp_path) as (_, server):
+        watching = subprocess.Popen(
+            [*RUN, f"--pid={server.pid}"], cwd=tmp_path, stderr=subprocess.PIPE, text=True
+        )
+        wait_for(lambda: len(list(tmp_path.glob("run/*.sqlite"))) == 4)
+        watching.terminate()
+        assert ("no owner, line or holder" in watching.communicate(timeout=30)[1], watching.returncode) == (
+            True,
+            0,
+        )
+    recorded = open_run(tmp_path / "run")
+    assert (analyse(recorded), {p.status for p in recorded.processes}) == ([], {"detached"})
+    assert "allocator/free" in recorded.processes[0].last("cpu").ledger.unknown
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_watch_that_is_stopped_during_its_first_look_reports_no_crash(tmp_path, name):
+    stop = f"""
+        import os, signal
+        from memwatch.process_tree.external_recorder import Outside
+        signal.signal(signal.{name}, signal.SIG_DFL)  # Whatever the tests were started with.
+        sample = Outside.sample
+        Outside.sample = lambda *arguments: (sample(*arguments), os.kill(os.getpid(), signal.{name}))
+    """
+    with running(tmp_path) as (_, server):
+        env = os.environ | plant(tmp_path, stop, "everywhere")
+        subprocess.run([*RUN, f"--pid={server.pid}"], cwd=tmp_path, env=env, timeout=60, check=True)
+    assert [p.status for p in open_run(tmp_path / "run").processes] == ["detached"] * 4
+
+
+@pytest.mark.parametrize(
+    ("titles", "ranks"),
+    [
+        (["sglang::scheduler_TP1", "sglang::scheduler_TP0_EP0", "sglang::detokenizer"], [1, 0, None]),
+        (["sglang::scheduler_DP0_TP0", "sglang::scheduler_DP1_MOE_DP0_TP1"], [0, 1]),
+        (
+            [f"VLLM::Worker_DP{dp}_TP{tp}" for dp in (0, 1) for tp in (0, 1)] + ["VLLM::EngineCore_DP0"],
+            [0, 1, 2, 3, None],
+        ),
+        (["VLLM::EngineCore", "vllm"], [0, None]),
+    ],
+)
+def test_ranks_come_from_engines_titles(titles, ranks):
+    found = ranks_by_title({pid: title_of([f"{title}   ", ""]) for pid, title in enumerate(titles)})
+    assert [found.get(pid) for pid in range(len(titles))] == ranks
+
+
+def test_an_engine_like_vllm_has_one_rank_and_no_crash_though_it_kills_its_worker_on_the_way_out(tmp_path):
+    source = """
+        import os, signal, subprocess, sys, time
+        def titled(title):
+            child = subprocess.Popen([title, "99"], executable="sleep")
+            time.sleep(2)
+            return child
+        children = [titled("VLLM::EngineCore"), titled("VLLM::Worker")]
+        def stop(*_):
+            for child in children:
+                child.kill()
+            os._exit(0)
+        signal.signal(signal.SIGTERM, stop)
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(99)
+    """
+    done, recorded = run(tmp_path, BARE, script(tmp_path, source))
+    ranks = {x.info.title: x.info.rank for x in recorded.processes if "VLLM" in x.info.title}
+    assert (done.returncode, ranks, analyse(recorded)) == (
+        0,
+        {"VLLM::Worker": 0, "VLLM::EngineCore": None},
+        [],
+    )

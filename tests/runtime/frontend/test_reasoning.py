@@ -1,0 +1,66 @@
+import json
+import random
+
+import pytest
+from transformers import AutoTokenizer
+
+from harness.servers import serving
+from memwatch_runtime.frontend.text.reasoning import Reasoning
+from tests.support.checkpoints import VARIANTS, write_checkpoint
+from tests.support.clients import post
+from tests.support.programs import plant
+
+
+@pytest.mark.parametrize(
+    ("parser", "prompt", "output", "expected"),
+    [
+        ("kimi", "", "◁think▷a ◁ b◁/think▷c", ("a ◁ b", "c")),
+        ("kimi", "", " ◁thin air◁/think▷", ("", " ◁thin air◁/think▷")),
+        ("kimi", "", "◁think▷cut off◁/th", ("cut off◁/th", "")),
+        ("qwen3", "", "\n<think>\na\n</think>\n\nb <think>c</think>", ("a\n", "b <think>c</think>")),
+        ("qwen3", "", "<thi", ("", "<thi")),
+        ("kimi_k2", "assistant<think>\n", "a</think>b", ("a", "b")),
+        ("deepseek-r1", "", "a</think>b", ("a", "b")),
+        ("deepseek-r1", "", "<think>a</think>b", ("a", "b")),
+        ("deepseek-r1", "<think></think>", "b", ("", "b")),
+    ],
+)
+def test_however_the_text_is_cut_the_parts_are_the_same(parser, prompt, output, expected):
+    rng = random.Random(0)
+    for _ in range(50):
+        reasoning, cuts = (
+            Reasoning(parser, prompt),
+            sorted(rng.choices(range(len(output)), k=rng.randint(0, 30))),
+        )
+        parts = [
+            reasoning.push(output[a:b], b is None) for a, b in zip([0, *cuts], [*cuts, None], strict=True)
+        ]
+        assert tuple(map("".join, zip(*parts, strict=True))) == expected
+
+
+def test_a_chat_has_reasoning_content_streamed_or_not(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(
+        folder := write_checkpoint(tmp_path / "model", **VARIANTS["llama"])
+    )
+    tokenizer.add_tokens(["◁/think▷"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    said = tokenizer.encode("◁think▷ sun moon◁/think▷ sea<|end|>")
+    script = f"""
+        from memwatch_runtime.worker import engine, sampler
+        def scripted(logits, requests, ahead):
+            logits[0, {said}[requests[0].output_length]] = 999
+            return sampler.sample(logits, requests)
+        engine.sample = scripted
+    """
+    with serving(folder, "--device=cpu", "--reasoning-parser=kimi", env=plant(tmp_path, script)) as server:
+
+        def chat(**options):
+            earlier = {"role": "assistant", "content": "a", "reasoning_content": "b"}
+            return post(server, "v1/chat/completions", messages=[earlier], **options)
+
+        message = chat().json()["choices"][0]["message"]
+        assert message == {"role": "assistant", "reasoning_content": "sun moon", "content": "sea"}
+        events = [json.loads(line[6:]) for line in chat(stream=True).text.split("\n\n")[:-2]]
+        for field in ("reasoning_content", "content"):
+            assert "".join(x["choices"][0]["delta"].get(field, "") for x in events) == message[field]
+        assert chat(separate_reasoning=False).json()["choices"][0]["message"]["content"].startswith("◁think▷")
