@@ -4,8 +4,8 @@ import itertools
 import random
 import time
 
-from memwatch_runtime.ipc.messages import Prompt, Sampling
-from memwatch_runtime.scheduler.encoder_cache import ImageQueue
+from memwatch_runtime.ipc.messages import Prompt, SamplingParams
+from memwatch_runtime.scheduler.encoder_cache import EncoderCacheManager
 from memwatch_runtime.scheduler.kv.pool import KvGroup, KvPool
 from memwatch_runtime.scheduler.scheduler import Scheduler
 
@@ -15,7 +15,9 @@ class SchedulerLoad:
 
     def __init__(self, batch: int, queued: int, pages: int) -> None:
         self._random, self._ids, self._queued = random.Random(0), itertools.count(), queued
-        self._scheduler = Scheduler(pool := KvPool([KvGroup(pages, 1)]), ImageQueue(), batch, 128 * batch)
+        self._scheduler = Scheduler(
+            pool := KvPool([KvGroup(pages, 1)]), EncoderCacheManager(), batch, 128 * batch
+        )
         for number in range(pages // 8):
             pool.open(-1, [])
             pool.extend(-1, 128)
@@ -29,9 +31,9 @@ class SchedulerLoad:
         for _ in range(steps):
             while len(scheduler.waiting) < self._queued:
                 own = [self._random.randrange(1 << 30)] * 64
-                scheduler.submit(next(self._ids), Prompt([1] * 64 + own), Sampling(16))
+                scheduler.submit(next(self._ids), Prompt([1] * 64 + own), SamplingParams(16))
             seconds -= time.perf_counter()
             plan, _ = scheduler.plan()
-            scheduler.commit(plan, {piece.request_id: 7 for piece in plan.pieces})
+            scheduler.commit(plan, {piece.request_id: 7 for piece in plan.requests})
             seconds += time.perf_counter()
         return seconds / steps

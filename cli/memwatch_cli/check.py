@@ -75,7 +75,7 @@ def check(
         raise typer.BadParameter(f"{context.args[0]}: --url takes either --pid or a command, after --")
     admin_key = None if url else _serve_options(context)["admin_api_key"]
     from memwatch.leakcheck import external_server, own_server
-    from memwatch.leakcheck.check import Rules
+    from memwatch.leakcheck.check import CheckRules
     from memwatch.leakcheck.user_requests import read_lines
     from memwatch_reports import verdict as views
 
@@ -88,7 +88,7 @@ def check(
     with explained():
         check_output(output, *filter(None, [requests]))
         hunting = own_server.Options(
-            Rules(horizon, settle), time_limit, kinds, read_lines(requests) if requests else [], *keys
+            CheckRules(horizon, settle), time_limit, kinds, read_lines(requests) if requests else [], *keys
         )
         folder = options.run_folder(run_dir)
         try:

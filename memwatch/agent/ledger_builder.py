@@ -51,7 +51,7 @@ class _Step:
         return _Amounts(outside, max(0, now.inside - then.inside), max(0, now.pooled - then.pooled))
 
 
-class Books:
+class LedgerBuilder:
     """Not thread-safe: the recorder holds its lock around every call but `charging`."""
 
     def __init__(self, budgets: Mapping[str, int], costs: Mapping[str, int] | None = None) -> None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from memwatch.agent.claims import Claimed
-from memwatch.analysis.oom.breakdown import Surroundings
+from memwatch.analysis.oom.breakdown import DeviceUsage
 from memwatch.errors import UnreadableError
 from memwatch.ledger import ALLOCATOR_FREE, HOST, LIBRARIES, Ledger
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe
@@ -57,7 +57,7 @@ class Meter(Protocol):
     def available_bytes(self) -> int:
         """What is free on the whole device."""
 
-    def surroundings(self) -> Surroundings:
+    def device_usage(self) -> DeviceUsage:
         """Too slow for every sample."""
 
 
@@ -136,9 +136,9 @@ class HostMeter:
     def available_bytes(self) -> int:
         return Machine().available().size
 
-    def surroundings(self) -> Surroundings:
+    def device_usage(self) -> DeviceUsage:
         machine = Machine()
-        return Surroundings(machine.capacity().size, machine.available().size, _by_size(machine.neighbours()))
+        return DeviceUsage(machine.capacity().size, machine.available().size, _by_size(machine.neighbours()))
 
     def _heap_probe(self) -> HeapProbe:
         if self._heap is None:
@@ -265,7 +265,7 @@ class CudaMeter:
             raise UnreadableError(self._unidentified)
         return self._nvml.capacity_and_free_bytes()[1]
 
-    def surroundings(self) -> Surroundings:
+    def device_usage(self) -> DeviceUsage:
         capacity, free, others, allowed = None, None, [], None
         if self._nvml is not None:
             with suppress(UnreadableError):
@@ -276,7 +276,7 @@ class CudaMeter:
                 others = [Neighbour(pid, size) for pid, size in listed if pid != self._driver_pid]
         with suppress(UnreadableError):
             allowed = self._allocator.allowed_bytes()
-        return Surroundings(capacity, free, _by_size(others), allowed)
+        return DeviceUsage(capacity, free, _by_size(others), allowed)
 
 
 def _partly_unmapped(ledger: Ledger, counted: int) -> Ledger:

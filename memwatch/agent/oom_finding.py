@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import replace
 
-from memwatch.analysis.oom.breakdown import MemoryBreakdown, Surroundings
+from memwatch.analysis.oom.breakdown import DeviceUsage, MemoryBreakdown
 from memwatch.analysis.oom.diagnosis import diagnose
 from memwatch.analysis.oom.errors import allowed_bytes, requested_bytes
 from memwatch.analysis.oom.remedies import remedy_for
@@ -24,7 +24,7 @@ def oom_finding(
     phase: str,
     shape: Mapping[str, int],
     ledger: Ledger,
-    around: Surroundings,
+    around: DeviceUsage,
     remedies: Mapping[str, str],
 ) -> Finding:
     """Of the error's text only the sizes are kept, since the rest may quote a user's data."""

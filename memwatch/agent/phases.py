@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from memwatch.agent.ledger_builder import Books
+from memwatch.agent.ledger_builder import LedgerBuilder
 from memwatch.errors import UnreadableError
 from memwatch.ledger import ALLOCATOR_FREE, Ledger
 from memwatch.recording.records import Phase
@@ -52,8 +52,8 @@ class Measurement:
 class Phases:
     """A device has one high-water mark, so it is folded into every open phase before a reset."""
 
-    def __init__(self, books: Books) -> None:
-        self._books = books
+    def __init__(self, books: LedgerBuilder) -> None:
+        self._builder = books
         self._open: list[Measurement] = []
         self._highs: dict[str, float] = {}
         self._in_use: dict[str, int] = {}
@@ -61,9 +61,9 @@ class Phases:
 
     def begin(self, phase: Measurement) -> None:
         if phase.owner is not None:
-            self._books.claims.declare(phase.owner)
+            self._builder.claims.declare(phase.owner)
         gauges = self._fold()
-        for device, meter in self._books.meters.items():
+        for device, meter in self._builder.meters.items():
             phase.levels[device] = None
             if device in gauges:
                 level, peak = gauges[device]
@@ -100,20 +100,20 @@ class Phases:
 
     def read(self) -> list[Ledger]:
         """The ledgers now. The allocator's growth since a phase began goes to that phase's owner."""
-        ledgers = self._books.read()
+        ledgers = self._builder.read()
         for phase in reversed(self._open):
             ledgers = [self._with_temporaries(ledger, phase) for ledger in ledgers]
         return ledgers
 
     def _fold(self) -> dict[str, tuple[int, int]]:
         gauges = {}
-        for device, meter in self._books.meters.items():
+        for device, meter in self._builder.meters.items():
             try:
                 gauges[device] = _, peak = meter.gauge()
             except UnreadableError:
                 continue
             if meter.gauge_is_total:
-                self._books.note_peak(device, peak)
+                self._builder.note_peak(device, peak)
             for phase in self._open:
                 if (levels := phase.levels.get(device)) and peak > levels[1]:
                     levels[1] = peak
@@ -123,7 +123,7 @@ class Phases:
         now = time.monotonic()
         if now - self._ended_at > _BACK_TO_BACK_SECONDS or now - self._in_use_at > _SHARED_SECONDS:
             self._in_use, self._in_use_at = {}, now
-            for device, meter in self._books.meters.items():
+            for device, meter in self._builder.meters.items():
                 try:
                     self._in_use[device] = meter.in_use_bytes()
                 except UnreadableError:
@@ -133,7 +133,7 @@ class Phases:
     def _with_temporaries(self, ledger: Ledger, phase: Measurement) -> Ledger:
         if phase.owner is None or ledger.device not in phase.start_in_use_bytes:
             return ledger
-        growth = self._books.meters[ledger.device].in_use_bytes() - phase.start_in_use_bytes[ledger.device]
+        growth = self._builder.meters[ledger.device].in_use_bytes() - phase.start_in_use_bytes[ledger.device]
         # Growth that is claimed already, or not yet resident, is not the phase's to count.
         inside = ledger.unattributed_inside_bytes
         size = min(growth, (ledger.unattributed_bytes if inside is None else inside) or 0)
@@ -146,7 +146,7 @@ class Phases:
         """Puts back what the phase had freed again by its end."""
         owners, inside = Counter(ledger.owners), ledger.unattributed_inside_bytes
         cached = 0
-        if not self._books.meters[ledger.device].gauge_is_total:
+        if not self._builder.meters[ledger.device].gauge_is_total:
             cached = min(given_back, owners[ALLOCATOR_FREE])
             owners[ALLOCATOR_FREE] -= cached
         if owner is not None:
@@ -157,5 +157,5 @@ class Phases:
         if ledger.total_bytes is None:
             return ledger
         total = ledger.total_bytes + given_back - cached
-        self._books.note_peak(ledger.device, total)
+        self._builder.note_peak(ledger.device, total)
         return replace(ledger, total_bytes=total, peak_bytes=max(total, ledger.peak_bytes or 0))

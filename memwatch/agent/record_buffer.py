@@ -13,7 +13,7 @@ _MAX_TEXT = 300
 _MAX_PENDING = 4096
 
 
-class Journal:
+class RecordBuffer:
     def __init__(self) -> None:
         self._samples: list[Sample] = []
         self._measurements: list[Measurement] = []

@@ -17,17 +17,17 @@ from typing import TYPE_CHECKING, Any
 
 from memwatch.agent.allocations import Allocations
 from memwatch.agent.inspector import Inspector
-from memwatch.agent.ledger_builder import Books
+from memwatch.agent.ledger_builder import LedgerBuilder
 from memwatch.agent.meters import Paused
 from memwatch.agent.oom_finding import oom_finding
+from memwatch.agent.phase_timer import PhaseTimer
 from memwatch.agent.phases import Measurement, Phases
-from memwatch.agent.record_buffer import Journal
-from memwatch.agent.stopwatch import Stopwatch
+from memwatch.agent.record_buffer import RecordBuffer
 from memwatch.errors import UnreadableError
 from memwatch.ledger import HOST, PROFILER, Ledger
 from memwatch.plans import Plan
 from memwatch.recording.live import describe_process
-from memwatch.recording.minima import Lows
+from memwatch.recording.minima import WindowMinima
 from memwatch.recording.records import Batch, Event, Finding, ProcessInfo, Sample
 from memwatch.recording.schema import DEFAULT_MAX_BYTES
 
@@ -74,13 +74,13 @@ class Recorder:
         self._lock = threading.RLock()
         self._closed, self._wake_sampler = threading.Event(), threading.Event()
         self._info = self._identify(role, rank)
-        self._books = self._open_books(budgets or {})
-        self._phases = Phases(self._books)
-        self._journal = Journal()
+        self._builder = self._make_builder(budgets or {})
+        self._phases = Phases(self._builder)
+        self._buffer = RecordBuffer()
         self._counters: Counter[str] = Counter()
-        self._stopwatch = Stopwatch(self._phases, self._lock, self._counters, self._keep)
+        self._phase_timer = PhaseTimer(self._phases, self._lock, self._counters, self._keep)
         self._gauges: Callable[[], Mapping[str, int]] = dict
-        self._lows: defaultdict[str, Lows] = defaultdict(Lows)
+        self._lows: defaultdict[str, WindowMinima] = defaultdict(WindowMinima)
         self._writing = threading.RLock()
         self._available, self._available_at = dict[str, int](), 0.0
         self._allocations, self._listing_due = Allocations(), 0.0
@@ -124,14 +124,14 @@ class Recorder:
         tensors and modules in lists and dictionaries. On `device` the owner is listed even when empty.
         """
         with self._lock:
-            self._books.claims.add(owner, source)
+            self._builder.claims.add(owner, source)
             if device is not None:
-                self._books.claims.always_shown[device].add(owner)
+                self._builder.claims.always_shown[device].add(owner)
 
     def own_pool(self, pool: Any, owners: Sequence[str], rows: Callable[[], bytes | bytearray]) -> None:
         """Divides one tensor among owners: `rows()[i]` is the index in `owners` of `pool[i]`'s."""
         with self._lock:
-            self._books.claims.add_pool(pool, owners, rows)
+            self._builder.claims.add_pool(pool, owners, rows)
 
     def watch_cuda(self, index: int) -> None:
         """Declares this process's own GPU, makes it the thread's device, and creates its context.
@@ -140,13 +140,13 @@ class Recorder:
         NVML's list where that has host PIDs. Call it before any other CUDA call.
         """
         with self._lock:
-            self._books.watch_cuda(index)
+            self._builder.watch_cuda(index)
             self._info = replace(self._info, device=f"cuda:{index}")
 
     def plan(self, device: str, plan: Plan) -> None:
         """Declares a budget, and how it is to be spent from now on. It is checked, not enforced."""
         with self._lock:
-            self._books.budgets[device] = plan.budget_bytes
+            self._builder.budgets[device] = plan.budget_bytes
             plans = {**self._info.plans, device: replace(plan, since=time.time())}
             self._info = replace(self._info, plans=plans)
 
@@ -158,7 +158,7 @@ class Recorder:
         """
         with self._lock:
             yield
-            self._books.paused[device] = Paused(tuple(owners), reserved_bytes)
+            self._builder.paused[device] = Paused(tuple(owners), reserved_bytes)
 
     def temporaries(self, name: str, owner: str, device: str, work: Callable[[], None]) -> int | None:
         """Runs `work` as a phase, recording or not. Returns how far its peak lay above its end, if known."""
@@ -166,7 +166,7 @@ class Recorder:
             work()
         with self._lock:
             levels = phase.levels.get(device)
-            return max(0, levels[1] - self._books.meters[device].gauge()[0]) if levels else None
+            return max(0, levels[1] - self._builder.meters[device].gauge()[0]) if levels else None
 
     def out_of_memory(
         self, error: BaseException, phase: str, remedies: Mapping[str, str] | None = None, **shape: int
@@ -181,10 +181,10 @@ class Recorder:
             named = re.search(r"\bGPU (\d+)", str(error))
             on_gpu = named and ledgers.get(f"cuda:{named[1]}")
             ledger = ledgers[HOST] if on_host else on_gpu or ledgers[self._info.device or list(ledgers)[-1]]
-            around = self._books.meters[ledger.device].surroundings()
+            around = self._builder.meters[ledger.device].device_usage()
             finding = oom_finding(self._info, error, phase, shape, ledger, around, remedies or {})
             if self._recording:
-                self._journal.add_sample(Sample(time.time(), ledger, self._counts(), phase[:80]))
+                self._buffer.add_sample(Sample(time.time(), ledger, self._counts(), phase[:80]))
             self.event("out_of_memory", phase, nbytes=finding.bytes)
             self.report(finding)
         return finding
@@ -194,7 +194,7 @@ class Recorder:
         """A step with a one-time cost: what it leaves behind unclaimed goes to `owner` for good."""
         with (
             self._measured(Measurement(name, owner, {}, startup=True)),
-            self._books.charging(owner, self._lock),
+            self._builder.charging(owner, self._lock),
         ):
             yield
         self._sample()
@@ -221,13 +221,13 @@ class Recorder:
         """Marks the timeline. The text is stored, so keep users' data out of it."""
         if self._is_ours():
             with self._lock:
-                self._journal.add_event(Event(time.time(), kind, 1, nbytes, message))
+                self._buffer.add_event(Event(time.time(), kind, 1, nbytes, message))
 
     def count(self, name: str, amount: int = 1) -> None:
         """Adds to a running total, such as requests served, that is stored with every sample."""
         if self._is_ours():
             with self._lock:
-                self._counters[self._journal.bounded_name(name)] += int(amount)
+                self._counters[self._buffer.bounded_name(name)] += int(amount)
 
     def gauges(self, read: Callable[[], Mapping[str, int]]) -> None:
         """Stores what `read` returns, such as pages in use, among the counters of every sample.
@@ -254,7 +254,7 @@ class Recorder:
     def ledgers(self) -> list[Ledger]:
         """A fresh reading: the host, then each CUDA device in use."""
         with self._lock:
-            self._stopwatch.end_repeats()
+            self._phase_timer.end_repeats()
             return self._phases.read()
 
     def ledger(self, device: str) -> Ledger:
@@ -269,7 +269,7 @@ class Recorder:
                 "time": time.time(),
                 "ledgers": [ledger.to_json() for ledger in self.ledgers()],
                 "counters": self._counts(),
-                "events": [asdict(event) for event in self._journal.event_totals.values()],
+                "events": [asdict(event) for event in self._buffer.event_totals.values()],
                 "lows": {device: lows.points() for device, lows in self._lows.items()},
             }
 
@@ -288,7 +288,7 @@ class Recorder:
         self._write()
         with self._lock:
             self._recording = False
-            self._books.close()
+            self._builder.close()
         if self._writer is not None:
             self._writer.close()
 
@@ -302,8 +302,8 @@ class Recorder:
     def _identify(self, role: str, rank: int | None) -> ProcessInfo:
         return describe_process(os.getpid(), role, rank)
 
-    def _open_books(self, budgets: Mapping[str, int]) -> Books:
-        return Books(budgets)
+    def _make_builder(self, budgets: Mapping[str, int]) -> LedgerBuilder:
+        return LedgerBuilder(budgets)
 
     def _finish(self) -> None:
         self._sample()
@@ -324,14 +324,14 @@ class Recorder:
         """Notes each device's free memory from time to time, for how long a growing process has left."""
         if abs(now - self._available_at) >= _AVAILABLE_SECONDS:
             self._available_at = now
-            for device, meter in self._books.meters.items():
+            for device, meter in self._builder.meters.items():
                 if device != HOST or self._info.watched == "library":  # Otherwise the watcher reads it.
                     with suppress(UnreadableError, OSError, LookupError, ValueError):
                         self._available[f"available_bytes/{device}"] = meter.available_bytes()
 
     def _as_the_profiler(self, command: Callable[..., Any]) -> Callable[..., Any]:
         def charged(**arguments: Any) -> Any:
-            with self._books.charging(PROFILER, self._lock, refunds=True):
+            with self._builder.charging(PROFILER, self._lock, refunds=True):
                 return command(**arguments)
 
         return charged
@@ -354,12 +354,12 @@ class Recorder:
         self, phase: Measurement, *, always: bool = False, repeats: bool = False
     ) -> AbstractContextManager[None]:
         is_wanted = (self._recording or always) and self._is_ours()
-        return self._stopwatch.timing(phase, repeats) if is_wanted else nullcontext()
+        return self._phase_timer.timing(phase, repeats) if is_wanted else nullcontext()
 
     def _keep(self, phase: Measurement, peaks: list[Ledger]) -> None:
         for ledger in peaks:
-            self._journal.add_sample(Sample(time.time(), ledger, self._counts(), phase.name[:80]))
-        self._journal.add_measurement(phase)
+            self._buffer.add_sample(Sample(time.time(), ledger, self._counts(), phase.name[:80]))
+        self._buffer.add_measurement(phase)
 
     def _sample_until_closed(self) -> None:
         cpu_ns, due = 0, time.monotonic()
@@ -387,7 +387,7 @@ class Recorder:
         if tracer.mode != "off":
             with self._writing, tracer.paused(), suppress(RuntimeError):  # After a CUDA fault, say.
                 tracer.follow_cuda()
-                listing = self._allocations.listing(list(self._books.meters))
+                listing = self._allocations.listing(list(self._builder.meters))
                 with self._lock:
                     self._info = replace(self._info, allocations=listing)
             self._listing_due = started + max(_LISTING_SECONDS, (time.monotonic() - started) / _LISTING_SHARE)
@@ -404,7 +404,7 @@ class Recorder:
             self._note_available(now := time.time())
             counters = self._counts()
             for ledger in ledgers:
-                self._journal.add_sample(sample := Sample(now, ledger, counters))
+                self._buffer.add_sample(sample := Sample(now, ledger, counters))
                 self._lows[ledger.device].add(sample)
 
     def _write(self) -> None:
@@ -412,11 +412,11 @@ class Recorder:
             if not self._recording:
                 return
             with self._lock:
-                batch, info = self._journal.drain(), self._info
+                batch, info = self._buffer.drain(), self._info
             try:
                 if not self._store(batch, info):
                     with self._lock:
-                        self._journal.restore(batch)
+                        self._buffer.restore(batch)
             except OSError as error:
                 self._recording = False
                 self.describe(recording_stopped=str(error))

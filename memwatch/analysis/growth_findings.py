@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from memwatch.analysis.history import Outlook, growing_line, outlooks
+from memwatch.analysis.history import GrowthVerdict, growing_line, growth_verdicts
 from memwatch.ledger import ALLOCATOR_FREE, HOST, LIBRARIES, UNATTRIBUTED
 from memwatch.recording.records import Allocation, Finding, Process, Run
 from memwatch.units import format_seconds
@@ -25,7 +25,7 @@ _FILES_REMEDY = (
 
 
 def growth_findings(run: Run) -> Iterator[Finding]:
-    for process, device, outlook in outlooks(run):
+    for process, device, outlook in growth_verdicts(run):
         info = process.info
         is_unclear = outlook.verdict == "cannot tell" and not outlook.is_idle
         if "leak_check" in info.facts or is_unclear or outlook.size is None:
@@ -46,7 +46,7 @@ def growth_findings(run: Run) -> Iterator[Finding]:
         yield _unbounded(finding, process, device, outlook) if is_growing else finding
 
 
-def _unbounded(finding: Finding, process: Process, device: str, outlook: Outlook) -> Finding:
+def _unbounded(finding: Finding, process: Process, device: str, outlook: GrowthVerdict) -> Finding:
     line = growing_line(process, device) or _line_that_holds_it(process, device, outlook)
     seconds = _seconds_left(process, device, outlook)
     sentences = [finding.message, _kept_by_allocator(device, outlook), _time_left(process, device, seconds)]
@@ -61,21 +61,21 @@ def _unbounded(finding: Finding, process: Process, device: str, outlook: Outlook
     )
 
 
-def _line_that_holds_it(process: Process, device: str, outlook: Outlook) -> Allocation | None:
+def _line_that_holds_it(process: Process, device: str, outlook: GrowthVerdict) -> Allocation | None:
     """For a run with too few listings to show a line growing: one that holds about as much as was gained."""
     lines = [line for line in process.info.allocations if line.device == device]
     gained = outlook.size or 0
     return next((line for line in lines if gained / 2 <= line.size <= 2 * gained), None)
 
 
-def _kept_by_allocator(device: str, outlook: Outlook) -> str:
+def _kept_by_allocator(device: str, outlook: GrowthVerdict) -> str:
     if ALLOCATOR_FREE not in outlook.owners:
         return ""
     share = "Most" if next(iter(outlook.owners)) == ALLOCATOR_FREE else "Some"
     return f"{share} of it is freed memory that {'malloc' if device == HOST else 'PyTorch'} keeps."
 
 
-def _seconds_left(process: Process, device: str, outlook: Outlook) -> float | None:
+def _seconds_left(process: Process, device: str, outlook: GrowthVerdict) -> float | None:
     """Returns the time until the budget or the device is full, from the process's highest sample."""
     sample = process.last(device) if process.status == "running" else process.peak(device)
     ledger = sample.ledger
@@ -92,7 +92,7 @@ def _time_left(process: Process, device: str, seconds: float | None) -> str:
     return f"At that rate, memory would have run out in another {format_seconds(seconds)}."
 
 
-def _remedy(process: Process, device: str, outlook: Outlook, line: Allocation | None) -> str:
+def _remedy(process: Process, device: str, outlook: GrowthVerdict, line: Allocation | None) -> str:
     remedies = []
     if not outlook.owners or outlook.owners.keys() - {ALLOCATOR_FREE, LIBRARIES}:
         remedies.append(_next_step(process, outlook, line))
@@ -103,7 +103,7 @@ def _remedy(process: Process, device: str, outlook: Outlook, line: Allocation | 
     return " ".join(remedies)
 
 
-def _next_step(process: Process, outlook: Outlook, line: Allocation | None) -> str:
+def _next_step(process: Process, outlook: GrowthVerdict, line: Allocation | None) -> str:
     info = process.info
     cache = "A cache that is still filling looks the same. " if outlook.verdict == "growing" else ""
     if line is not None:

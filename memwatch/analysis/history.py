@@ -40,7 +40,7 @@ _NAMES = {TOTAL: "its memory", UNCLAIMED: "its memory", UNATTRIBUTED: "unattribu
 
 
 @dataclass(frozen=True)
-class Outlook:
+class GrowthVerdict:
     """The answer for one process on one device."""
 
     verdict: Answer
@@ -71,7 +71,7 @@ class _Judged:
     was_released: bool = False
 
 
-def outlooks(run: Run) -> Iterator[tuple[Process, str, Outlook]]:
+def growth_verdicts(run: Run) -> Iterator[tuple[Process, str, GrowthVerdict]]:
     """Yields the answer for every process, on each of its devices."""
     lows = [(p, device, _lows(p, device)) for p in run.processes for device in p.devices or [HOST]]
     filling = max((_cache_filling(points) for *_, points in lows), default=0)
@@ -101,16 +101,18 @@ def _lows(process: Process, device: str) -> list[Low]:
     return [low for low in map(low_of, process.timeline(device)) if low is not None]
 
 
-def _from_check(process: Process, device: str) -> Outlook | None:
+def _from_check(process: Process, device: str) -> GrowthVerdict | None:
     """A check drives a process hard and looks inside it, so its verdict replaces what the ledgers suggest."""
     if (result := process.info.facts.get("leak_check")) is None:
         return None
     leaks = [x for x in process.info.findings if x.kind == "leak"]
     if leak := next((x for x in leaks if (x.device or HOST) == device), None):
-        return Outlook("leak", "`memwatch check` found a leak in it.", leak.bytes, leak.bytes_per_request)
+        return GrowthVerdict(
+            "leak", "`memwatch check` found a leak in it.", leak.bytes, leak.bytes_per_request
+        )
     if result == "pass":
-        return Outlook("steady", "it passed `memwatch check`.")
-    return Outlook("cannot tell", "`memwatch check` did not pass it.")
+        return GrowthVerdict("steady", "it passed `memwatch check`.")
+    return GrowthVerdict("cannot tell", "`memwatch check` did not pass it.")
 
 
 def _cache_filling(lows: list[Low]) -> int:
@@ -119,7 +121,7 @@ def _cache_filling(lows: list[Low]) -> int:
     return lows[-1].cached_bytes if earlier and lows[-1].cached_bytes > 1.02 * max(earlier) + MIB else 0
 
 
-def _outlook(process: Process, device: str, lows: list[Low], filling_bytes: int) -> Outlook:
+def _outlook(process: Process, device: str, lows: list[Low], filling_bytes: int) -> GrowthVerdict:
     plan = process.info.plans.get(device)
     overall = TOTAL if plan is None else UNCLAIMED
     owners = {name for low in lows for name in low.levels} - {TOTAL, UNCLAIMED}
@@ -142,7 +144,7 @@ def _outlook(process: Process, device: str, lows: list[Low], filling_bytes: int)
     if process.samples and not any(TOTAL in low.levels for low in lows):
         ledger = process.last(device).ledger
         reason = ledger.unknown.get("total_bytes") or "it is only an estimate"
-        return Outlook("cannot tell", f"its total could not be read: {reason.removesuffix('.')}.")
+        return GrowthVerdict("cannot tell", f"its total could not be read: {reason.removesuffix('.')}.")
     doubts = [x for x in judged.values() if x.growth.doubt not in (None, "too short")]
     if doubts or whole.growth.answer != "steady":
         return _doubtful(max(doubts, key=lambda x: x.growth.amount, default=whole))
@@ -151,7 +153,7 @@ def _outlook(process: Process, device: str, lows: list[Low], filling_bytes: int)
         text = (
             f"its total is level, but {line.stack[0]} has gained {format_bytes(line.grown)} of traced memory."
         )
-        return Outlook("cannot tell", text, line.grown)
+        return GrowthVerdict("cannot tell", text, line.grown)
     return _steady(whole)
 
 
@@ -281,19 +283,21 @@ def _amount(judged: _Judged) -> str:
     return f"{name} grew by {format_bytes(growth.amount)} in {_length(judged, growth.span)}"
 
 
-def _growing(process: Process, judged: dict[str, _Judged], main: _Judged, filling_bytes: int) -> Outlook:
+def _growing(
+    process: Process, judged: dict[str, _Judged], main: _Judged, filling_bytes: int
+) -> GrowthVerdict:
     growing = sorted((x for x in judged.values() if x.growth.recurs), key=lambda x: -x.growth.amount)
     owners = {x.level: x.growth.amount for x in growing if x.level not in (TOTAL, UNCLAIMED)}
     if main.growth.amount < _CACHE_OVERHEAD * filling_bytes and main.level in (*_NAMES, ALLOCATOR_FREE):
         text = f"{_figures(main)}, which may be the records of a prefix cache that is still filling."
-        return Outlook("cannot tell", text, main.growth.amount, *_rates(main))
+        return GrowthVerdict("cannot tell", text, main.growth.amount, *_rates(main))
     live = [x for x in growing if x.level not in RECLAIMABLE and (x.level in owners or not owners)]
     # From outside, freed memory cannot be told from live.
     is_leak = any(x.growth.answer == "leak" for x in live) and process.info.watched != "outside"
     if main.is_idle_since and main.growth.plateau > _LONG_IDLE * main.growth.span:
         idle = f"it has done little work in the {format_seconds(main.growth.plateau)} since"
         text = f"{_figures(main)}, and {idle}, so the growth may go on with the work."
-        return Outlook("cannot tell", text, main.growth.amount, *_rates(main), owners, is_idle=True)
+        return GrowthVerdict("cannot tell", text, main.growth.amount, *_rates(main), owners, is_idle=True)
     horizon = _length(main, HORIZON if main.by_request else HORIZON_SECONDS)
     if main.is_idle_since:
         course = f" while it worked, and it has been idle for {format_seconds(main.growth.plateau)} since"
@@ -302,29 +306,31 @@ def _growing(process: Process, judged: dict[str, _Judged], main: _Judged, fillin
     else:
         course = f", with no plateau within {horizon}" if is_leak else ", with no plateau so far"
     text = f"{_figures(main)}{course}.{' It was freed only at the end.' * main.was_released}"
-    return Outlook("leak" if is_leak else "growing", text, main.growth.amount, *_rates(main), owners)
+    return GrowthVerdict("leak" if is_leak else "growing", text, main.growth.amount, *_rates(main), owners)
 
 
-def _doubtful(judged: _Judged) -> Outlook:
+def _doubtful(judged: _Judged) -> GrowthVerdict:
     growth = judged.growth
     if growth.doubt == "too short":
         after = f"only {format_seconds(judged.observed)} of it were recorded after its start-up"
-        return Outlook("cannot tell", f"{after}, and an answer takes {LEAST_SECONDS} s.")
+        return GrowthVerdict("cannot tell", f"{after}, and an answer takes {LEAST_SECONDS} s.")
     text = {
         "slight": f"{_figures(judged)}, which is still too little to tell from warm-up.",
         "recent rise": f"{_amount(judged)}, and it is not yet clear whether that goes on.",
         "may be a cycle": f"{_amount(judged)}, but it has given back as much once before.",
     }[growth.doubt or "recent rise"]
-    return Outlook("cannot tell", text, growth.amount, *_rates(judged))
+    return GrowthVerdict("cannot tell", text, growth.amount, *_rates(judged))
 
 
-def _steady(judged: _Judged) -> Outlook:
+def _steady(judged: _Judged) -> GrowthVerdict:
     growth = judged.growth
     if growth.amount < _NOTABLE_SETTLED_BYTES:
-        return Outlook("steady", f"its memory has been steady for {_length(judged, judged.observed)}.")
+        return GrowthVerdict("steady", f"its memory has been steady for {_length(judged, judged.observed)}.")
     since = f"has been steady for {_length(judged, growth.plateau)}"
     if judged.is_warm_up:
-        return Outlook("steady", f"its memory {since}, after a warm-up of {format_bytes(growth.amount)}.")
+        return GrowthVerdict(
+            "steady", f"its memory {since}, after a warm-up of {format_bytes(growth.amount)}."
+        )
     if judged.seconds < 2:  # A single step has no rate.
-        return Outlook("steady", f"{_amount(judged)}, and {since}.", growth.amount)
-    return Outlook("steady", f"{_figures(judged)}, and {since}.", growth.amount, *_rates(judged))
+        return GrowthVerdict("steady", f"{_amount(judged)}, and {since}.", growth.amount)
+    return GrowthVerdict("steady", f"{_figures(judged)}, and {since}.", growth.amount, *_rates(judged))

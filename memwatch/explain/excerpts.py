@@ -81,7 +81,7 @@ OVERLAP = 1 << 14
 
 
 @dataclass
-class Passage:
+class LogExcerpt:
     """What one process wrote. Its neighbours' lines, which come in between, are in passages of their own."""
 
     rank: int | None
@@ -96,12 +96,14 @@ class Passage:
     def line_at(self, offset: int) -> int:
         return self.lines[max(0, bisect_right(self.offsets, offset) - 1)]
 
-    def cut(self) -> Passage:
+    def cut(self) -> LogExcerpt:
         """Returns the one that goes on from this."""
         self.end, keep = len(self.text) - OVERLAP // 4, len(self.text) - OVERLAP
         at = max(0, bisect_right(self.offsets, keep) - 1)
         offsets = [offset - keep for offset in self.offsets[at:]]
-        return Passage(self.rank, self.pid, self.text[keep:], self.end - keep, None, offsets, self.lines[at:])
+        return LogExcerpt(
+            self.rank, self.pid, self.text[keep:], self.end - keep, None, offsets, self.lines[at:]
+        )
 
 
 class Log:
@@ -116,8 +118,8 @@ class Log:
         """SGLang's tracebacks can name vLLM, but not the reverse."""
         return next((name for name in _ENGINES if name in self.engines), "torch")
 
-    def passages(self) -> Iterator[Passage]:
-        speakers: dict[tuple[int | None, int | None], Passage] = {}
+    def passages(self) -> Iterator[LogExcerpt]:
+        speakers: dict[tuple[int | None, int | None], LogExcerpt] = {}
         speaker: tuple[int | None, int | None] = (None, None)
         for number, line in self._near_clues():
             if line is None or len(speakers) > _MOST_SPEAKERS:
@@ -128,7 +130,7 @@ class Log:
                 # A line with no name of its own goes on from the one before.
                 if (named := (_number(_RANK, prefix), _number(_PID, prefix))) != (None, None):
                     speaker = named
-                passage = speakers.setdefault(speaker, Passage(*speaker))
+                passage = speakers.setdefault(speaker, LogExcerpt(*speaker))
                 if said := _NOISE.sub("", piece[len(prefix) :]).lower():
                     passage.offsets.append(len(passage.text))
                     passage.lines.append(number)

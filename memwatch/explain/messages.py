@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from memwatch.analysis.oom.breakdown import MemoryBreakdown
 from memwatch.analysis.oom.diagnosis import Cause, diagnose
 from memwatch.explain.allocator import SIZE, device_in, read_figures, size_of
-from memwatch.explain.excerpts import OVERLAP, Passage
+from memwatch.explain.excerpts import OVERLAP, LogExcerpt
 from memwatch.ledger import HOST
 from memwatch.units import GIB, KIB, format_bytes
 
@@ -204,7 +204,7 @@ _DURING = {
 }
 
 
-def messages_in(passage: Passage) -> Iterator[tuple[int, Message]]:
+def messages_in(passage: LogExcerpt) -> Iterator[tuple[int, Message]]:
     """Each with its line.
 
     A message ends where the next begins, so one that was cut short takes none of its figures.

@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
-from memwatch.agent.ledger_builder import Books
+from memwatch.agent.ledger_builder import LedgerBuilder
 from memwatch.agent.recorder import Recorder
 from memwatch.analysis.oom import is_out_of_memory
 from memwatch.ledger import HOST, INTERPRETER, PROFILER
@@ -39,7 +39,7 @@ class Host(Protocol):
     def run_on_agent(self, job: Callable[[], None]) -> None: ...
 
 
-class Guest(Recorder):
+class InjectedRecorder(Recorder):
     def __init__(
         self, host: Host, *, info: dict[str, Any], trace: str, interpreter_bytes: int, own_bytes: int
     ) -> None:
@@ -71,8 +71,8 @@ class Guest(Recorder):
     def _identify(self, role: str, rank: int | None) -> ProcessInfo:
         return self._info
 
-    def _open_books(self, budgets: Mapping[str, int]) -> Books:
-        return Books(budgets, self._costs)
+    def _make_builder(self, budgets: Mapping[str, int]) -> LedgerBuilder:
+        return LedgerBuilder(budgets, self._costs)
 
     def _start(self, max_bytes: int) -> None:
         self._recording, self.inspector.tracer.has_own_thread = True, False
@@ -123,7 +123,7 @@ class Guest(Recorder):
             self._observing = True
             torch._C._cuda_attach_out_of_memory_observer(self._observe)
         self.inspector.tracer.follow_cuda()
-        meters = [(device, meter) for device, meter in self._books.meters.items() if device != HOST]
+        meters = [(device, meter) for device, meter in self._builder.meters.items() if device != HOST]
         if self._info.rank is not None and meters:
             *others, (most, home) = sorted((meter.in_use_bytes(), device) for device, meter in meters)
             device = home if all(_HOME_FACTOR * size < most for size, _ in others) else None

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from memwatch.injection.isolation import PrivateModules
-    from memwatch.injection.recorder import Guest
+    from memwatch.injection.recorder import InjectedRecorder
 
 #: The longest that a thread of the program waits for the agent: at exit, or when an allocation has failed.
 _PATIENCE_SECONDS = 10
@@ -56,7 +56,7 @@ class Stub:
         self._program = mailbox.encode((command, sys.version.partition(" ")[0], modules.roots))
         #: The process that the mailbox and the thread belong to. A child inherits this object.
         self._pid = 0
-        self._guest: Guest | None = None
+        self._guest: InjectedRecorder | None = None
         self._thread_id: int | None = None
 
     def install(self) -> None:
@@ -185,14 +185,14 @@ class Stub:
         except Exception as error:
             return None, f"{type(error).__name__}: {error}"
 
-    def _load(self, settings: dict[str, Any]) -> Guest:
+    def _load(self, settings: dict[str, Any]) -> InjectedRecorder:
         """The watcher's first command is to start, with these settings."""
         resource = self._modules.load("resource")
         faults = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
         held = self._anonymous_pages()
         self._modules.read = lambda path: self.call("read", path)
         self._modules.load("memwatch.injection.substitutes").install(self._modules, self.call)
-        guest = self._modules.load("memwatch.injection.recorder").Guest
+        guest = self._modules.load("memwatch.injection.recorder").InjectedRecorder
         # Each figure can be too high. Faults include copies of pages that a fork had shared, and the
         # resident set includes what the program has taken meanwhile.
         faults = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - faults

@@ -18,8 +18,8 @@ from memwatch.analysis import HORIZON
 from memwatch.analysis.growth import Growth, Limits, Point, judge, smallest_visible_rate
 from memwatch.leakcheck import SETTLE_SECONDS, segments
 from memwatch.leakcheck.deadline import Deadline
-from memwatch.leakcheck.driver import BATCH, Driver, Kind
-from memwatch.leakcheck.processes import BYTES, COUNT, HOST_PARTS, Change, Subject, noise_of
+from memwatch.leakcheck.driver import BATCH, Driver, RequestKind
+from memwatch.leakcheck.processes import BYTES, COUNT, HOST_PARTS, Change, WatchedProcess, noise_of
 from memwatch.leakcheck.sensitivity import Sensitivity, requests_to_outgrow
 from memwatch.probes.levels import GPU, GPU_OUTSIDE, HEAP, HEAP_FREE, MAPPINGS, SEGMENTS, THREADS
 from memwatch.units import MIB
@@ -41,11 +41,11 @@ _TRANSIENT_SHARE = 0.25
 _LONGEST_TIMER_SECONDS = 120
 MIXED = "any request"
 #: A subject, and a holder or a level in it.
-_Place = tuple[Subject, str]
+_Place = tuple[WatchedProcess, str]
 
 
 @dataclass(frozen=True)
-class Rules:
+class CheckRules:
     #: Growth with no plateau within this many requests is a leak.
     horizon: int = HORIZON
     #: How long it must outlast the last request, with nothing being freed.
@@ -58,7 +58,7 @@ class Rules:
 class Suspect:
     """A holder, or else a level, that has grown in one subject."""
 
-    subject: Subject
+    subject: WatchedProcess
     key: str
     #: It is "declared" if it has a limit, and "open" while it is being followed.
     state: Literal["open", "plateau", "declared", "leak"] = "open"
@@ -123,15 +123,15 @@ class _Series:
         )
 
 
-class Hunt:
+class LeakCheck:
     def __init__(
         self,
-        subjects: Sequence[Subject],
+        subjects: Sequence[WatchedProcess],
         rest: Callable[[], object],
-        rules: Rules,
+        rules: CheckRules,
         deadline: Deadline,
         say: Callable[[str], None] = lambda text: None,
-        newcomers: Callable[[], Sequence[Subject]] = list,
+        newcomers: Callable[[], Sequence[WatchedProcess]] = list,
     ) -> None:
         """`rest` returns once nothing is in progress in any subject. `newcomers` is asked after warm-ups."""
         self.driver, self.rules = Driver(subjects, rest, deadline), rules
@@ -139,7 +139,7 @@ class Hunt:
         self.suspects: dict[_Place, Suspect] = {}
         self.sensitivity = Sensitivity()
         #: What each subject's allocator has gained in freed memory, outside censuses.
-        self.heap_free: Counter[Subject] = Counter()
+        self.heap_free: Counter[WatchedProcess] = Counter()
         #: The kinds that were left out, because leaks had spent the room.
         self.unsent: list[str] = []
         #: The kinds during which another program was filling /dev/shm.
@@ -148,10 +148,10 @@ class Hunt:
         self._screened: dict[_Place, list[tuple[int, int]]] = {}
 
     @property
-    def subjects(self) -> list[Subject]:
+    def subjects(self) -> list[WatchedProcess]:
         return self.driver.subjects
 
-    def run(self, kinds: Sequence[Kind]) -> None:
+    def run(self, kinds: Sequence[RequestKind]) -> None:
         """Raises `OutOfTimeError`, or what a kind or a subject raises. All that was learnt stays."""
         try:
             self.driver.read(self.subjects)
@@ -167,7 +167,7 @@ class Hunt:
         finally:
             self.driver.forget_censuses()
 
-    def _try(self, kind: Kind, kinds_left: int) -> None:
+    def _try(self, kind: RequestKind, kinds_left: int) -> None:
         cpu_before = {subject: subject.vitals.get("cpu_ns") for subject in self.subjects}
         size = self._warm_up(kind)
         if found := self._newcomers():
@@ -185,7 +185,7 @@ class Hunt:
         for subject in working:
             self.sensitivity.note_hidden(subject, kind.name, self.driver.sent[kind.name] - size)
 
-    def _try_mixed(self, kinds: Sequence[Kind]) -> None:
+    def _try_mixed(self, kinds: Sequence[RequestKind]) -> None:
         on_gpus = [subject for subject in self.subjects if GPU_OUTSIDE in subject.vitals["levels"]]
         if growing := list(dict.fromkeys([*on_gpus, *self._growing_in_steps()])):
             self._say("all kinds, mixed")
@@ -193,7 +193,7 @@ class Hunt:
         for subject in on_gpus:
             self.sensitivity.note(subject, MIXED, _DRIVER_STEP / _DRIVER_WINDOW)
 
-    def _warm_up(self, kind: Kind) -> int:
+    def _warm_up(self, kind: RequestKind) -> int:
         """Returns how many requests a window has time for."""
         driver = self.driver
         driver.window(kind, count := driver.affordable(_LEAST, 4), self.subjects)
@@ -203,7 +203,7 @@ class Hunt:
         fitting = int(_WINDOW_SECONDS / max(driver.seconds[kind.name] - before, 1e-6)) * count
         return max(_LEAST, min(BATCH, fitting))
 
-    def _screen(self, kind: Kind, size: int) -> list[Subject]:
+    def _screen(self, kind: RequestKind, size: int) -> list[WatchedProcess]:
         """Returns the subjects in which something is still growing."""
         series: dict[_Place, _Series] = {}
         windows: dict[_Place, list[tuple[int, int]]] = {}
@@ -225,7 +225,7 @@ class Hunt:
                 self._note_sensitivity(kind, place[0], each)
         return [subject for subject in self.subjects if subject in unclear]
 
-    def _follow(self, kind: Kind, subjects: list[Subject], least: int) -> None:
+    def _follow(self, kind: RequestKind, subjects: list[WatchedProcess], least: int) -> None:
         driver, horizon = self.driver, self.rules.horizon
         series: dict[_Place, _Series] = {}
         for suspect in self.suspects.values():
@@ -266,8 +266,8 @@ class Hunt:
 
     def _judge(
         self,
-        kind: Kind,
-        subject: Subject,
+        kind: RequestKind,
+        subject: WatchedProcess,
         change: Change,
         series: dict[_Place, _Series],
         least_plateau: int,
@@ -314,7 +314,7 @@ class Hunt:
         else:
             suspect.state = "open"
 
-    def _close(self, kind: Kind, suspect: Suspect | None) -> None:
+    def _close(self, kind: RequestKind, suspect: Suspect | None) -> None:
         """For a place that is on a plateau."""
         if suspect is not None and suspect.state == "open":
             suspect.state = "plateau"
@@ -351,7 +351,7 @@ class Hunt:
         freed = change.given_back.get(level, 0)
         return freed >= max(noise_of(level).amount, _TRANSIENT_SHARE * (change.growth.get(level, 0) + freed))
 
-    def _attribute_segments(self, kind: Kind, followed: dict[_Place, _Series], requests: int) -> None:
+    def _attribute_segments(self, kind: RequestKind, followed: dict[_Place, _Series], requests: int) -> None:
         """Stops following /dev/shm if another program is what fills it."""
         place = next((place for place in followed if place[1] == SEGMENTS), None)
         if place is None or (suspect := self.suspects[place]).maker or suspect.waited_seconds:
@@ -362,7 +362,7 @@ class Hunt:
             self.disturbed.append(kind.name)
         self.driver.census([subject for subject, _ in followed])  # Those requests were in no window.
 
-    def _trace(self, kind: Kind, requests: int) -> None:
+    def _trace(self, kind: RequestKind, requests: int) -> None:
         leaks = [
             x for x in self.suspects.values() if x.state == "leak" and x.subject.is_open and not x.traced
         ]
@@ -380,7 +380,7 @@ class Hunt:
         for leak in leaks:
             leak.traced = requests, censuses.get(leak.subject, {})
 
-    def _growing_in_steps(self) -> list[Subject]:
+    def _growing_in_steps(self) -> list[WatchedProcess]:
         """Returns the subjects that kept growing over all the screening windows, for no known cause."""
         growing, explained = [], {x.subject for x in self.suspects.values() if x.state != "plateau"}
         for (subject, key), windows in self._screened.items():
@@ -394,7 +394,7 @@ class Hunt:
         return growing
 
     def _note_sensitivity(
-        self, kind: Kind, subject: Subject, series: _Series, unless_blurred: bool = False
+        self, kind: RequestKind, subject: WatchedProcess, series: _Series, unless_blurred: bool = False
     ) -> None:
         if series.limits.noise is not COUNT and not (unless_blurred and series.is_blurred):
             self.sensitivity.note(subject, kind.name, series.visible_rate)
@@ -406,7 +406,7 @@ def _timers_due(suspect: Suspect) -> float:
     return max(timers) + 1 if 4 * len(timers) >= suspect.requests else 0
 
 
-def _mixture(kinds: Sequence[Kind]) -> Kind:
+def _mixture(kinds: Sequence[RequestKind]) -> RequestKind:
     turn = 0
 
     def send(count: int) -> None:
@@ -414,4 +414,4 @@ def _mixture(kinds: Sequence[Kind]) -> Kind:
         for left in range(count, 0, -_LEAST):
             kinds[(turn := turn + 1) % len(kinds)].send(min(left, _LEAST))
 
-    return Kind(MIXED, send)
+    return RequestKind(MIXED, send)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from memwatch.leakcheck.deadline import Deadline
-from memwatch.leakcheck.processes import Change, ProbeError, Subject, noise_of
+from memwatch.leakcheck.processes import Change, ProbeError, WatchedProcess, noise_of
 
 #: Requests are sent in batches of at most this many, with a look at the clock between them.
 BATCH = 32
@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Kind:
+class RequestKind:
     """One kind of request, which is sent apart from the others so that it can be named as a trigger."""
 
     name: str
@@ -30,7 +30,9 @@ class Kind:
 
 
 class Driver:
-    def __init__(self, subjects: Sequence[Subject], rest: Callable[[], object], deadline: Deadline) -> None:
+    def __init__(
+        self, subjects: Sequence[WatchedProcess], rest: Callable[[], object], deadline: Deadline
+    ) -> None:
         """`rest` returns once nothing is in progress in any subject, as far as can be seen."""
         self.subjects, self.rest, self._deadline = list(subjects), rest, deadline
         #: By kind, the requests that were sent and the seconds spent sending them.
@@ -38,9 +40,9 @@ class Driver:
         self.seconds: dict[str, float] = {}
         #: The share of a subject's allowance that a request took, in the last window.
         self.cost = 0.0
-        self._counted: set[Subject] = set()
+        self._counted: set[WatchedProcess] = set()
 
-    def send(self, kind: Kind, count: int) -> None:
+    def send(self, kind: RequestKind, count: int) -> None:
         for left in range(count, 0, -BATCH):
             self._deadline.check(kind.name)
             started = time.monotonic()
@@ -49,8 +51,8 @@ class Driver:
             self.seconds[kind.name] = self.seconds.get(kind.name, 0) + time.monotonic() - started
 
     def window(
-        self, kind: Kind, size: int, subjects: Sequence[Subject], patience: float = 0
-    ) -> dict[Subject, Change]:
+        self, kind: RequestKind, size: int, subjects: Sequence[WatchedProcess], patience: float = 0
+    ) -> dict[WatchedProcess, Change]:
         """Sends `size` requests, and returns what they did. With `patience`, it lets the subjects settle."""
         before, spent = {subject: subject.vitals for subject in subjects}, [x.spent for x in subjects]
         self.send(kind, size)
@@ -71,11 +73,11 @@ class Driver:
         left = max(0.2, 1 - max(subject.spent for subject in self.subjects))
         return max(2, int(min(wanted, left / parts / max(self.cost, 1e-12))))
 
-    def read(self, subjects: Sequence[Subject], **options: bool) -> None:
+    def read(self, subjects: Sequence[WatchedProcess], **options: bool) -> None:
         self.rest()
         self.each(subjects, lambda subject: subject.read(**options))
 
-    def _settle(self, subjects: Sequence[Subject], quiet_seconds: float) -> None:
+    def _settle(self, subjects: Sequence[WatchedProcess], quiet_seconds: float) -> None:
         """Sends nothing until no level has fallen for that long. Work that sleeps looks like rest."""
         lowest = {(x, name): level for x in subjects for name, level in x.vitals["levels"].items()}
         until = time.monotonic() + quiet_seconds
@@ -87,17 +89,21 @@ class Driver:
                 if (now := subject.vitals["levels"].get(name, level)) <= level - noise_of(name).amount:
                     lowest[subject, name], until = now, time.monotonic() + quiet_seconds
 
-    def census(self, subjects: Sequence[Subject]) -> dict[Subject, Any]:
+    def census(self, subjects: Sequence[WatchedProcess]) -> dict[WatchedProcess, Any]:
         """Leaves out a subject that cannot take one."""
         self._counted.update(asked := [subject for subject in subjects if subject.is_open])
-        return {x: census for x, census in self.each(asked, Subject.census).items() if census is not None}
+        return {
+            x: census for x, census in self.each(asked, WatchedProcess.census).items() if census is not None
+        }
 
     def forget_censuses(self) -> None:
         for subject in self._counted:
             with suppress(OSError, ProbeError):
                 subject.call("forget")
 
-    def each(self, subjects: Sequence[Subject], ask: Callable[[Subject], Result]) -> dict[Subject, Result]:
+    def each(
+        self, subjects: Sequence[WatchedProcess], ask: Callable[[WatchedProcess], Result]
+    ) -> dict[WatchedProcess, Result]:
         if len(subjects) < 2:  # It may be this very process, where a new thread would show.
             return {subject: ask(subject) for subject in subjects}
         with ThreadPoolExecutor(min(16, len(subjects))) as pool:

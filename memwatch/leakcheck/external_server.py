@@ -17,11 +17,11 @@ import psutil
 
 from memwatch.errors import MemwatchError
 from memwatch.leakcheck import own_server
-from memwatch.leakcheck.check import Hunt
+from memwatch.leakcheck.check import LeakCheck
 from memwatch.leakcheck.deadline import Deadline
-from memwatch.leakcheck.driver import Kind
+from memwatch.leakcheck.driver import RequestKind
 from memwatch.leakcheck.endpoint import FAILURES, Endpoint, RefusedError
-from memwatch.leakcheck.readers import Ledgers, Tree
+from memwatch.leakcheck.readers import MemoryRouteReader, ProcessTreeReader
 from memwatch.leakcheck.traffic import CHAT, COMPLETIONS, Request, Traffic, accepted, is_selected
 from memwatch.leakcheck.user_requests import as_requests
 from memwatch.leakcheck.verdict import Verdict
@@ -56,16 +56,16 @@ def check(target: Target, run_dir: Path, options: own_server.Options, say: Calla
     endpoint = Endpoint(target.url, options.key, target.rate, deadline=deadline)
     flushes: list[Request] = []
     with ExitStack() as stack:
-        view: Tree | Ledgers
+        view: ProcessTreeReader | MemoryRouteReader
         if target.command:
             if (watcher := stack.enter_context(_started(target, run_dir, options, deadline, say))) is None:
                 return own_server.not_started(options, run_dir)
-            view = Tree(watcher, deadline)
+            view = ProcessTreeReader(watcher, deadline)
         elif reason := _silence(target, options, deadline):
             raise MemwatchError(f"{target.url} does not answer: {reason}")
         elif target.pid is not None:
-            view = Tree(stack.enter_context(Watcher(run_dir, target.pid)), deadline)
-        elif not (view := Ledgers(endpoint)).exists():
+            view = ProcessTreeReader(stack.enter_context(Watcher(run_dir, target.pid)), deadline)
+        elif not (view := MemoryRouteReader(endpoint)).exists():
             return Verdict("undecided", options.rules.horizon, [], {}, {}, [], [_BLIND])
 
         def rest() -> None:
@@ -74,7 +74,7 @@ def check(target: Target, run_dir: Path, options: own_server.Options, say: Calla
                 with suppress(RefusedError):  # It is busy with others' requests.
                     flush()
 
-        def kinds() -> list[Kind]:
+        def kinds() -> list[RequestKind]:
             requests = _requests(endpoint, target, options)
             if target.disruptive:
                 requests |= _controls(target, options, view.rest)
@@ -90,7 +90,7 @@ def check(target: Target, run_dir: Path, options: own_server.Options, say: Calla
 
         sends = "Generation requests and control calls" if target.disruptive else "Generation requests"
         say(f"{sends} go to {target.url}, at most {target.rate:g} a second")
-        hunt = Hunt(view.newcomers(), rest, options.rules, deadline, say, view.newcomers)
+        hunt = LeakCheck(view.newcomers(), rest, options.rules, deadline, say, view.newcomers)
         coverage.doubts += view.doubts()
         hint = f" Its log is {run_dir / own_server.LOG}." if target.command else ""
         if reason := own_server.drive(hunt, kinds, deadline, hint):

@@ -8,8 +8,8 @@ from typing import Any
 
 from memwatch.agent.census import Holder
 from memwatch.analysis.growth_findings import MALLOC_REMEDY
-from memwatch.leakcheck.check import MIXED, Hunt, Suspect
-from memwatch.leakcheck.processes import BYTES, COUNT, COUNTED, Subject
+from memwatch.leakcheck.check import MIXED, LeakCheck, Suspect
+from memwatch.leakcheck.processes import BYTES, COUNT, COUNTED, WatchedProcess
 from memwatch.ledger import ALLOCATOR_FREE, HOST, UNATTRIBUTED
 from memwatch.probes.levels import (
     DESCRIPTORS,
@@ -85,7 +85,7 @@ _BRINGS = {THREADS: (MAPPINGS, HEAP), SEGMENTS: (SHARED,), PINNED: (MAPPINGS, SH
 class _Cause:
     """What is known of a leak, beyond its rate."""
 
-    subject: Subject
+    subject: WatchedProcess
     what: str
     remedy: str
     holder: Holder | None = None
@@ -94,7 +94,7 @@ class _Cause:
     unseen: str = ""
 
 
-def conclude(hunt: Hunt) -> tuple[list[Finding], list[str]]:
+def conclude(hunt: LeakCheck) -> tuple[list[Finding], list[str]]:
     """The findings, and what keeps the verdict in doubt."""
     findings, doubts = list(_freed_but_kept(hunt)), []
     leaks = [x for x in hunt.suspects.values() if x.state == "leak" and not _is_seen_from_outside(x)]
@@ -203,7 +203,7 @@ def _precedence(leak: Suspect) -> tuple[bool, float]:
     return leak.key == THREADS, max(leak.rates.values())
 
 
-def _leak(hunt: Hunt, leak: Suspect, cause: _Cause) -> Finding:
+def _leak(hunt: LeakCheck, leak: Suspect, cause: _Cause) -> Finding:
     trigger, kind = _trigger(leak.rates)
     # Another program's files in /dev/shm would count in the rate of the whole.
     rate = min(leak.rates[kind], leak.maker.bytes_per_request) if leak.maker else leak.rates[kind]
@@ -285,7 +285,7 @@ def _bounded(growth: Suspect) -> Iterator[Finding]:
     yield replace(finding, device=holder.device, bytes=growth.size, trigger=trigger, held_by=holder.path)
 
 
-def _freed_but_kept(hunt: Hunt) -> Iterator[Finding]:
+def _freed_but_kept(hunt: LeakCheck) -> Iterator[Finding]:
     for subject, size in hunt.heap_free.items():
         if size > _NOTABLE_FREE_HEAP:
             message = (
@@ -297,7 +297,9 @@ def _freed_but_kept(hunt: Hunt) -> Iterator[Finding]:
             yield replace(finding, device=HOST, owner=ALLOCATOR_FREE, bytes=size)
 
 
-def _finding(kind: str, subject: Subject, message: str, remedy: str, details: dict[str, Any]) -> Finding:
+def _finding(
+    kind: str, subject: WatchedProcess, message: str, remedy: str, details: dict[str, Any]
+) -> Finding:
     pid, rank = (subject.info.pid, subject.info.rank) if subject.info else (None, None)
     return Finding(kind, pid, rank, message, remedy, details=details)
 

@@ -14,9 +14,9 @@ from typing import Any
 
 from memwatch.agent.recorder import Recorder
 from memwatch.analysis import HORIZON
-from memwatch.leakcheck.check import Hunt, Rules
+from memwatch.leakcheck.check import CheckRules, LeakCheck
 from memwatch.leakcheck.deadline import Deadline, OutOfTimeError
-from memwatch.leakcheck.driver import Kind
+from memwatch.leakcheck.driver import RequestKind
 from memwatch.leakcheck.processes import this_process
 from memwatch.leakcheck.verdict import FAILING, Verdict, verdict_of
 from memwatch.ledger import HOST
@@ -52,10 +52,12 @@ class Guard:
         # pytest keeps every warning that it sees.
         with Recorder(None) as recorder, warnings.catch_warnings():
             warnings.showwarning = lambda *_, **__: None
-            hunt = Hunt([this_process(recorder)], lambda: None, Rules(horizon, settle), Deadline(time_limit))
+            hunt = LeakCheck(
+                [this_process(recorder)], lambda: None, CheckRules(horizon, settle), Deadline(time_limit)
+            )
             doubts = []
             try:
-                hunt.run([Kind("a call", send)])
+                hunt.run([RequestKind("a call", send)])
             except OutOfTimeError:
                 doubts.append(f"The time limit of {time_limit:g} s came first. Lower `horizon`, or raise it.")
         verdict = verdict_of(hunt, doubts=doubts)

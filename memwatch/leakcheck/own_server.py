@@ -17,11 +17,11 @@ from typing import Any
 from memwatch.agent.channel import ask
 from memwatch.analysis.findings import analyse
 from memwatch.errors import MemwatchError
-from memwatch.leakcheck.check import Hunt, Rules
+from memwatch.leakcheck.check import CheckRules, LeakCheck
 from memwatch.leakcheck.deadline import Deadline, OutOfTimeError
-from memwatch.leakcheck.driver import Kind
+from memwatch.leakcheck.driver import RequestKind
 from memwatch.leakcheck.endpoint import FAILURES, Endpoint, RefusedError
-from memwatch.leakcheck.processes import ProbeError, Subject, machine
+from memwatch.leakcheck.processes import ProbeError, WatchedProcess, machine
 from memwatch.leakcheck.traffic import Request, Traffic, accepted, as_kind, is_selected
 from memwatch.leakcheck.user_requests import Line, as_requests
 from memwatch.leakcheck.verdict import Verdict, verdict_of
@@ -40,7 +40,7 @@ _SERVING = re.compile(r"^Serving .* at (http://\S+)\n", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Options:
-    rules: Rules
+    rules: CheckRules
     seconds: float
     #: Kinds, or the families before their colons. Empty for all.
     only: Collection[str] = ()
@@ -67,11 +67,11 @@ def check(command: Sequence[str], run_dir: Path, options: Options, say: Callable
         endpoint = Endpoint(url, options.key, deadline=deadline)
         control = Endpoint(url, options.admin_key or options.key, deadline=deadline)
         infos = [process.info for process in open_run(run_dir).processes]
-        subjects = [Subject(info, agent_at(info.agent or "", deadline)) for info in infos]
+        subjects = [WatchedProcess(info, agent_at(info.agent or "", deadline)) for info in infos]
         rest = partial(control.call, "/flush_cache?timeout=600")
-        hunt = Hunt([*subjects, machine()], rest, replace(options.rules, flushes=True), deadline, say)
+        hunt = LeakCheck([*subjects, machine()], rest, replace(options.rules, flushes=True), deadline, say)
 
-        def kinds() -> list[Kind]:
+        def kinds() -> list[RequestKind]:
             ranks = {ledger["rank"] for ledger in endpoint.get("/memory")["ledgers"]}
             elsewhere = sorted(ranks - {info.rank for info in infos})
             coverage.not_covered += [f"rank {rank}, which is on another machine" for rank in elsewhere]
@@ -97,7 +97,7 @@ def not_started(options: Options, run_dir: Path) -> Verdict:
 
 def kinds_of(
     taken: dict[str, Request], refused: dict[str, str], options: Options, coverage: Coverage
-) -> list[Kind]:
+) -> list[RequestKind]:
     """Returns the kinds to send. A refusal of what the user asked for is a doubt, and any other is noted."""
     said = {name: f"{name}: {reason}" for name, reason in refused.items()}
     if not taken or (refused and all(name in _ALONE or name.startswith(_NEVER_REFUSED) for name in taken)):
@@ -115,7 +115,9 @@ def kinds_of(
     ]
 
 
-def drive(hunt: Hunt, kinds: Callable[[], list[Kind]], deadline: Deadline, hint: str = "") -> str | None:
+def drive(
+    hunt: LeakCheck, kinds: Callable[[], list[RequestKind]], deadline: Deadline, hint: str = ""
+) -> str | None:
     """Returns what cut it short, if anything did."""
     try:
         hunt.run(kinds())
@@ -131,7 +133,7 @@ def drive(hunt: Hunt, kinds: Callable[[], list[Kind]], deadline: Deadline, hint:
     return None
 
 
-def conclude_and_record(hunt: Hunt, run_dir: Path, coverage: Coverage) -> Verdict:
+def conclude_and_record(hunt: LeakCheck, run_dir: Path, coverage: Coverage) -> Verdict:
     """Once no process writes any more. `memwatch report` then shows the verdict, and not its own guess."""
     infos = {}
     for path in recordings_in(run_dir):

@@ -58,7 +58,7 @@ class ProbeError(Exception):
 
 
 @dataclass(eq=False)
-class Subject:
+class WatchedProcess:
     #: None for the machine itself.
     info: ProcessInfo | None
     #: Runs one of `Inspector`'s methods there.
@@ -135,14 +135,14 @@ def _ends_shortly(info: ProcessInfo) -> bool:
     return not is_there
 
 
-def this_process(recorder: Recorder) -> Subject:
+def this_process(recorder: Recorder) -> WatchedProcess:
     def ask(command: str, **arguments: Any) -> Any:
         try:
             return getattr(recorder.inspector, command)(**arguments)
         except NoRoomError as error:  # As an agent's channel reports it.
             raise ConnectionError(str(error)) from error
 
-    return Subject(ProcessInfo.from_json(recorder.reading()["info"]), ask)
+    return WatchedProcess(ProcessInfo.from_json(recorder.reading()["info"]), ask)
 
 
 def segment_sizes() -> dict[str, int]:
@@ -155,7 +155,7 @@ def segment_sizes() -> dict[str, int]:
     return sizes
 
 
-def machine(processes: Callable[[], int] = int) -> Subject:
+def machine(processes: Callable[[], int] = int) -> WatchedProcess:
     """A segment that was closed and never unlinked is in no process's figures."""
 
     def vitals(command: str, **_: bool) -> dict[str, Any]:
@@ -163,7 +163,7 @@ def machine(processes: Callable[[], int] = int) -> Subject:
         room = {SEGMENTS: shutil.disk_usage(SHARED_MEMORY).free, PROCESSES: _PROCESS_ROOM}
         return {"levels": {SEGMENTS: size, PROCESSES: processes()}, "room": room}
 
-    return Subject(None, vitals, is_open=False)
+    return WatchedProcess(None, vitals, is_open=False)
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ import psutil
 from memwatch.leakcheck.deadline import Deadline
 from memwatch.leakcheck.endpoint import Endpoint, RefusedError
 from memwatch.leakcheck.own_server import agent_at
-from memwatch.leakcheck.processes import Subject, machine
+from memwatch.leakcheck.processes import WatchedProcess, machine
 from memwatch.ledger import HOST, LIBRARIES, UNATTRIBUTED
 from memwatch.probes.identity import cpu_ns
 from memwatch.probes.levels import RESIDENT
 from memwatch.process_tree import external_recorder
-from memwatch.process_tree.watcher import Member, Watcher
+from memwatch.process_tree.watcher import TreeMember, Watcher
 from memwatch.recording.records import ProcessInfo
 
 #: It is at rest once its processes have used no more than a clock tick in a moment of this length.
@@ -26,12 +26,12 @@ _PATIENCE_SECONDS, _BUSY_PATIENCE_SECONDS = 20, 0.4
 _MOST_SUBJECTS = 256
 
 
-class Tree:
+class ProcessTreeReader:
     def __init__(self, watcher: Watcher, deadline: Deadline) -> None:
         self._watcher, self._deadline, self._patience = watcher, deadline, 5.0
-        self._known: set[tuple[Member, str | None]] = set()
+        self._known: set[tuple[TreeMember, str | None]] = set()
 
-    def newcomers(self) -> list[Subject]:
+    def newcomers(self) -> list[WatchedProcess]:
         found = [] if self._known else [machine(lambda: len(self._watcher.members()))]
         for member in self._watcher.members():
             if (
@@ -41,10 +41,12 @@ class Tree:
             ):
                 self._known.add((member, info.agent))
                 if info.agent is not None:
-                    found.append(Subject(info, agent_at(info.agent, self._deadline), may_end=True))
+                    found.append(WatchedProcess(info, agent_at(info.agent, self._deadline), may_end=True))
                 else:
                     found.append(
-                        Subject(info, partial(self._from_outside, info.pid), is_open=False, may_end=True)
+                        WatchedProcess(
+                            info, partial(self._from_outside, info.pid), is_open=False, may_end=True
+                        )
                     )
         return found
 
@@ -79,7 +81,7 @@ class Tree:
         }
 
 
-class Ledgers:
+class MemoryRouteReader:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint, self._ledgers, self._given = endpoint, list[dict[str, Any]](), False
 
@@ -96,11 +98,13 @@ class Ledgers:
             pass
         return False
 
-    def newcomers(self) -> list[Subject]:
+    def newcomers(self) -> list[WatchedProcess]:
         processes = {} if self._given else {(x["pid"], x["rank"]): x for x in self._ledgers}
         self._given = True
         return [
-            Subject(ProcessInfo(pid, x["role"], rank, "", 0), partial(self._vitals, pid, rank), is_open=False)
+            WatchedProcess(
+                ProcessInfo(pid, x["role"], rank, "", 0), partial(self._vitals, pid, rank), is_open=False
+            )
             for (pid, rank), x in processes.items()
         ]
 

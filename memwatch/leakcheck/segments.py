@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from memwatch.leakcheck.driver import Driver, Kind
-from memwatch.leakcheck.processes import Subject, segment_sizes
+from memwatch.leakcheck.driver import Driver, RequestKind
+from memwatch.leakcheck.processes import WatchedProcess, segment_sizes
 from memwatch.probes.levels import SEGMENTS
 
 _ROUNDS, _LEAST_IDLE_SECONDS = 4, 0.25
@@ -16,12 +16,12 @@ _ROUNDS, _LEAST_IDLE_SECONDS = 4, 0.25
 class Maker:
     """The watched process that makes the files, where, and how many bytes of them for each request."""
 
-    subject: Subject
+    subject: WatchedProcess
     stack: list[str]
     bytes_per_request: float
 
 
-def find_maker(driver: Driver, kind: Kind, requests: int) -> Maker | None:
+def find_maker(driver: Driver, kind: RequestKind, requests: int) -> Maker | None:
     """Traces one window, and returns the process that opened most of the new files that are still there."""
     agents, earlier = [subject for subject in driver.subjects if subject.is_open], segment_sizes()
     try:
@@ -41,7 +41,7 @@ def find_maker(driver: Driver, kind: Kind, requests: int) -> Maker | None:
     return max(makers, key=lambda maker: maker.bytes_per_request, default=None)
 
 
-def follows_requests(driver: Driver, machine: Subject, kind: Kind, requests: int) -> bool:
+def follows_requests(driver: Driver, machine: WatchedProcess, kind: RequestKind, requests: int) -> bool:
     """Returns whether /dev/shm grows with each of a few windows, and far less in as long a pause after it."""
     for _ in range(_ROUNDS):
         driver.read([machine])

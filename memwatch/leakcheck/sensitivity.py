@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
-from memwatch.leakcheck.processes import Subject
+from memwatch.leakcheck.processes import WatchedProcess
 from memwatch.units import MIB, format_bytes
 
 #: No allocation can be planted from outside, where a leak can hide in all that is already resident. A
@@ -16,16 +16,16 @@ _COARSEST_BYTES = MIB
 class Sensitivity:
     def __init__(self) -> None:
         #: By subject and kind, the least growth for each request that its readings would have shown.
-        self._rates: defaultdict[Subject, dict[str, float]] = defaultdict(dict)
+        self._rates: defaultdict[WatchedProcess, dict[str, float]] = defaultdict(dict)
         #: By kind, the requests in each of its screening windows.
         self.windows: dict[str, int] = {}
         #: By subject that is read from outside, and by kind that it worked on, the growth that could hide.
-        self._hidden: defaultdict[Subject, dict[str, float]] = defaultdict(dict)
+        self._hidden: defaultdict[WatchedProcess, dict[str, float]] = defaultdict(dict)
 
-    def note(self, subject: Subject, kind: str, rate: float) -> None:
+    def note(self, subject: WatchedProcess, kind: str, rate: float) -> None:
         self._rates[subject][kind] = max(rate, self._rates[subject].get(kind, 0))
 
-    def note_hidden(self, subject: Subject, kind: str, requests: int) -> None:
+    def note_hidden(self, subject: WatchedProcess, kind: str, requests: int) -> None:
         """For a subject that worked on `requests` of that kind before its last window."""
         if hidden := subject.first_vitals.get("hidden_bytes"):
             self._hidden[subject][kind] = hidden / requests
@@ -40,7 +40,7 @@ class Sensitivity:
                 smallest[kind] = max(least + self._hidden[subject].get(kind, 0), smallest.get(kind, 0))
         return {kind: math.ceil(rate) for kind, rate in smallest.items()}
 
-    def doubts(self, subjects: list[Subject]) -> list[str]:
+    def doubts(self, subjects: list[WatchedProcess]) -> list[str]:
         doubts = []
         for subject in subjects:
             for planted in (name for name, found in subject.control.items() if found is None):
@@ -58,6 +58,6 @@ class Sensitivity:
         return doubts
 
 
-def requests_to_outgrow(subject: Subject) -> int:
+def requests_to_outgrow(subject: WatchedProcess) -> int:
     """Returns after how many requests the coarsest leak could no longer hide. With an agent that is 0."""
     return math.ceil(int(subject.first_vitals.get("hidden_bytes", 0)) / _COARSEST_BYTES)

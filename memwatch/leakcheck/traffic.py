@@ -14,7 +14,7 @@ from typing import Any
 from PIL import Image
 
 from memwatch.errors import MemwatchError
-from memwatch.leakcheck.driver import Kind
+from memwatch.leakcheck.driver import RequestKind
 from memwatch.leakcheck.endpoint import Endpoint, RefusedError, Stage
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -24,12 +24,12 @@ _WORDS = ("sun", "sea", "red", "oak", "cat", "dog", "day", "ice", "map", "tea", 
 Request = Callable[[], object]
 
 
-def as_kind(name: str, request: Request, clients: int = _CLIENTS, variants: int = 1) -> Kind:
+def as_kind(name: str, request: Request, clients: int = _CLIENTS, variants: int = 1) -> RequestKind:
     def send(count: int) -> None:
         with ThreadPoolExecutor(clients) as pool:
             list(pool.map(lambda _: request(), range(count)))
 
-    return Kind(name, send, variants)
+    return RequestKind(name, send, variants)
 
 
 def is_selected(name: str, only: Collection[str]) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from memwatch.analysis.findings import by_importance
-from memwatch.leakcheck.check import Hunt
+from memwatch.leakcheck.check import LeakCheck
 from memwatch.leakcheck.findings import conclude
 from memwatch.recording.records import Finding
 from memwatch.units import format_bytes
@@ -53,7 +53,10 @@ class Verdict:
 
 
 def verdict_of(
-    hunt: Hunt, others: Sequence[Finding] = (), doubts: Sequence[str] = (), not_covered: Sequence[str] = ()
+    hunt: LeakCheck,
+    others: Sequence[Finding] = (),
+    doubts: Sequence[str] = (),
+    not_covered: Sequence[str] = (),
 ) -> Verdict:
     """`others` are findings that the program made of itself meanwhile."""
     found, unsettled = conclude(hunt)

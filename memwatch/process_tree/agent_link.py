@@ -23,8 +23,8 @@ from memwatch.injection import mailbox
 from memwatch.probes import process_names
 from memwatch.probes.tracing import seconds_to_next_burst
 from memwatch.process_tree.exits import Exit
-from memwatch.process_tree.external_recorder import Outside, anonymous_bytes, figures_in
-from memwatch.process_tree.files import Files
+from memwatch.process_tree.external_recorder import ExternalRecorder, anonymous_bytes, figures_in
+from memwatch.process_tree.files import AgentFiles
 from memwatch.units import GIB, MIB
 
 #: A younger process is sampled from outside, unless it is traced or its agent is asked something.
@@ -37,7 +37,7 @@ _COMMANDS = ("vitals", "census", "trace", "forget", "read")
 _POLL_SECONDS, _EXIT_SECONDS = 0.1, 5
 
 
-class Link:
+class AgentLink:
     def __init__(self, pid: int, hello: tuple[Any, ...], box: mailbox.Mailbox, trace: str) -> None:
         self.pid, self.exit, self._mailbox, self._trace = pid, Exit(pid), box, trace
         origin, parent, started, status, ranks, program = hello
@@ -56,7 +56,7 @@ class Link:
         self.address = new_address()
         #: The engine's counts, to store with each sample.
         self.counters: dict[str, int] = {}
-        self._files = Files(pid, roots)
+        self._files = AgentFiles(pid, roots)
         #: The agent has one command at a time. The turn is given back when it has answered.
         self._turn, self._sending = threading.Lock(), threading.Lock()
         self._pending: tuple[str, Future[Any]] | None = None
@@ -70,7 +70,7 @@ class Link:
         """What the process said as it ended, if it did."""
         return self._mailbox.note  # type: ignore[no-any-return]
 
-    def resume(self, recording: Outside) -> None:
+    def resume(self, recording: ExternalRecorder) -> None:
         self._recording, self._mailbox.watcher = recording, os.getpid()
         self._stop.clear()
         thread = threading.Thread(target=self._serve, daemon=True)

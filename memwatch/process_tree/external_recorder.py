@@ -40,7 +40,7 @@ class Gpus:
         return table
 
 
-class Outside:
+class ExternalRecorder:
     """Writes the recording that the process cannot: from the kernel's figures, until an agent sends its own.
 
     It is thread-safe. Every method that writes raises `OSError` if it cannot.

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 _OF_THE_MACHINE = r"/proc(/meminfo|/vmstat|/\d+/(statm|comm))?|/dev/shm|/sys/(fs/cgroup|kernel/mm)/.*"
 
 
-class Files:
+class AgentFiles:
     """A program may give up its privileges after it starts, so only what the agent needs can be read."""
 
     def __init__(self, pid: int, code: Sequence[str]) -> None:

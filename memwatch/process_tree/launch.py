@@ -46,7 +46,7 @@ def start(
     """
     prctl, nvml = ctypes.CDLL(None).prctl, find_spec("pynvml")
     boot = Path(memwatch.__file__).with_name("injection") / "boot"
-    registration.unclaimed[run_dir] = entrance = registration.Lobby(watch)
+    registration.unclaimed[run_dir] = entrance = registration.RegistrationServer(watch)
     env = env | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(boot), env.get("PYTHONPATH")])),
         "MEMWATCH_WATCHER": entrance.address,

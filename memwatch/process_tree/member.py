@@ -12,22 +12,22 @@ import psutil
 
 from memwatch.agent.oom_finding import oom_finding
 from memwatch.analysis.oom import is_out_of_memory
-from memwatch.analysis.oom.breakdown import Surroundings
+from memwatch.analysis.oom.breakdown import DeviceUsage
 from memwatch.probes.machine import Machine
-from memwatch.process_tree.agent_link import Link
-from memwatch.process_tree.endings import ASKED_TO_STOP, Endings
+from memwatch.process_tree.agent_link import AgentLink
+from memwatch.process_tree.exit_recorder import ASKED_TO_STOP, ExitRecorder
 from memwatch.process_tree.exits import Exit
-from memwatch.process_tree.external_recorder import Outside, anonymous_bytes, figures_in
+from memwatch.process_tree.external_recorder import ExternalRecorder, anonymous_bytes, figures_in
 from memwatch.recording.live import describe_process
 from memwatch.recording.records import Finding, ProcessInfo
 
 
 @dataclass(eq=False)
-class Member:
+class TreeMember:
     process: psutil.Process
     seen: float = field(default_factory=time.monotonic)
-    recording: Outside | None = None
-    link: Link | None = None
+    recording: ExternalRecorder | None = None
+    link: AgentLink | None = None
 
     def __post_init__(self) -> None:
         self.exit = Exit(self.process.pid)
@@ -55,13 +55,13 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def begin_recording(run_dir: Path, link: Link, rank: int | None) -> Outside:
+def begin_recording(run_dir: Path, link: AgentLink, rank: int | None) -> ExternalRecorder:
     """For a Python process, from the figures that it gave at its start."""
     info = describe_process(link.pid, "other" if rank is None else "worker", rank)
     facts = {"python": link.python}
     info = replace(info, started=link.started, title=link.title, facts=facts, agent=link.address)
     figures = link.first_figures
-    recording = Outside(run_dir, info, anonymous_bytes(figures))
+    recording = ExternalRecorder(run_dir, info, anonymous_bytes(figures))
     recording.add(link.started, figures, {})
     return recording
 
@@ -72,9 +72,9 @@ def has_crashed(status: int | None) -> bool:
 
 
 def end_recording(
-    endings: Endings,
-    recording: Outside,
-    link: Link | None,
+    endings: ExitRecorder,
+    recording: ExternalRecorder,
+    link: AgentLink | None,
     status: int | None,
     *,
     is_ours: bool,
@@ -102,7 +102,7 @@ def end_recording(
     return endings.gone(recording.path, status, for_memory=for_memory, is_suspect=is_suspect)
 
 
-def _out_of_memory(recording: Outside, note: dict[str, Any]) -> list[Finding]:
+def _out_of_memory(recording: ExternalRecorder, note: dict[str, Any]) -> list[Finding]:
     """For a process that ran out before its agent had started, or left the agent no memory to work with."""
     if "message" not in note:
         return []
@@ -111,5 +111,5 @@ def _out_of_memory(recording: Outside, note: dict[str, Any]) -> list[Finding]:
         return []
     machine = Machine()
     others = sorted(machine.neighbours(), key=lambda other: -(other.size or 0))
-    around = Surroundings(machine.capacity().size, machine.available().size, others)
+    around = DeviceUsage(machine.capacity().size, machine.available().size, others)
     return [oom_finding(recording.info, error, "the program", {}, recording.ledger, around, {})]

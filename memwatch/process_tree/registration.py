@@ -14,18 +14,18 @@ from pathlib import Path
 
 from memwatch.agent.channel import new_address, peer_of
 from memwatch.injection.mailbox import HELLO_BYTES, Mailbox
-from memwatch.process_tree.agent_link import Link
+from memwatch.process_tree.agent_link import AgentLink
 
 #: Arrivals are taken in batches, so that a program that forks in a loop does not compete with us.
 _BATCH_SECONDS = 0.01
 #: By run folder, those that `launch.start` has opened and no watcher has taken over yet.
-unclaimed: dict[Path, Lobby] = {}
+unclaimed: dict[Path, RegistrationServer] = {}
 
 
-class Lobby:
+class RegistrationServer:
     def __init__(self, watch: str) -> None:
         self.address, self._trace = new_address(), "sample" if watch == "trace" else "off"
-        self.arrivals: deque[Link] = deque()
+        self.arrivals: deque[AgentLink] = deque()
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._listener.bind(f"\0{self.address}")
         self._listener.listen(socket.SOMAXCONN)
@@ -77,6 +77,6 @@ class Lobby:
         hello, descriptors, *_ = socket.recv_fds(connection, HELLO_BYTES, 1)
         for descriptor in descriptors:
             try:
-                self.arrivals.append(Link(pid, marshal.loads(hello), Mailbox(descriptor), self._trace))
+                self.arrivals.append(AgentLink(pid, marshal.loads(hello), Mailbox(descriptor), self._trace))
             finally:
                 os.close(descriptor)

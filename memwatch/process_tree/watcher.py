@@ -23,14 +23,14 @@ from memwatch.ledger import HOST
 from memwatch.probes import identity, process_names
 from memwatch.probes.machine import Machine
 from memwatch.process_tree import registration
-from memwatch.process_tree.agent_link import Link
-from memwatch.process_tree.endings import Endings
+from memwatch.process_tree.agent_link import AgentLink
 from memwatch.process_tree.engine_metrics import scrape
-from memwatch.process_tree.external_recorder import Gpus, Outside
-from memwatch.process_tree.member import Member, begin_recording, end_recording, has_crashed, is_alive
+from memwatch.process_tree.exit_recorder import ExitRecorder
+from memwatch.process_tree.external_recorder import ExternalRecorder, Gpus
+from memwatch.process_tree.member import TreeMember, begin_recording, end_recording, has_crashed, is_alive
 from memwatch.recording.live import describe_process
 
-__all__ = ["Member", "Watcher", "require_process"]
+__all__ = ["TreeMember", "Watcher", "require_process"]
 
 #: It looks for processes this often, unless that would take more than this share of the time.
 _LOOK_SECONDS, _LOOK_SHARE = 0.1, 0.004
@@ -65,10 +65,10 @@ class Watcher:
         self.asked_to_stop = False
         #: vLLM's cores stand for ranks only until a worker is seen.
         self._has_workers = False
-        self.gpus, self._endings = Gpus(), Endings()
-        self._members = {pid: Member(require_process(pid))}
+        self.gpus, self._endings = Gpus(), ExitRecorder()
+        self._members = {pid: TreeMember(require_process(pid))}
         #: The latest arrivals. One may have ended by the time that its child's is taken up.
-        self._recent: deque[Link] = deque(maxlen=256)
+        self._recent: deque[AgentLink] = deque(maxlen=256)
         self._counters: dict[str, int] = {}
         self._scrape_error: str | None = None
         self._machine, self._sampled = Machine(), 0.0
@@ -77,7 +77,7 @@ class Watcher:
         self._thread: threading.Thread | None = None
         self._has_failed = False
 
-    def members(self, *, fresh: bool = True) -> list[Member]:
+    def members(self, *, fresh: bool = True) -> list[TreeMember]:
         if fresh:
             self._look()
         with self._lock:
@@ -200,7 +200,7 @@ class Watcher:
                     covered.add(child.pid)
                     is_known = child.pid in self._members or child.pid in (os.getpid(), self._ignored)
                     if not is_known and is_alive(child):
-                        self._members[child.pid] = Member(child)
+                        self._members[child.pid] = TreeMember(child)
 
     def _take_up_arrivals(self) -> None:
         if self._lobby is None:
@@ -213,7 +213,7 @@ class Watcher:
             if link.pid not in self._members:
                 with suppress(psutil.Error):
                     if is_alive(process := psutil.Process(link.pid)):
-                        self._members[link.pid] = Member(process)
+                        self._members[link.pid] = TreeMember(process)
             member = self._members.get(link.pid)
             with self._writing():
                 if latest[link.pid] is link and member is not None:
@@ -226,7 +226,7 @@ class Watcher:
             if member is None or member.link is not link:
                 link.close()
 
-    def _record_brief_life(self, link: Link) -> None:
+    def _record_brief_life(self, link: AgentLink) -> None:
         """For a process that came and went between two looks. Of a bare fork, nothing is known by then."""
         is_ours = link.pid in self.statuses
         status = self.statuses.pop(link.pid) if is_ours else link.exit.status()
@@ -235,7 +235,7 @@ class Watcher:
             status = 0 if self.stopping or self.asked_to_stop else status
             end_recording(self._endings, recording, link, status, is_ours=is_ours, for_memory=False)
 
-    def _own_rank(self, link: Link) -> int | None:
+    def _own_rank(self, link: AgentLink) -> int | None:
         """None if it has only inherited the rank of the nearest Python process above it."""
         if link.first_rank is None:
             return None
@@ -249,7 +249,7 @@ class Watcher:
         is_inherited = nearest is not None and link.first_rank in (nearest.first_rank, nearest.rank)
         return None if is_inherited else link.first_rank
 
-    def _bury(self, gone: list[Member]) -> None:
+    def _bury(self, gone: list[TreeMember]) -> None:
         kills = (self._machine.oom_kills() or 0) - self._oom_kills if gone else 0
         # The kernel chooses the largest.
         for member in sorted(gone, key=lambda x: -((x.recording and x.recording.ledger.total_bytes) or 0)):
@@ -278,7 +278,7 @@ class Watcher:
         if gone or all(member.is_alive() for member in self._members.values()):
             self._oom_kills = self._machine.oom_kills() or 0
 
-    def _is_collected(self, member: Member) -> bool:
+    def _is_collected(self, member: TreeMember) -> bool:
         """Our own child's status is about to be known."""
         try:
             is_last_look = self._stop.is_set()
@@ -286,7 +286,7 @@ class Watcher:
         except psutil.Error:
             return True
 
-    def _cover(self, member: Member) -> None:
+    def _cover(self, member: TreeMember) -> None:
         """From outside, if it has no agent or has become a program that cannot have one."""
         if member.link is not None and member.link.has_been_replaced():
             self._replace(member)
@@ -301,7 +301,7 @@ class Watcher:
             return
         rank = _rank_of(process)
         info = describe_process(process.pid, "other" if rank is None else "worker", rank)
-        member.recording = Outside(
+        member.recording = ExternalRecorder(
             self._run_dir, replace(info, title=process_names.title_of(process.cmdline()))
         )
         self._sample([member])
@@ -332,7 +332,7 @@ class Watcher:
             if any(getattr(recording.info, name) != value for name, value in said.items()):
                 recording.update(**said)
 
-    def _sample(self, members: list[Member]) -> None:
+    def _sample(self, members: list[TreeMember]) -> None:
         gpus = self.gpus.table() if any(x.recording and not x.recording.has_agent for x in members) else {}
         room = {}
         with suppress(OSError, LookupError, ValueError):  # It tells how long a growing process has left.
@@ -350,7 +350,7 @@ class Watcher:
                 if member.link is not None and member.link.is_late():
                     member.recording.sample_in_the_agent_s_place(counters)
 
-    def _replace(self, member: Member) -> None:
+    def _replace(self, member: TreeMember) -> None:
         recording = member.recording
         member.release()
         if recording is not None:

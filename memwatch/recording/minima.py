@@ -45,7 +45,7 @@ def low_of(sample: Sample) -> Low | None:
     return Low(sample.time, sample.requests, cpu_ms, counters.get("modules", -1), cached, levels)
 
 
-class Lows:
+class WindowMinima:
     """Keeps the lowest of each level in stretches that are longer the older they are.
 
     All its memory is taken in advance, so that it never looks like growth itself.

@@ -9,12 +9,21 @@ from torch import Tensor
 from memwatch_kernels.ops import Fused, PlainBlock
 from memwatch_models.experts import MixtureOfExperts
 from memwatch_models.latent import LatentAttention
-from memwatch_models.layers import FanIn, FanOut, GatedMlp, Kit, RmsNorm, SelfAttention, Step, head_widths
+from memwatch_models.layers import (
+    ColumnParallelLinear,
+    ForwardBatch,
+    GatedMlp,
+    LayerContext,
+    RmsNorm,
+    RowParallelLinear,
+    SelfAttention,
+    head_widths,
+)
 from memwatch_models.weights import Part
 
 
 class Block:
-    def __init__(self, kit: Kit, layer: int, dtype: torch.dtype) -> None:
+    def __init__(self, kit: LayerContext, layer: int, dtype: torch.dtype) -> None:
         name, config = f"model.layers.{layer}", kit.config
         self._add_up, experts = kit.shard.all_reduce, config.experts
         self.attention = (
@@ -35,7 +44,7 @@ class Block:
         )
         self._layer, self._fused = layer, self._fuse(kit)
 
-    def _fuse(self, kit: Kit) -> Fused | None:
+    def _fuse(self, kit: LayerContext) -> Fused | None:
         attention, mlp = self.attention, self.mlp
         if (
             kit.shard.size > 1
@@ -50,7 +59,7 @@ class Block:
             PlainBlock(norms, head_norms or [None, None], linears, config.head_size, config.norm_eps)
         )
 
-    def __call__(self, residual: Tensor, update: Tensor | None, step: Step) -> Tensor:
+    def __call__(self, residual: Tensor, update: Tensor | None, step: ForwardBatch) -> Tensor:
         if (
             self._fused
             and (out := self._fused(residual, update, step.angles, *step.paged(self._layer))) is not None
@@ -65,14 +74,16 @@ class Block:
 class CrossBlock:
     """Llama 3.2 Vision's: tokens attend to images. For a prompt with no image it adds exactly zero."""
 
-    def __init__(self, kit: Kit, layer: int, dtype: torch.dtype) -> None:
+    def __init__(self, kit: LayerContext, layer: int, dtype: torch.dtype) -> None:
         name, config = f"model.layers.{layer}", kit.config
         self._add_up, self._layer, self._size = kit.shard.all_reduce, layer, config.head_size
         (queries, keys), attention = head_widths(kit), f"{name}.cross_attn"
-        self.query = FanOut(kit, {f"{attention}.q_proj": queries}, False)
-        self.key_value = FanOut(kit, {f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}, False)
+        self.query = ColumnParallelLinear(kit, {f"{attention}.q_proj": queries}, False)
+        self.key_value = ColumnParallelLinear(
+            kit, {f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}, False
+        )
         self.query_norm, self.key_norm = (RmsNorm(kit, f"{attention}.{x}_norm", self._size) for x in "qk")
-        self.out = FanIn(kit, f"{attention}.o_proj", *queries, False)
+        self.out = RowParallelLinear(kit, f"{attention}.o_proj", *queries, False)
         self.mlp = GatedMlp(kit, f"{name}.mlp", config.intermediate_size)
         self.before = [
             RmsNorm(kit, f"{name}.{x}_layernorm", config.hidden_size) for x in ("input", "post_attention")
@@ -83,7 +94,7 @@ class CrossBlock:
         k, v = self.key_value(image).view(len(image), -1, self._size).chunk(2, 1)
         return self.key_norm(k.contiguous()), v
 
-    def __call__(self, residual: Tensor, update: Tensor | None, step: Step) -> Tensor:
+    def __call__(self, residual: Tensor, update: Tensor | None, step: ForwardBatch) -> Tensor:
         gates = self.gates.tanh()
         q = self.query_norm(self.query(self.before[0](residual, update)).view(len(residual), -1, self._size))
         update = self._add_up(self.out(step.attend(self._layer, q, ()).flatten(1))).mul_(gates[0])

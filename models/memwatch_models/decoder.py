@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from memwatch_models.blocks import Block, CrossBlock
-from memwatch_models.layers import Kit, Paged, RmsNorm, Step
+from memwatch_models.layers import ForwardBatch, LayerContext, Paged, RmsNorm
 from memwatch_models.rope import Rotary
 from memwatch_models.sharding import Exchange, vocab_widths
 from memwatch_models.weights import Part
@@ -16,7 +16,7 @@ from memwatch_models.weights import Part
 class Decoder:
     """With several ranks, each must make the same calls in the same order."""
 
-    def __init__(self, kit: Kit, compute_dtype: torch.dtype) -> None:
+    def __init__(self, kit: LayerContext, compute_dtype: torch.dtype) -> None:
         config, shard, load = kit.config, kit.shard, kit.load
         self._ops, self._shard, self._dtype = kit.ops, shard, compute_dtype
         self._widths = vocab_widths(config, shard.size)
@@ -62,7 +62,7 @@ class Decoder:
         Overwrites `embeddings`. A `trial` runs two blocks of each kind.
         """
         angles = [rotary(positions) for rotary in self.rotaries]
-        step, update = Step(angles[0], angles[-1], paged, after_image), None
+        step, update = ForwardBatch(angles[0], angles[-1], paged, after_image), None
         for block in self._sample if trial else self.blocks:
             update = block(embeddings, update, step)
         return self.norm(embeddings, update)

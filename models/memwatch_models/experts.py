@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from memwatch_models.config import Experts, ModelConfig
-from memwatch_models.layers import GatedMlp, Kit
+from memwatch_models.layers import GatedMlp, LayerContext
 from memwatch_models.sharding import Shard
 from memwatch_models.weights import Part
 
@@ -21,7 +21,7 @@ def workspace_values(config: ModelConfig, shard: Shard) -> int:
 
 
 class MixtureOfExperts:
-    def __init__(self, kit: Kit, name: str, experts: Experts) -> None:
+    def __init__(self, kit: LayerContext, name: str, experts: Experts) -> None:
         hidden, width, own = kit.config.hidden_size, experts.width, kit.shard.inner(experts.width)
         self._ops, self._experts, self._hidden, self._inner = kit.ops, experts, hidden, len(own)
         self._workspace = torch.empty(0) if kit.workspace is None else kit.workspace

@@ -16,7 +16,7 @@ from memwatch_models.weights import Part
 Paged = Callable[[int], tuple[Attention, Tensor]]
 
 
-class Kit(NamedTuple):
+class LayerContext(NamedTuple):
     """What every layer is built from."""
 
     config: ModelConfig
@@ -27,7 +27,7 @@ class Kit(NamedTuple):
     workspace: Tensor | None = None
 
 
-class Step(NamedTuple):
+class ForwardBatch(NamedTuple):
     """What every layer needs to know of the batch."""
 
     #: RoPE's cos and sin: for full attention, and for the layers that have a window.
@@ -42,11 +42,15 @@ class Step(NamedTuple):
         return attention(q, new, cache)
 
 
-class FanOut:
+class ColumnParallelLinear:
     """Projections of one input, fused. Each rank computes its own outputs."""
 
     def __init__(
-        self, kit: Kit, outputs: Mapping[str, tuple[int, range]], bias: bool, inputs: int | None = None
+        self,
+        kit: LayerContext,
+        outputs: Mapping[str, tuple[int, range]],
+        bias: bool,
+        inputs: int | None = None,
     ) -> None:
         """`outputs` gives each one's name, whole width, and this rank's part.
 
@@ -62,10 +66,10 @@ class FanOut:
         return self._ops.linear(x, self.weight, self.bias)
 
 
-class FanIn:
+class RowParallelLinear:
     """A projection back to the hidden state. Each rank has some inputs, so its result is part of a sum."""
 
-    def __init__(self, kit: Kit, name: str, inputs: int, own: range, bias: bool) -> None:
+    def __init__(self, kit: LayerContext, name: str, inputs: int, own: range, bias: bool) -> None:
         self._ops, hidden = kit.ops, kit.config.hidden_size
         self.weight = kit.load(Part(f"{name}.weight", (hidden, inputs), own, axis=1))
         loaded = kit.load(Part(f"{name}.bias", (hidden,))) if bias else None
@@ -76,7 +80,7 @@ class FanIn:
 
 
 class RmsNorm:
-    def __init__(self, kit: Kit, name: str, size: int, eps: float | None = None) -> None:
+    def __init__(self, kit: LayerContext, name: str, size: int, eps: float | None = None) -> None:
         self._ops, self._eps, self._offset = kit.ops, eps or kit.config.norm_eps, float(kit.config.gemma)
         self.weight = kit.load(Part(f"{name}.weight", (size,)))
 
@@ -85,7 +89,7 @@ class RmsNorm:
         return self._ops.rms_norm(x, self.weight, self._eps, add, self._offset)
 
 
-def head_widths(kit: Kit) -> tuple[tuple[int, range], tuple[int, range]]:
+def head_widths(kit: LayerContext) -> tuple[tuple[int, range], tuple[int, range]]:
     """Of the queries, and of the keys or values: the whole, and this rank's part."""
     config, shard, size = kit.config, kit.shard, kit.config.head_size
     return (config.heads * size, scaled(shard.heads, size)), (
@@ -95,17 +99,17 @@ def head_widths(kit: Kit) -> tuple[tuple[int, range], tuple[int, range]]:
 
 
 class SelfAttention:
-    def __init__(self, kit: Kit, name: str, layer: int) -> None:
+    def __init__(self, kit: LayerContext, name: str, layer: int) -> None:
         config, shard, size = kit.config, kit.shard, kit.config.head_size
         self._ops, self._layer, self._size, self._window = kit.ops, layer, size, config.windows[layer]
         self._heads = [len(shard.heads), len(shard.kv_heads), len(shard.kv_heads)]
         queries, keys = head_widths(kit)
         outputs = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self.qkv = FanOut(kit, outputs, config.qkv_bias)
-        self.out = FanIn(kit, f"{name}.o_proj", *queries, config.out_bias)
+        self.qkv = ColumnParallelLinear(kit, outputs, config.qkv_bias)
+        self.out = RowParallelLinear(kit, f"{name}.o_proj", *queries, config.out_bias)
         self.qk_norms = [RmsNorm(kit, f"{name}.{x}_norm", size) for x in "qk" if config.qk_norm]
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardBatch) -> Tensor:
         heads = self.qkv(x).view(x.shape[0], -1, self._size)
         q, k, v = heads.split_with_sizes(self._heads, 1)
         if self.qk_norms:
@@ -116,12 +120,12 @@ class SelfAttention:
 
 
 class GatedMlp:
-    def __init__(self, kit: Kit, name: str, width: int) -> None:
+    def __init__(self, kit: LayerContext, name: str, width: int) -> None:
         self._ops, self._gelu, inner = kit.ops, kit.config.gemma, (width, kit.shard.inner(width))
-        self.gate_up = FanOut(
+        self.gate_up = ColumnParallelLinear(
             kit, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, kit.config.mlp_bias
         )
-        self.down = FanIn(kit, f"{name}.down_proj", *inner, kit.config.mlp_bias)
+        self.down = RowParallelLinear(kit, f"{name}.down_proj", *inner, kit.config.mlp_bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(self._ops.gate(self.gate_up(x), self._gelu))

@@ -90,7 +90,7 @@ class Loader:
         return (sum(part.own_shape[0] for part in parts), *parts[0].own_shape[1:]), dtype
 
 
-class Tally(Loader):
+class SizeCounter(Loader):
     """Loads nothing, and only lists the size of each tensor."""
 
     def __init__(self, source: Source, dtype: torch.dtype | None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from memwatch.analysis.history import outlooks
+from memwatch.analysis.history import growth_verdicts
 from memwatch.ledger import HOST
 from memwatch.recording.records import Run
 from memwatch.recording.runs import LEFT_OUT
@@ -36,7 +36,7 @@ def answers(run: Run) -> list[dict[str, Any]]:
     return [
         {"pid": p.info.pid, "rank": p.info.rank, "name": p.info.name, "host": p.info.host, "device": device}
         | asdict(outlook)
-        for p, device, outlook in outlooks(run)
+        for p, device, outlook in growth_verdicts(run)
     ]
 
 

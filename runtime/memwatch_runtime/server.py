@@ -107,7 +107,7 @@ def _load_and_listen(
         from memwatch_runtime.frontend.http.generation import Admission
         from memwatch_runtime.frontend.http.listener import listen
         from memwatch_runtime.frontend.http.schema import sampling_defaults
-        from memwatch_runtime.frontend.images.loader import Pictures
+        from memwatch_runtime.frontend.images.loader import ImageLoader
         from memwatch_runtime.frontend.images.sources import Sources
         from memwatch_runtime.frontend.prompts import Prompts
         from memwatch_runtime.frontend.text.tokenizer import Tokenizer
@@ -122,7 +122,7 @@ def _load_and_listen(
         tokenizer = Tokenizer(folder, settings.chat_template)
         sources = Sources(settings.allowed_media_domains, settings.allowed_local_media_path)
         if config.vision is not None:  # Its imports and its faults need not wait for the workers' limit.
-            Pictures(vision_family(folder, config.vision), sources).warm_up()
+            ImageLoader(vision_family(folder, config.vision), sources).warm_up()
     versions = {
         "memwatch": __version__,
         "transformers": version("transformers"),
@@ -142,7 +142,7 @@ def _load_and_listen(
         connections, queued = Connections(cluster), settings.max_queued_requests
         dispatcher = Dispatcher(connections, settings.topology, ready, queued, buffers[OUTPUT])
         watchdog = Watchdog(dispatcher, cluster.inspect, recorder, settings.watchdog_timeout, console.say)
-        pictures = None if family is None else Pictures(family, sources)
+        pictures = None if family is None else ImageLoader(family, sources)
         prompts = Prompts(config, tokenizer, pictures, least.context_length, least.max_image_tokens)
         admission = Admission(dispatcher, buffers, limits)
         controls = Controls(dispatcher, len(ready))

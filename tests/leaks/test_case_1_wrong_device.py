@@ -96,7 +96,7 @@ def test_no_message_can_carry_a_tensor_or_its_device():
     roots = (
         messages.ToWorker,
         messages.FromWorker,
-        messages.Order,
+        messages.StepBroadcast,
         node_messages.Inspect,
         node_messages.Inspection,
     )
@@ -111,7 +111,7 @@ def test_no_message_can_carry_a_tensor_or_its_device():
         elif kind not in plain:
             assert kind.__module__.startswith("memwatch")
             pending += typing.get_type_hints(kind).values()
-    assert {messages.Pixels, messages.ImageRef, messages.Piece} <= seen
+    assert {messages.Pixels, messages.ImageRef, messages.ScheduledRequest} <= seen
     assert msgspec.structs.fields(messages.Pixels)[1].type == bytes | None
     source = "".join(path.read_text() for path in Path(memwatch_runtime.__file__).parent.rglob("*.py"))
     for way_round in (

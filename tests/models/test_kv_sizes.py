@@ -4,7 +4,7 @@ import pytest
 
 from harness.servers import serving
 from memwatch_runtime.budget import shapes
-from memwatch_runtime.ipc.messages import Prompt, Sampling, Submit
+from memwatch_runtime.ipc.messages import Prompt, SamplingParams, Submit
 from tests.support.checkpoints import reference_logits
 from tests.support.clients import (
     assert_accounted_and_pausable,
@@ -20,7 +20,7 @@ from tests.support.vision import as_base64, noise
 
 def active_bytes_at_500_tokens(folder):
     with engine_for(folder, chunked_prefill_size=64) as (engine, recorder):
-        engine.handle(Submit(0, Prompt(random_prompts(500)[0]), Sampling(5)))
+        engine.handle(Submit(0, Prompt(random_prompts(500)[0]), SamplingParams(5)))
         while not engine.sent:
             engine.step()
         return recorder.ledgers()[0].owners["kv/active"]

@@ -22,8 +22,8 @@ from memwatch_cli.main import app
 from memwatch_kernels.ops import TorchOps
 from memwatch_models.decoder import Decoder
 from memwatch_models.families import read_config
-from memwatch_models.layers import Kit
-from memwatch_models.loader import Tally
+from memwatch_models.layers import LayerContext
+from memwatch_models.loader import SizeCounter
 from memwatch_models.sharding import shard_of
 from memwatch_models.vision import vision_family
 from memwatch_models.vision.tower import load_tower
@@ -49,8 +49,8 @@ class Listing(RandomWeights):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_every_published_parameter_is_asked_for_and_plan_knows_the_kv(tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]["config"]))
-    config, tally = read_config(tmp_path), Tally(listing := Listing(), None)
-    Decoder(Kit(config, shard_of(config), TorchOps(), tally), torch.float32)
+    config, tally = read_config(tmp_path), SizeCounter(listing := Listing(), None)
+    Decoder(LayerContext(config, shard_of(config), TorchOps(), tally), torch.float32)
     load_tower(vision_family(None, config.vision, 4096).build_tower, TorchOps(), tally, torch.float32)
     assert (
         sum(map(math.prod, listing.shapes.values())) + PUBLISHED[name].get("unread", 0)
@@ -72,7 +72,7 @@ def renamed(original, folder, *renames, extra=()):
 
 def checksums(folder):
     with engine_for(folder) as (engine, _):
-        return engine._rank.custodian._weights._checksums
+        return engine._rank.control_handler._weights._checksums
 
 
 @pytest.mark.parametrize("family", ["llava", "llava_next", "gemma3", "deepseek_vl"])

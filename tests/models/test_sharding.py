@@ -10,7 +10,7 @@ import torch
 from memwatch_kernels.ops import TorchOps
 from memwatch_models.decoder import Decoder
 from memwatch_models.families import read_config
-from memwatch_models.layers import Kit
+from memwatch_models.layers import LayerContext
 from memwatch_models.loader import Loader
 from memwatch_models.sharding import shard_of
 from memwatch_models.weights import Checkpoint
@@ -60,7 +60,9 @@ def test_shards_give_transformers_logits_and_hold_only_their_part(checkpoint, va
             None,
         )
         model = Decoder(
-            Kit(config, shard_of(config, rank, size, lambda x: sum(gather(x)), gather), TorchOps(), load),
+            LayerContext(
+                config, shard_of(config, rank, size, lambda x: sum(gather(x)), gather), TorchOps(), load
+            ),
             torch.float32,
         )
         positions = torch.arange(40)[:, None].repeat(1, 3)

@@ -54,8 +54,8 @@ def test_no_shape_of_image_passes_the_bounds_that_are_planned_for(vision_checkpo
     bounds = ours.bounds()
     for size in [(1, 1), (27, 900), (1400, 29), (139, 139), (69, 330), (700, 500)]:
         layout, pixels = ours.process(noise(*size))
-        assert 0 < (layout.keys[1] if layout.keys else layout.slots) <= bounds.pieces * bounds.tokens
-        assert len(pixels) <= bounds.pieces * bounds.shape[0]
+        assert 0 < (layout.keys[1] if layout.keys else layout.slots) <= bounds.tiles * bounds.tokens
+        assert len(pixels) <= bounds.tiles * bounds.shape[0]
 
 
 @pytest.mark.parametrize(

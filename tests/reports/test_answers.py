@@ -9,7 +9,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 from rich.console import Console
 
-from memwatch.analysis.history import Outlook
+from memwatch.analysis.history import GrowthVerdict
 from memwatch.recording.live import unreachable
 from memwatch.recording.records import Allocation, Event, Finding, Run
 from memwatch.recording.runs import LEFT_OUT
@@ -19,8 +19,8 @@ from memwatch_reports.prometheus import Reading
 from memwatch_reports.states import Notice
 from tests.support.records import START, gpu_ledger, process
 
-STEADY = Outlook("steady", "it moved by 1.0 MiB in 60.0 s.", MIB)
-UNSURE = Outlook("cannot tell", "it ran for only 2.0 s.", None)
+STEADY = GrowthVerdict("steady", "it moved by 1.0 MiB in 60.0 s.", MIB)
+UNSURE = GrowthVerdict("cannot tell", "it ran for only 2.0 s.", None)
 
 
 def printed(renderable):
@@ -45,10 +45,10 @@ def views(run, now=None):
 def judged(monkeypatch):
     """Returns a run with a rank for each outlook, which the analysis then gives it."""
 
-    def make(*outlooks, status="finished", **info):
-        ranks = [process([gpu_ledger()] * 3, status, rank, **info) for rank in range(len(outlooks))]
-        given = [(rank, "cuda:0", outlook) for rank, outlook in zip(ranks, outlooks, strict=True)]
-        monkeypatch.setattr(answers, "outlooks", lambda run: given)
+    def make(*growth_verdicts, status="finished", **info):
+        ranks = [process([gpu_ledger()] * 3, status, rank, **info) for rank in range(len(growth_verdicts))]
+        given = [(rank, "cuda:0", outlook) for rank, outlook in zip(ranks, growth_verdicts, strict=True)]
+        monkeypatch.setattr(answers, "growth_verdicts", lambda run: given)
         return Run(None, ranks)
 
     return make

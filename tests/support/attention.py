@@ -6,7 +6,7 @@ import torch
 
 from memwatch_kernels.attention.base import AttentionShape
 from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS, pages_for
-from memwatch_runtime.ipc.messages import Embeddings, Piece, Sight
+from memwatch_runtime.ipc.messages import CrossAttentionSpan, Embeddings, ScheduledRequest
 from memwatch_runtime.worker.batches import cross_batch, host_inputs
 
 #: (tokens already cached, new tokens) for each sequence.
@@ -49,7 +49,9 @@ def attention_error(backend, shape, sequences, dtype=torch.float32, kv_dtype=Non
         seen = (keys <= keys[past:, None]) & (keys[past:, None] - keys < shape.reach)
         if shape.mask == "cross":  # The past is two images, each of which ends in the middle of a page.
             pieces.append(
-                Sight(new, True, [(stored(x, len(x)), len(x)) for x in kv.tensor_split([7]) if len(x)])
+                CrossAttentionSpan(
+                    new, True, [(stored(x, len(x)), len(x)) for x in kv.tensor_split([7]) if len(x)]
+                )
             )
             seen = (keys < past).expand(new, -1)
         else:
@@ -58,7 +60,9 @@ def attention_error(backend, shape, sequences, dtype=torch.float32, kv_dtype=Non
             for offset in block:
                 seen[offset, past + offset : past + block.stop] = True
             images = [Embeddings(b"", 0, list(block), True)] if block else []
-            pieces.append(Piece(0, past, [0] * new, [[NULL_PAGE] * gone + table[gone:]], True, None, images))
+            pieces.append(
+                ScheduledRequest(0, past, [0] * new, [[NULL_PAGE] * gone + table[gone:]], True, None, images)
+            )
         rows.append(qkv[past:])
         q, *kv = qkv.split(widths, 1)
         expected.append(_dense(q[past:], kv[0].to(cache.dtype), kv[-1].to(cache.dtype), seen, shape))

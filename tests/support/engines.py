@@ -9,15 +9,15 @@ from memwatch import Recorder
 from memwatch_models.families import read_config
 from memwatch_models.vision import vision_family
 from memwatch_runtime.devices.select import open_device
-from memwatch_runtime.frontend.images.loader import Picture
+from memwatch_runtime.frontend.images.loader import RequestImage
 from memwatch_runtime.frontend.prompts import Prompts
 from memwatch_runtime.frontend.text.tokenizer import Tokenizer
-from memwatch_runtime.ipc.messages import Load, NeedPixels, Pixels, Prompt, Sampling, Submit
+from memwatch_runtime.ipc.messages import LoadModel, NeedPixels, Pixels, Prompt, SamplingParams, Submit
 from memwatch_runtime.settings import EngineSettings, Topology
 from memwatch_runtime.worker.activity import Activity
 from memwatch_runtime.worker.engine import Leader
 from memwatch_runtime.worker.startup import Startup
-from memwatch_runtime.worker.tp_group import Group
+from memwatch_runtime.worker.tp_group import TPGroup
 from tests.support.checkpoints import VOCAB, reference_logits
 from tests.support.vision import marker, noise, reference_logprobs
 
@@ -28,8 +28,8 @@ def engine_for(folder, prepare=lambda device: None, **settings):
     with Recorder(None) as recorder, torch.inference_mode():
         device = open_device(settings, recorder)
         prepare(device)
-        load, activity, sent = Load(read_config(folder), settings, Topology()), Activity(), []
-        group = Group(0, 1, activity)
+        load, activity, sent = LoadModel(read_config(folder), settings, Topology()), Activity(), []
+        group = TPGroup(0, 1, activity)
         rank = Startup(load, folder, device, group, recorder, activity, lambda progress: None, int).run()
         leader = Leader(rank, group, recorder, activity, sent.append)
         leader.sent = sent
@@ -40,7 +40,7 @@ def generate(engine, prompts, max_tokens, **sampling):
     """Each prompt's tokens, with the pool audited after every step."""
     counts = max_tokens if isinstance(max_tokens, list) else [max_tokens] * len(prompts)
     for index, (prompt, count) in enumerate(zip(prompts, counts, strict=True)):
-        engine.handle(Submit(index, Prompt(prompt), Sampling(count, **sampling)))
+        engine.handle(Submit(index, Prompt(prompt), SamplingParams(count, **sampling)))
     engine.sent.clear()
     while engine.step():
         engine.scheduler.pool.audit()
@@ -83,8 +83,8 @@ def worst_error_with_images(engine, folder):
         for each in images:
             layout, array = family.process(each)
             pixels[key := bytes([len(pixels)])] = array.tobytes()
-            pictures.append(Picture(b"", key, layout, None))
-        sampling = Sampling(9 - 2 * index, logprobs=config.vocab_size, logit_bias={2: -100})
+            pictures.append(RequestImage(b"", key, layout, None))
+        sampling = SamplingParams(9 - 2 * index, logprobs=config.vocab_size, logit_bias={2: -100})
         engine.handle(Submit(index, prompts._input(text, pictures, "text", True).prompt, sampling))
     while not engine.scheduler.idle:
         engine.step()

@@ -25,7 +25,7 @@ FAILING = f"""
             now.clear()
             now.update(fault)
         now["phase_now"], now["device"] = "decode" if plan.is_decode else "prefill", self.runner.logits.device
-        now["poisoned"] = any(piece.tokens[:1] == [{POISON}] for piece in plan.pieces)
+        now["poisoned"] = any(piece.tokens[:1] == [{POISON}] for piece in plan.requests)
         return execute(self, plan, *rest)
     executor.Executor.execute = noting
     def failing(owner, name):

@@ -16,9 +16,9 @@ FOLDER = Path(planted.__file__).parent
 _HUNT = """
     import dataclasses, json, os, sys, planted
     from memwatch import Recorder
-    from memwatch.leakcheck.check import Hunt, Rules
+    from memwatch.leakcheck.check import LeakCheck, CheckRules
     from memwatch.leakcheck.deadline import Deadline
-    from memwatch.leakcheck.driver import Kind
+    from memwatch.leakcheck.driver import RequestKind
     from memwatch.leakcheck.processes import machine, this_process
     from memwatch.leakcheck.verdict import verdict_of
 
@@ -26,11 +26,11 @@ _HUNT = """
         def send(count):
             for _ in range(count):
                 getattr(planted, name)()
-        return Kind(name, send)
+        return RequestKind(name, send)
 
     with Recorder(None) as recorder:
-        rules = Rules(int(sys.argv[1]), settle_seconds=float(os.environ.get("PLANTED_SETTLE", 0.2)))
-        hunt = Hunt([this_process(recorder), machine()], lambda: None, rules, Deadline(200))
+        rules = CheckRules(int(sys.argv[1]), settle_seconds=float(os.environ.get("PLANTED_SETTLE", 0.2)))
+        hunt = LeakCheck([this_process(recorder), machine()], lambda: None, rules, Deadline(200))
         hunt.run([kind(name) for name in sys.argv[2:]])
     print(json.dumps(dataclasses.asdict(verdict_of(hunt))))
 """
@@ -51,7 +51,7 @@ _IN_THE_SERVER = """
         from memwatch_runtime.worker.executor import Executor
         execute = Executor.execute
         def executing(self, plan, *rest):
-            begun = {{"prompt": sum(piece.samples and len(piece.tokens) > 1 for piece in plan.pieces)}}
+            begun = {{"prompt": sum(piece.samples and len(piece.tokens) > 1 for piece in plan.requests)}}
             begun["image"] = bool(plan.encode and plan.encode.first == 0)
             for what, name in {worker!r}.items():
                 for _ in range(begun[what]):

@@ -20,7 +20,7 @@ _CONTEXT_BYTES = range(200 * MIB, 1200 * MIB)
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class DeviceUsage:
     """What a ledger does not hold about its device. A figure that could not be read is None."""
 
     capacity_bytes: int | None = None
@@ -58,7 +58,7 @@ class MemoryBreakdown:
     oddities: list[str] = field(default_factory=list)
 
     @classmethod
-    def from_ledger(cls, requested: int | None, ledger: Ledger, around: Surroundings) -> MemoryBreakdown:
+    def from_ledger(cls, requested: int | None, ledger: Ledger, around: DeviceUsage) -> MemoryBreakdown:
         others = [(other.pid, other.size) for other in around.others if other.size]
         capacity, free, budget = around.capacity_bytes, around.free_bytes, ledger.budget_bytes
         figures = cls(requested, capacity, free, ledger.total_bytes, budget, others=others)

@@ -24,7 +24,7 @@ _CLASSES = {
 
 
 def vision_family(
-    folder: Path | None, config: VisionConfig, piece_tokens: int | None = None
+    folder: Path | None, config: VisionConfig, tile_tokens: int | None = None
 ) -> "VisionFamily":
     """Imports a good part of transformers, which a text model's worker never needs.
 
@@ -33,6 +33,6 @@ def vision_family(
     """
     module, name = _CLASSES[config.family].split(".")
     family: VisionFamily = getattr(import_module(f"{__name__}.{module}"), name)(
-        folder, config, piece_tokens or _UNLIMITED
+        folder, config, tile_tokens or _UNLIMITED
     )
     return family

@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     text: str
     #: Of its pixels. Their first dimension is `pieces` equal parts, which can be encoded apart.
     shape: tuple[int, ...]
-    pieces: int
+    tiles: int
     #: The height and width that its encoder needs to know. For M-RoPE, in embeddings.
     grid: tuple[int, int] | None = None
     #: With cross-attention its embeddings become keys: how many show the image, and how many with padding.
@@ -48,12 +48,12 @@ class Bounds(NamedTuple):
     #: About how many values the tower holds at once for it.
     temporaries: int
     #: In the largest image.
-    pieces: int
+    tiles: int
 
     @property
     def image_bytes(self) -> int:
         """The size of the largest image's pixels."""
-        return self.pieces * math.prod(self.shape)
+        return self.tiles * math.prod(self.shape)
 
 
 class VisionFamily(ABC):

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from memwatch_models.vision.base import VisionFamily
 from memwatch_runtime.budget.estimate import estimate
 from memwatch_runtime.budget.layout import least_bytes
-from memwatch_runtime.budget.limit import Ceiling
+from memwatch_runtime.budget.limit import Budget
 from memwatch_runtime.budget.shapes import Shapes
 
 #: Unless it is told to, a worker neither plans for a smaller image than this nor tries a larger one at start.
 USUAL_TOKENS = 4096
 
 
-def encoder_tokens(ceiling: Ceiling, shapes: Shapes, family_for: Callable[[int], VisionFamily]) -> int:
+def encoder_tokens(ceiling: Budget, shapes: Shapes, family_for: Callable[[int], VisionFamily]) -> int:
     """Returns the embeddings beyond which an image is scaled down, whatever its checkpoint allows.
 
     That is as many as a prompt can hold, but larger images than the usual get at most half of the memory

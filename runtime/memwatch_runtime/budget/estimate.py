@@ -5,12 +5,12 @@ import torch
 from memwatch.units import MIB
 from memwatch_kernels.ops import TorchOps
 from memwatch_models.decoder import Decoder
-from memwatch_models.layers import Kit
-from memwatch_models.loader import Tally
+from memwatch_models.layers import LayerContext
+from memwatch_models.loader import SizeCounter
 from memwatch_models.vision.base import Bounds, VisionFamily
 from memwatch_models.vision.tower import load_tower
 from memwatch_models.weights import RandomWeights, Source
-from memwatch_runtime.budget.layout import Needs
+from memwatch_runtime.budget.layout import MemoryNeeds
 from memwatch_runtime.budget.shapes import BROADCAST_BYTES, Shapes, graph_sizes
 
 # On the CPU, as measured with the CPU build of torch: the
@@ -32,15 +32,18 @@ def pixel_bytes(bounds: Bounds) -> int:
     return 3 * bounds.image_bytes
 
 
-def estimate(shapes: Shapes, family: VisionFamily | None, source: Source | None = None) -> Needs:
+def estimate(shapes: Shapes, family: VisionFamily | None, source: Source | None = None) -> MemoryNeeds:
     """With no `source`, weights are taken to be stored in the type that the config names."""
     config, dtypes, host = shapes.config, shapes.dtypes, shapes.defaults.is_host
     source = source or RandomWeights(getattr(torch, config.dtype))
 
-    def size_of(tally: Tally) -> int:
+    def size_of(tally: SizeCounter) -> int:
         return sum(size + -size % shapes.defaults.alignment for size in tally.sizes)
 
-    Decoder(Kit(config, shapes.shard, TorchOps(), decoder := Tally(source, dtypes.weights)), dtypes.compute)
+    Decoder(
+        LayerContext(config, shapes.shard, TorchOps(), decoder := SizeCounter(source, dtypes.weights)),
+        dtypes.compute,
+    )
     exact = {"weights": size_of(decoder), "logits": shapes.max_running * config.vocab_size * 4}
     guessed = {"baseline": _HOST_BASELINE if host else _CUDA_BASELINE}
     temporaries, image_tokens = _step_bytes(shapes, shapes.step_tokens), 0
@@ -55,15 +58,17 @@ def estimate(shapes: Shapes, family: VisionFamily | None, source: Source | None 
         guessed["communication"] = shapes.spare_bytes + (_GLOO if host else _NCCL)
     if family is not None:
         bounds = family.bounds()
-        load_tower(family.build_tower, TorchOps(), tower := Tally(source, dtypes.weights), dtypes.compute)
-        exact["vision/weights"], image_tokens = size_of(tower), bounds.pieces * bounds.tokens
-        pieces = min(bounds.pieces, shapes.defaults.image_pieces)
+        load_tower(
+            family.build_tower, TorchOps(), tower := SizeCounter(source, dtypes.weights), dtypes.compute
+        )
+        exact["vision/weights"], image_tokens = size_of(tower), bounds.tiles * bounds.tokens
+        pieces = min(bounds.tiles, shapes.defaults.image_tiles)
         temporaries = max(temporaries, pieces * bounds.temporaries * dtypes.compute.itemsize)
         if host:
             exact["multimodal"] = BROADCAST_BYTES + pixel_bytes(bounds)
             guessed["baseline"] += _HOST_VISION
     guessed["activations"] = with_slack(temporaries)
-    return Needs(guessed | exact, list(guessed), image_tokens)
+    return MemoryNeeds(guessed | exact, list(guessed), image_tokens)
 
 
 def _token_values(shapes: Shapes) -> int:

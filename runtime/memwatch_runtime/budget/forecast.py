@@ -18,7 +18,7 @@ from memwatch_runtime.budget.encoder import encoder_tokens
 from memwatch_runtime.budget.estimate import estimate
 from memwatch_runtime.budget.frontend import FrontEndLimits
 from memwatch_runtime.budget.layout import divide
-from memwatch_runtime.budget.limit import choose_ceiling
+from memwatch_runtime.budget.limit import choose_budget
 from memwatch_runtime.budget.shapes import Shapes
 from memwatch_runtime.devices import cpu, cuda
 from memwatch_runtime.settings import EngineSettings, ServerSettings, check_fits
@@ -34,7 +34,7 @@ def forecast(server: ServerSettings, device_bytes: int | None) -> Forecast:
     )
     kind: Any = cuda if on_cuda else cpu
     capacity = _capacity(on_cuda, device_bytes, settings)
-    ceiling = choose_ceiling(settings, capacity, capacity, 0, 1 if on_cuda else topology.ranks_a_node)
+    ceiling = choose_budget(settings, capacity, capacity, 0, 1 if on_cuda else topology.ranks_a_node)
     shard = shard_of(config, 0, topology.tp_size)
     shapes = Shapes(config, settings, shard, kind.DEFAULTS, kind.dtypes(settings.dtype, config.dtype))
     family, tokens = None, None

@@ -10,7 +10,7 @@ from memwatch.errors import MemwatchError
 from memwatch.plans import HEADROOM
 from memwatch.units import MIB, format_bytes
 from memwatch_kernels.pages import PAGE_TOKENS, pages_for
-from memwatch_runtime.budget.limit import Ceiling
+from memwatch_runtime.budget.limit import Budget
 from memwatch_runtime.budget.shapes import Shapes
 from memwatch_runtime.settings import MAX_IMAGES, queued_tokens
 
@@ -31,7 +31,7 @@ _SHRINKS = {
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryNeeds:
     """All that a rank holds, or may hold, apart from its caches."""
 
     items: dict[str, int]
@@ -41,7 +41,7 @@ class Needs:
 
 
 @dataclass(frozen=True)
-class Division:
+class MemoryLayout:
     pages: int
     #: How many embeddings the vision cache holds.
     image_capacity: int
@@ -49,8 +49,8 @@ class Division:
 
 
 def divide(
-    ceiling: Ceiling, needs: Needs, shapes: Shapes, agree: Callable[[int], int] = lambda offer: offer
-) -> Division:
+    ceiling: Budget, needs: MemoryNeeds, shapes: Shapes, agree: Callable[[int], int] = lambda offer: offer
+) -> MemoryLayout:
     """`agree` returns the least of all the ranks' offers.
 
     Raises `MemwatchError` if the ceiling is too low.
@@ -76,16 +76,16 @@ def divide(
         pages = max(least, min(pages, fitting // 2, max(usual, whole_context)))
     pages = agree(pages)
     plan = Plan(ceiling.size, ceiling.source, _items(needs, shapes, pages, images), needs.estimated)
-    return Division(pages, images, plan)
+    return MemoryLayout(pages, images, plan)
 
 
-def least_bytes(needs: Needs, shapes: Shapes) -> int:
+def least_bytes(needs: MemoryNeeds, shapes: Shapes) -> int:
     """Returns the ceiling under which a rank would have the smallest caches that are useful."""
     pages = _least_pages(shapes, _USEFUL_TOKENS)
     return sum(_items(needs, shapes, pages, _least_images(needs, shapes)).values())
 
 
-def too_small(ceiling: Ceiling, needs: Needs, shapes: Shapes, room_tokens: int = 0) -> MemwatchError:
+def too_small(ceiling: Budget, needs: MemoryNeeds, shapes: Shapes, room_tokens: int = 0) -> MemwatchError:
     """Says what needs how much, and what would make it fit."""
     settings, pages = shapes.settings, _least_pages(shapes, _USEFUL_TOKENS)
     items = _items(needs, shapes, pages, _least_images(needs, shapes))
@@ -122,12 +122,12 @@ def _least_pages(shapes: Shapes, tokens: int) -> int:
     return pages_for(settings.max_total_tokens or settings.context_length or min(shapes.context, tokens))
 
 
-def _least_images(needs: Needs, shapes: Shapes) -> int:
+def _least_images(needs: MemoryNeeds, shapes: Shapes) -> int:
     asked = shapes.settings.vision_cache_mib
     return _rows_in(asked * MIB, needs, shapes) if asked and needs.image_tokens else needs.image_tokens
 
 
-def _ample_images(ceiling: Ceiling, needs: Needs, shapes: Shapes) -> int:
+def _ample_images(ceiling: Budget, needs: MemoryNeeds, shapes: Shapes) -> int:
     room = ceiling.size - sum(_items(needs, shapes, _least_pages(shapes, _USELESS_TOKENS), 0).values())
     if not shapes.config.cross_layers:
         return _rows_in(min(_VISION_CACHE_BYTES, int(room * _VISION_CACHE_SHARE)), needs, shapes)
@@ -137,14 +137,14 @@ def _ample_images(ceiling: Ceiling, needs: Needs, shapes: Shapes) -> int:
     return min(_rows_in(size, needs, shapes), max(MAX_IMAGES, 2 * shapes.max_running) * needs.image_tokens)
 
 
-def _rows_in(size: int, needs: Needs, shapes: Shapes) -> int:
+def _rows_in(size: int, needs: MemoryNeeds, shapes: Shapes) -> int:
     """Cross-attention KV is for whole images."""
     if not shapes.config.cross_layers:
         return size // shapes.embedding_bytes
     return size // (pages_for(needs.image_tokens) * shapes.page_bytes[-1]) * needs.image_tokens
 
 
-def _items(needs: Needs, shapes: Shapes, pages: int, images: int) -> dict[str, int]:
+def _items(needs: MemoryNeeds, shapes: Shapes, pages: int, images: int) -> dict[str, int]:
     items = needs.items | {"kv": shapes.kv_bytes(pages)}
     if needs.image_tokens:
         cache = "kv/cross" if shapes.config.cross_layers else "vision/cache"

@@ -11,7 +11,7 @@ from memwatch_runtime.settings import EngineSettings
 DEFAULT_SHARE = 0.9
 
 
-class Ceiling(NamedTuple):
+class Budget(NamedTuple):
     size: int
     source: str
     #: Whether the user chose it.
@@ -20,9 +20,9 @@ class Ceiling(NamedTuple):
     capacity: int
 
 
-def choose_ceiling(
+def choose_budget(
     settings: EngineSettings, capacity: Amount, available: Amount, held: int, sharers: int = 1
-) -> Ceiling:
+) -> Budget:
     """`capacity` and `available` are the whole device's, and `held` is what the worker has already."""
     each = "" if sharers == 1 else f", divided among {sharers} ranks"
     share = capacity.size // sharers
@@ -36,7 +36,7 @@ def choose_ceiling(
     else:
         source = f"{DEFAULT_SHARE:.0%} of {available.source}, {format_bytes(available.size)}{each}"
         size = min(share, held + int(available.size * DEFAULT_SHARE) // sharers)
-        return Ceiling(
+        return Budget(
             size, f"{source}, plus the {format_bytes(held)} held at start" if held else source, False, share
         )
     for most, limit in ((share, capacity), (held + available.size // sharers, available)):
@@ -45,4 +45,4 @@ def choose_ceiling(
                 f"the budget of {format_bytes(size)} ({source}) is more than {limit.source}, "
                 f"{format_bytes(limit.size)}{each}, allows; lower it to {format_bytes(most)} or less"
             )
-    return Ceiling(size, source, True, share)
+    return Budget(size, source, True, share)

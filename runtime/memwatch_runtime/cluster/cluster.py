@@ -20,7 +20,7 @@ from memwatch_runtime.cluster.node import Node, answer
 from memwatch_runtime.cluster.remote import RemoteNode, tuned
 from memwatch_runtime.ipc import node_messages
 from memwatch_runtime.ipc.link import Link
-from memwatch_runtime.ipc.messages import Failed, FromWorker, Least, Load, Progress, Ready, Started
+from memwatch_runtime.ipc.messages import Failed, FromWorker, LoadModel, MinReduce, Progress, Ready, Started
 from memwatch_runtime.ipc.node_messages import Answer, Hello, RankReport
 from memwatch_runtime.ipc.port import open_port, reserve_port
 from memwatch_runtime.settings import ServerSettings
@@ -72,7 +72,7 @@ class Cluster:
                 while len(self.links) < self.topology.ranks:
                     self._admit(self._meeting.accept()[0], ours)
         for rank in self.links:
-            self._send(rank, Load(config, self._engines[rank], self.topology, self._store))
+            self._send(rank, LoadModel(config, self._engines[rank], self.topology, self._store))
 
     def wait_until_ready(self, on_progress: Callable[[Progress], None]) -> list[Ready]:
         """By rank."""
@@ -87,7 +87,7 @@ class Cluster:
             try:
                 message = self.links[rank].receive()
             except OSError:
-                raise MemwatchError(self.obituary(rank)) from None
+                raise MemwatchError(self.exit_reason(rank)) from None
             match message:
                 case Started():
                     self._agents[rank] = message
@@ -100,11 +100,11 @@ class Cluster:
                     raise MemwatchError(
                         message.reason if len(self.links) == 1 else f"rank {rank}: {message.reason}"
                     )
-                case Least():
+                case MinReduce():
                     offers.append(message.value)
                     if len(offers) == len(self.links):
                         for each in self.links:
-                            self._send(each, Least(min(offers)))
+                            self._send(each, MinReduce(min(offers)))
                         offers.clear()
                 case Ready():
                     ready[rank] = message
@@ -135,7 +135,7 @@ class Cluster:
                 processes.append(report.process or unreachable(seen.info, seen.devices, report.silence or ""))
         return processes
 
-    def obituary(self, rank: int) -> str:
+    def exit_reason(self, rank: int) -> str:
         """Why a rank's link closed. A kill for memory is also recorded."""
         report = self.inspect()[rank]
         if report.oom_killed and report.process is not None:
@@ -157,11 +157,11 @@ class Cluster:
             self._local.stop(_EXIT_SECONDS if failure is None else _FAILED_EXIT_SECONDS)
         self._held.close()
 
-    def _send(self, rank: int, message: Load | Least) -> None:
+    def _send(self, rank: int, message: LoadModel | MinReduce) -> None:
         try:
             self.links[rank].send(message)
         except OSError:
-            raise MemwatchError(self.obituary(rank)) from None
+            raise MemwatchError(self.exit_reason(rank)) from None
 
     def _admit(self, connection: socket.socket, ours: Hello) -> None:
         connection.settimeout(5)

@@ -48,4 +48,4 @@ class Connections:
                     await asyncio.sleep(_BLAME_SECONDS if message.collateral else 0)
                     return f"worker rank {rank} failed: {message.reason}"
                 deliver(rank, message)
-        return await asyncio.to_thread(self._cluster.obituary, rank)
+        return await asyncio.to_thread(self._cluster.exit_reason, rank)

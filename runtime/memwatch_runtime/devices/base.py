@@ -39,7 +39,7 @@ class Defaults:
     kv_bytes: int | None
     graphs: bool
     #: How many of an image's tiles are encoded in one step.
-    image_pieces: int
+    image_tiles: int
     #: Left unplanned, for libraries that load late and for the allocator's slack.
     headroom_bytes: int
     #: Whether Python's objects and the pixels count against the budget too.

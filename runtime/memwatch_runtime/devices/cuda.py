@@ -21,7 +21,7 @@ from memwatch.units import MIB
 from memwatch_kernels.attention.base import Attention, AttentionShape
 from memwatch_kernels.ops import Ops
 from memwatch_runtime.devices.base import REGIONS, Defaults, Dtypes, Region
-from memwatch_runtime.devices.saver import Saver
+from memwatch_runtime.devices.saver import MemorySaver
 from memwatch_runtime.ipc.messages import Tag
 from memwatch_runtime.settings import BackendName, DtypeName
 
@@ -36,7 +36,7 @@ DEFAULTS = Defaults(
     chunked_prefill_size=4096,
     kv_bytes=None,
     graphs=True,
-    image_pieces=8,
+    image_tiles=8,
     headroom_bytes=256 * MIB,
     is_host=False,
     alignment=1,
@@ -96,7 +96,7 @@ class CudaDevice:
 
         self.ops: Ops = TritonOps()
         self._regions: defaultdict[Region, list[Tensor]] = defaultdict(list)
-        self._allocator, self._saver = CudaAllocatorProbe(torch, index), Saver(index)
+        self._allocator, self._saver = CudaAllocatorProbe(torch, index), MemorySaver(index)
         self.cannot_pause = self._saver.obstacle
         self._free_at_start = self.available().size
         self._budget, self._cap, self._capped_at = 0, 0, 0.0

@@ -16,7 +16,7 @@ from memwatch_runtime.devices.preload import OBSTACLE_VARIABLE, SAVER
 from memwatch_runtime.ipc.messages import Tag
 
 
-class Saver:
+class MemorySaver:
     def __init__(self, index: int) -> None:
         self._index = index
         self._library: Any = None

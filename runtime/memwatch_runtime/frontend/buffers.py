@@ -51,7 +51,7 @@ class Lease:
         self._sizes.clear()
 
 
-class Gate:
+class ByteSemaphore:
     """Makes work wait until what it is expected to take fits beside the work in progress."""
 
     def __init__(self, limit: int) -> None:

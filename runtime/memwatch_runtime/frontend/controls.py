@@ -11,14 +11,24 @@ from typing import get_args
 
 from memwatch_runtime.frontend.dispatcher import Dispatcher
 from memwatch_runtime.frontend.errors import ApiError
-from memwatch_runtime.ipc.messages import Control, Done, Flush, Freed, Pause, Resume, Stage, Tag, Update
+from memwatch_runtime.ipc.messages import (
+    Control,
+    ControlResult,
+    Flush,
+    Pause,
+    PauseReport,
+    Resume,
+    Stage,
+    Tag,
+    Update,
+)
 
 TAGS: tuple[Tag, ...] = get_args(Tag)
 _FLUSH_SECONDS = 10
 _MIXED = "an update failed, and the old weights could not be restored; /update_weights_from_disk must succeed"
 _BEHIND = "the weights were updated while the request was held back for its client to catch up"
 
-Order = Callable[[int, Stage], Control]
+StepBroadcast = Callable[[int, Stage], Control]
 
 
 @dataclass(frozen=True)
@@ -33,7 +43,7 @@ class Controls:
     def __init__(self, dispatcher: Dispatcher, ranks: int) -> None:
         self._dispatcher, self._ranks = dispatcher, ranks
         self._lock, self._calls = asyncio.Lock(), itertools.count()
-        self._answers: tuple[int, dict[int, Done]] = (-1, {})
+        self._answers: tuple[int, dict[int, ControlResult]] = (-1, {})
         self._answered = asyncio.Event()
         self._paused: set[Tag] = set()
         #: Paused with nothing released.
@@ -65,7 +75,7 @@ class Controls:
 
     async def pause(
         self, tags: Collection[Tag], patience: float, *, backup: bool, abort: bool
-    ) -> list[Freed]:
+    ) -> list[PauseReport]:
         """By rank. With `backup`, the weights are kept on the host where that is possible."""
         order = partial(Pause, tags=[tag for tag in TAGS if tag in tags], backup=backup)
         async with self._lock:
@@ -146,14 +156,14 @@ class Controls:
             finally:
                 self._dispatcher.release()
 
-    async def _change(self, order: Order) -> _Outcome:
+    async def _change(self, order: StepBroadcast) -> _Outcome:
         error = _errors(await self._ask(order, "apply"))
         return _Outcome(error, _errors(await self._ask(order, "commit" if error is None else "undo")))
 
-    async def _ask(self, order: Order, stage: Stage) -> list[Done]:
+    async def _ask(self, order: StepBroadcast, stage: Stage) -> list[ControlResult]:
         """By rank. A rank that never answers is the watchdog's to find, which then closes the dispatcher."""
         dispatcher, call = self._dispatcher, next(self._calls)
-        self._answers = (call, answers := dict[int, Done]())
+        self._answers = (call, answers := dict[int, ControlResult]())
         for leader in dispatcher.leaders:
             dispatcher.connections.send(leader, order(call, stage))
         while len(answers) < self._ranks:
@@ -163,7 +173,7 @@ class Controls:
             await self._answered.wait()
         return [answers[rank] for rank in range(self._ranks)]
 
-    def _on_done(self, rank: int, done: Done) -> None:
+    def _on_done(self, rank: int, done: ControlResult) -> None:
         if done.call == self._answers[0]:
             self._answers[1][rank] = done
             self._answered.set()
@@ -190,7 +200,7 @@ class Controls:
         return condition()
 
 
-def _errors(answers: list[Done]) -> str | None:
+def _errors(answers: list[ControlResult]) -> str | None:
     """Ranks that say the same are named together."""
     ranks: dict[str, list[str]] = {}
     for rank, answer in enumerate(answers):

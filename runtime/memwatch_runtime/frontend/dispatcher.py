@@ -15,20 +15,20 @@ from memwatch_runtime.cluster.connections import Connections
 from memwatch_runtime.frontend.backlog import Backlog
 from memwatch_runtime.frontend.buffers import Buffer
 from memwatch_runtime.frontend.errors import ApiError
-from memwatch_runtime.frontend.images.loader import Picture
+from memwatch_runtime.frontend.images.loader import RequestImage
 from memwatch_runtime.frontend.job import NOT_FINITE, Job, Jobs
-from memwatch_runtime.frontend.metrics import Clock, Metrics
+from memwatch_runtime.frontend.metrics import Metrics, RequestTimer
 from memwatch_runtime.frontend.prompts import Input
 from memwatch_runtime.frontend.router import Router
 from memwatch_runtime.ipc.messages import (
     Abort,
-    Done,
+    ControlResult,
     FromWorker,
     NeedPixels,
     OutOfMemory,
     Pixels,
     Ready,
-    Sampling,
+    SamplingParams,
     Scores,
     Status,
     Submit,
@@ -48,10 +48,10 @@ class OpenRequest:
     index: int
     leader: int
     given: Input
-    sampling: Sampling
+    sampling: SamplingParams
     #: When it was last known to be making progress.
     moved_at: float = field(default_factory=time.monotonic)
-    clock: Clock = field(default_factory=Clock)
+    clock: RequestTimer = field(default_factory=RequestTimer)
     next_index: int = 0
     #: Its tokens so far, and how many of its prompt's have been scored.
     output: "array[int]" = field(default_factory=lambda: array("i"))
@@ -84,7 +84,7 @@ class Dispatcher:
         self.closed_because: str | None = None
         #: Why none is taken for the time being.
         self.refusal: str | None = None
-        self.on_done: Callable[[int, Done], None] = lambda rank, done: None
+        self.on_done: Callable[[int, ControlResult], None] = lambda rank, done: None
         self.on_close: Callable[[], None] = lambda: None
         self.on_status: Callable[[int, Status], None] = lambda leader, status: None
         self.on_lost_token: Callable[[int], None] = lambda request_id: None
@@ -97,7 +97,7 @@ class Dispatcher:
         self._loads: Counter[int] = Counter()
         #: For each leader, how many steps have given a finite token.
         self._steps: Counter[int] = Counter()
-        self._holders: Counter[Picture] = Counter()
+        self._holders: Counter[RequestImage] = Counter()
         self._ids = itertools.count()
         self._preparing: set[asyncio.Task[None]] = set()
 
@@ -122,7 +122,7 @@ class Dispatcher:
         ) > _MAX_WAITING_TOKENS:
             raise ApiError(429, f"the queue is full, with {tokens:,} tokens of prompts; retry later")
 
-    def submit(self, sequences: Sequence[tuple[Input, Sampling]]) -> Job:
+    def submit(self, sequences: Sequence[tuple[Input, SamplingParams]]) -> Job:
         self.check_room(len(sequences))
         job = self.jobs.create([next(self._ids) for _ in sequences])
         for index, (given, sampling) in enumerate(sequences):
@@ -139,7 +139,7 @@ class Dispatcher:
         before = self._steps.copy()
         with closing(self.jobs.create([next(self._ids) for _ in self.leaders])) as job:
             for index, leader in enumerate(self.leaders):
-                self._open(OpenRequest(job, index, leader, given, Sampling(1)))
+                self._open(OpenRequest(job, index, leader, given, SamplingParams(1)))
             while silent := [i for i, rank in enumerate(self.leaders) if self._steps[rank] == before[rank]]:
                 if failed := [self.leaders[i] for i in silent if job.ids[i] not in self.open]:
                     self.in_doubt.update(failed)
@@ -213,7 +213,7 @@ class Dispatcher:
                     message.request_id,
                     ApiError(503, f"{reason}; /memory has the cause", code="out_of_memory"),
                 )
-            case Done():
+            case ControlResult():
                 self.on_done(rank, message)
 
     def _check_serving(self) -> None:

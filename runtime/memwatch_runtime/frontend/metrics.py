@@ -10,7 +10,7 @@ _SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 
 
 
 @dataclass(slots=True)
-class Clock:
+class RequestTimer:
     """One sequence's."""
 
     submitted: float = field(default_factory=time.monotonic)
@@ -37,7 +37,7 @@ class Metrics:
         self._between = histogram("time_between_tokens", "From one token of a sequence to its next.")
         self._whole = histogram("request_duration", "From submitting a sequence to its end.")
 
-    def token(self, clock: Clock, now: float, prompt_tokens: int, cached_tokens: int) -> None:
+    def token(self, clock: RequestTimer, now: float, prompt_tokens: int, cached_tokens: int) -> None:
         self._generated.inc()
         if clock.last_token is None:
             self._first.observe(now - clock.submitted)
@@ -47,6 +47,6 @@ class Metrics:
             self._between.observe(now - clock.last_token)
         clock.last_token = now
 
-    def ended(self, clock: Clock, outcome: str) -> None:
+    def ended(self, clock: RequestTimer, outcome: str) -> None:
         self._ended[outcome].inc()
         self._whole.observe(time.monotonic() - clock.submitted)

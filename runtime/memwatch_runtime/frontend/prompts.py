@@ -21,7 +21,7 @@ from memwatch_runtime.budget.frontend import (
 )
 from memwatch_runtime.frontend.buffers import Lease
 from memwatch_runtime.frontend.errors import ApiError
-from memwatch_runtime.frontend.images.loader import Picture, Pictures
+from memwatch_runtime.frontend.images.loader import ImageLoader, RequestImage
 from memwatch_runtime.frontend.text.tokenizer import Tokenizer
 from memwatch_runtime.ipc.messages import ImageRef, Position, Prompt
 from memwatch_runtime.settings import MAX_IMAGES
@@ -33,7 +33,7 @@ _SLOT_BYTES, _POSITION_BYTES = 48, 136
 
 class Input(NamedTuple):
     prompt: Prompt
-    pictures: list[Picture]
+    pictures: list[RequestImage]
 
     @property
     def held_bytes(self) -> int:
@@ -63,7 +63,7 @@ class Prompts:
     config: ModelConfig
     tokenizer: Tokenizer
     #: None for a text model.
-    pictures: Pictures | None
+    pictures: ImageLoader | None
     context_length: int
     max_image_tokens: int
     # One thread, which bounds the memory that parsing and tokenising take at any moment.
@@ -160,7 +160,7 @@ class Prompts:
                 )
 
     def _input(
-        self, given: str | list[int], pictures: list[Picture], param: str, special_tokens: bool
+        self, given: str | list[int], pictures: list[RequestImage], param: str, special_tokens: bool
     ) -> Input:
         self._check_before_tokenising(given, pictures, param)
         tokens = self._tokens(given, pictures, special_tokens)
@@ -175,7 +175,9 @@ class Prompts:
         ids = self._ids
         return Input(Prompt([x if x == slot else ids[x] for x in tokens], images, positions), pictures)
 
-    def _check_before_tokenising(self, given: str | list[int], pictures: list[Picture], param: str) -> None:
+    def _check_before_tokenising(
+        self, given: str | list[int], pictures: list[RequestImage], param: str
+    ) -> None:
         """Refuses a prompt that is far too long, since tokenising takes hundreds of bytes a token."""
         if (slots := sum(picture.layout.slots for picture in pictures)) >= self.context_length:
             raise self._too_long(f"the prompt's images have {slots} tokens", param)
@@ -191,7 +193,9 @@ class Prompts:
             if count > self.context_length:
                 raise self._too_long(f"the prompt has over {count} tokens", param)
 
-    def _tokens(self, given: str | list[int], pictures: list[Picture], special_tokens: bool) -> list[int]:
+    def _tokens(
+        self, given: str | list[int], pictures: list[RequestImage], special_tokens: bool
+    ) -> list[int]:
         texts, encode = (
             (picture.layout.text.format_map(self._spellings) for picture in pictures),
             self.tokenizer.encode,
@@ -206,7 +210,7 @@ class Prompts:
             for x in (encode(next(texts), special_tokens=False) if token == slot else [token])
         ]
 
-    def _images(self, tokens: list[int], pictures: list[Picture], param: str) -> list[ImageRef]:
+    def _images(self, tokens: list[int], pictures: list[RequestImage], param: str) -> list[ImageRef]:
         if (vision := self.config.vision) is None:
             return []
         slots = [index for index, token in enumerate(tokens) if token == vision.image_token_id]

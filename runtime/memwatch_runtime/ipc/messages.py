@@ -22,7 +22,7 @@ Stage = Literal["check", "apply", "commit", "undo"]
 Position = tuple[int, int, int]
 
 
-class Sampling(Struct, frozen=True):
+class SamplingParams(Struct, frozen=True):
     max_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
@@ -54,7 +54,7 @@ class ImageRef(Struct, frozen=True):
     #: cross-attention, the index of its one token.
     slots: list[int]
     shape: tuple[int, ...]
-    pieces: int
+    tiles: int
     grid: tuple[int, int] | None
     #: With cross-attention: how many of its keys show the image, and how many it has with padding.
     keys: tuple[int, int] | None = None
@@ -77,7 +77,7 @@ class Prompt(Struct, frozen=True):
 # From the front end to a worker. Only the first rank of each replica, its leader, gets any once it serves.
 
 
-class Load(Struct, frozen=True, tag=True):
+class LoadModel(Struct, frozen=True, tag=True):
     config: ModelConfig
     settings: EngineSettings
     topology: Topology
@@ -85,7 +85,7 @@ class Load(Struct, frozen=True, tag=True):
     store: str | None = None
 
 
-class Least(Struct, frozen=True, tag=True):
+class MinReduce(Struct, frozen=True, tag=True):
     """During start-up each rank offers a size, and all are then sent the least."""
 
     value: int
@@ -94,7 +94,7 @@ class Least(Struct, frozen=True, tag=True):
 class Submit(Struct, frozen=True, tag=True):
     request_id: int
     prompt: Prompt
-    sampling: Sampling
+    sampling: SamplingParams
     #: What it had generated when it was held back for a slow client.
     output: list[int] = []
 
@@ -149,7 +149,7 @@ class Update(Struct, frozen=True, tag=True):
         return self.stage == "apply"
 
 
-#: Sent only to a leader that has no request. It passes it on, and every rank answers `Done`.
+#: Sent only to a leader that has no request. It passes it on, and every rank answers `ControlResult`.
 Control = Flush | Pause | Resume | Update
 
 
@@ -157,7 +157,7 @@ class AskStatus(Struct, frozen=True, tag=True):
     pass
 
 
-ToWorker = Load | Least | Submit | Abort | Pixels | Control | AskStatus
+ToWorker = LoadModel | MinReduce | Submit | Abort | Pixels | Control | AskStatus
 
 # From a worker to the front end.
 
@@ -238,7 +238,7 @@ class NeedPixels(Struct, frozen=True, tag=True):
     key: bytes
 
 
-class Freed(Struct, frozen=True):
+class PauseReport(Struct, frozen=True):
     """A rank's account of a pause. None where its device gives no total."""
 
     rank: int
@@ -251,10 +251,10 @@ class Freed(Struct, frozen=True):
     remaining: dict[str, int]
 
 
-class Done(Struct, frozen=True, tag=True):
+class ControlResult(Struct, frozen=True, tag=True):
     call: int
     error: str | None = None
-    freed: Freed | None = None
+    freed: PauseReport | None = None
     #: Of the checkpoint that an update would load.
     fingerprint: str | None = None
 
@@ -275,7 +275,17 @@ class Status(Struct, frozen=True, tag=True):
 
 
 FromWorker = (
-    Started | Progress | Least | Ready | Failed | Tokens | Scores | OutOfMemory | NeedPixels | Done | Status
+    Started
+    | Progress
+    | MinReduce
+    | Ready
+    | Failed
+    | Tokens
+    | Scores
+    | OutOfMemory
+    | NeedPixels
+    | ControlResult
+    | Status
 )
 
 # From a leader to the other ranks of its replica.
@@ -290,7 +300,7 @@ class Embeddings(Struct, frozen=True, array_like=True):
     together: bool = False
 
 
-class Sight(Struct, frozen=True, array_like=True):
+class CrossAttentionSpan(Struct, frozen=True, array_like=True):
     """Consecutive tokens of a piece, and what their cross-attention sees."""
 
     tokens: int
@@ -299,7 +309,7 @@ class Sight(Struct, frozen=True, array_like=True):
     images: list[tuple[list[int], int]]
 
 
-class Piece(Struct, frozen=True, array_like=True):
+class ScheduledRequest(Struct, frozen=True, array_like=True):
     """One request's share of a step."""
 
     request_id: int
@@ -314,7 +324,7 @@ class Piece(Struct, frozen=True, array_like=True):
     embeddings: list[Embeddings] = []
     #: The tokens, from and to, whose logits are needed to score the prompt.
     scored: tuple[int, int] = (0, 0)
-    sights: list[Sight] = []
+    cross_spans: list[CrossAttentionSpan] = []
 
     @property
     def is_indivisible(self) -> bool:
@@ -323,7 +333,7 @@ class Piece(Struct, frozen=True, array_like=True):
         )
 
 
-class Encode(Struct, frozen=True):
+class EncoderStep(Struct, frozen=True):
     """Some consecutive pieces of an image, whose pixels the leader then broadcasts."""
 
     image: ImageRef
@@ -334,10 +344,10 @@ class Encode(Struct, frozen=True):
 
 
 class StepPlan(Struct, frozen=True):
-    pieces: list[Piece]
+    requests: list[ScheduledRequest]
     #: Images to drop from the vision cache, first of all.
     forget: list[bytes] = []
-    encode: Encode | None = None
+    encode: EncoderStep | None = None
     #: Give back the memory of free pages, before computing.
     relieve: bool = False
     #: Its tokens are still being sampled, by the step before it. The leader has them on its device.
@@ -345,14 +355,16 @@ class StepPlan(Struct, frozen=True):
 
     @property
     def token_count(self) -> int:
-        return sum(len(piece.tokens) for piece in self.pieces)
+        return sum(len(piece.tokens) for piece in self.requests)
 
     @property
     def is_decode(self) -> bool:
-        return all(piece.samples and len(piece.tokens) == 1 and not piece.embeddings for piece in self.pieces)
+        return all(
+            piece.samples and len(piece.tokens) == 1 and not piece.embeddings for piece in self.requests
+        )
 
 
-class Order(Struct, frozen=True):
+class StepBroadcast(Struct, frozen=True):
     plan: StepPlan
     #: For each layer group, the pages whose state has changed and their states, for the ledger.
     page_changes: list[tuple[list[int], bytes]]

@@ -5,9 +5,9 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from memwatch_runtime.ipc.messages import Encode, ImageRef, Wait
+from memwatch_runtime.ipc.messages import EncoderStep, ImageRef, Wait
 from memwatch_runtime.scheduler.kv.cross import CrossPages
-from memwatch_runtime.scheduler.recovery import Limits
+from memwatch_runtime.scheduler.recovery import StepLimits
 
 # The leader holds the pixels of at most this many images. Two, so that one is prepared while one is encoded.
 _PIXELS_AT_ONCE = 2
@@ -22,7 +22,7 @@ class _Entry:
 
     @property
     def ready(self) -> bool:
-        return self.encoded == self.image.pieces
+        return self.encoded == self.image.tiles
 
 
 @dataclass
@@ -30,16 +30,16 @@ class ImageWork:
     forget: list[bytes] = field(default_factory=list)
     #: Images whose pixels must be asked for.
     fetch: list[bytes] = field(default_factory=list)
-    encode: Encode | None = None
+    encode: EncoderStep | None = None
 
 
-class ImageQueue:
-    def __init__(self, capacity: int = 0, pieces_a_step: int = 1, cross: CrossPages | None = None) -> None:
+class EncoderCacheManager:
+    def __init__(self, capacity: int = 0, tiles_per_step: int = 1, cross: CrossPages | None = None) -> None:
         """`capacity` is in embeddings. An image has its room from the moment it is asked for.
 
         With `cross`, all images are of one size, and are kept there as keys and values.
         """
-        self.capacity, self.pieces_a_step, self.cross = capacity, pieces_a_step, cross
+        self.capacity, self.tiles_per_step, self.cross = capacity, tiles_per_step, cross
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # Least recently used first.
         self._unready: dict[bytes, _Entry] = {}
         self._used = 0
@@ -71,7 +71,7 @@ class ImageQueue:
         if key in self._unready and not self._unready[key].has_pixels:
             self._drop(key)
 
-    def plan(self, needed: list[ImageRef], in_use: Iterable[bytes], limits: Limits) -> ImageWork:
+    def plan(self, needed: list[ImageRef], in_use: Iterable[bytes], limits: StepLimits) -> ImageWork:
         """`needed` is what each running request awaits or attends to, oldest first; this step reads `in_use`.
 
         Neither is evicted. That cannot deadlock: an image that has room is encoded, its request then
@@ -97,8 +97,8 @@ class ImageQueue:
         if self.cross:
             self.cross.activate(kept)
         if entry := next((entry for entry in self._unready.values() if entry.has_pixels), None):
-            count = min(limits.image_pieces or self.pieces_a_step, entry.image.pieces - entry.encoded)
-            work.encode = Encode(
+            count = min(limits.image_tiles or self.tiles_per_step, entry.image.tiles - entry.encoded)
+            work.encode = EncoderStep(
                 entry.image, entry.encoded, count, self.cross.tables[entry.image.key] if self.cross else []
             )
             entry.encoded += work.encode.count
@@ -106,7 +106,7 @@ class ImageQueue:
                 del self._unready[entry.image.key]
         return work
 
-    def rewind(self, work: Encode) -> None:
+    def rewind(self, work: EncoderStep) -> None:
         """These pieces were not encoded after all. The image keeps its place at the front."""
         entry = self._entries[work.image.key]
         entry.encoded = work.first

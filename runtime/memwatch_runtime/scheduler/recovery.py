@@ -6,27 +6,27 @@ A request, or an image, is given up only when its smallest step has failed twice
 
 from dataclasses import dataclass
 
-from memwatch_runtime.ipc.messages import Encode, StepPlan
+from memwatch_runtime.ipc.messages import EncoderStep, StepPlan
 
 # After this many good steps, a limit that a failure set is doubled.
 _STEPS_TO_GROW = 16
 
 
 @dataclass(frozen=True)
-class Limits:
+class StepLimits:
     """Narrows one step."""
 
     #: Only these requests run, and none is admitted.
     only: frozenset[int] | None = None
     tokens: int | None = None
-    image_pieces: int | None = None
+    image_tiles: int | None = None
     #: Give up the caches first.
     relieve: bool = False
 
 
-class Recovery:
-    def __init__(self, chunk: int, image_pieces: int) -> None:
-        self._usual = {"tokens": chunk, "image_pieces": image_pieces}
+class OomRecovery:
+    def __init__(self, chunk: int, image_tiles: int) -> None:
+        self._usual = {"tokens": chunk, "image_tiles": image_tiles}
         self._narrowed: dict[str, int] = {}
         #: Groups of requests that have yet to pass a step of their own. The last goes next.
         self._suspects: list[frozenset[int]] = []
@@ -38,17 +38,17 @@ class Recovery:
     def is_searching(self) -> bool:
         return bool(self._suspects)
 
-    def limits(self) -> Limits:
+    def limits(self) -> StepLimits:
         relieve, self._relieve = self._relieve, False
         only = self._suspects[-1] if self._suspects else None
-        return Limits(only, self._narrowed.get("tokens"), self._narrowed.get("image_pieces"), relieve)
+        return StepLimits(only, self._narrowed.get("tokens"), self._narrowed.get("image_tiles"), relieve)
 
     def passed(self, plan: StepPlan) -> None:
         if self._suspects:
             self._suspects.pop()
         if self._warned is not None and self._warned in (
             plan.encode and plan.encode.image.key,
-            *(piece.request_id for piece in plan.pieces),
+            *(piece.request_id for piece in plan.requests),
         ):
             self._warned = None
         self._good_steps += 1
@@ -58,21 +58,21 @@ class Recovery:
 
     def failed(self, plan: StepPlan) -> int | None:
         """Returns the request that must be given up, if there is one."""
-        ids = [piece.request_id for piece in plan.pieces]
+        ids = [piece.request_id for piece in plan.requests]
         if self._suspects:
             self._suspects.pop()
         if len(ids) > 1:
             self._relieve, self._good_steps = True, 0
             self._suspects += [frozenset(ids[len(ids) // 2 :]), frozenset(ids[: len(ids) // 2])]
             return None
-        if self._is_hopeless(ids[0], "tokens", 1 if plan.pieces[0].is_indivisible else plan.token_count):
+        if self._is_hopeless(ids[0], "tokens", 1 if plan.requests[0].is_indivisible else plan.token_count):
             return ids[0]
         self._suspects.append(frozenset(ids))
         return None
 
-    def failed_to_encode(self, work: Encode) -> bool:
+    def failed_to_encode(self, work: EncoderStep) -> bool:
         """Returns whether the image must be given up."""
-        return self._is_hopeless(work.image.key, "image_pieces", work.count)
+        return self._is_hopeless(work.image.key, "image_tiles", work.count)
 
     def _is_hopeless(self, culprit: int | bytes, limit: str, size: int) -> bool:
         self._relieve, self._good_steps = True, 0

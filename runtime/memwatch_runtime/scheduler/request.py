@@ -5,11 +5,19 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from itertools import pairwise
 
-from memwatch_runtime.ipc.messages import Embeddings, ImageRef, Piece, Position, Prompt, Sampling, Sight
+from memwatch_runtime.ipc.messages import (
+    CrossAttentionSpan,
+    Embeddings,
+    ImageRef,
+    Position,
+    Prompt,
+    SamplingParams,
+    ScheduledRequest,
+)
 
 
 class Request:
-    def __init__(self, request_id: int, prompt: Prompt, sampling: Sampling) -> None:
+    def __init__(self, request_id: int, prompt: Prompt, sampling: SamplingParams) -> None:
         self.id, self.prompt, self.sampling = request_id, prompt, sampling
         self.prompt_length = len(prompt.tokens)
         #: The prompt, then the output so far.
@@ -65,7 +73,7 @@ class Request:
 
     def piece(
         self, count: int, page_tables: list[list[int]], cross_tables: Mapping[bytes, list[int]]
-    ) -> Piece:
+    ) -> ScheduledRequest:
         start, end = self.computed, self.computed + count
         embeddings = []
         for image in () if self.attended else self.images_ahead():
@@ -77,30 +85,34 @@ class Request:
         if (index := self.next_scored) is not None and index < end:
             scored = (index - start, min(end, self.prompt_length - 1) - start)
         tokens, samples = self.tokens[start:end], count == self.pending
-        positions, sights = self._positions(start, end), self._sights(start, end, cross_tables)
-        return Piece(self.id, start, tokens, page_tables, samples, positions, embeddings, scored, sights)
+        positions, cross_spans = self._positions(start, end), self._sights(start, end, cross_tables)
+        return ScheduledRequest(
+            self.id, start, tokens, page_tables, samples, positions, embeddings, scored, cross_spans
+        )
 
-    def piece_ahead(self, page_tables: list[list[int]], cross_tables: Mapping[bytes, list[int]]) -> Piece:
+    def piece_ahead(
+        self, page_tables: list[list[int]], cross_tables: Mapping[bytes, list[int]]
+    ) -> ScheduledRequest:
         """For the token that is being sampled now, which the device will fill in."""
         at = len(self.tokens)
-        positions, sights = self._positions(at, at + 1), self._sights(at, at + 1, cross_tables)
-        return Piece(self.id, at, [0], page_tables, True, positions, sights=sights)
+        positions, cross_spans = self._positions(at, at + 1), self._sights(at, at + 1, cross_tables)
+        return ScheduledRequest(self.id, at, [0], page_tables, True, positions, cross_spans=cross_spans)
 
-    def _sights(self, start: int, end: int, tables: Mapping[bytes, list[int]]) -> list[Sight]:
+    def _sights(self, start: int, end: int, tables: Mapping[bytes, list[int]]) -> list[CrossAttentionSpan]:
         """A token sees the latest image, and those directly before that one.
 
         Tokens before the first image see every image, padding and all, as they do in transformers.
         """
         if not self.attended:
             return []
-        places, sights = [image.slots[0] for image in self.attended], []
+        places, cross_spans = [image.slots[0] for image in self.attended], []
         for first, last in pairwise([start, *(place for place in places if start < place < end), end]):
             passed = bisect_right(places, first)
             oldest = next((i for i in reversed(range(1, passed)) if places[i - 1] + 1 < places[i]), 0)
             seen = self.attended[oldest:passed] or self.attended
             images = [(tables[x.key], x.keys[0] if passed else x.keys[1]) for x in seen if x.keys]
-            sights.append(Sight(last - first, passed > 0, images))
-        return sights
+            cross_spans.append(CrossAttentionSpan(last - first, passed > 0, images))
+        return cross_spans
 
     def _positions(self, start: int, end: int) -> list[Position] | None:
         if self.prompt.positions is None:

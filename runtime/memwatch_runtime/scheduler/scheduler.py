@@ -10,19 +10,19 @@ from memwatch_kernels.pages import PAGE_TOKENS, pages_for
 from memwatch_runtime.ipc.messages import (
     FinishReason,
     ImageRef,
-    Piece,
     Prompt,
-    Sampling,
+    SamplingParams,
+    ScheduledRequest,
     StepPlan,
     Wait,
     Waiting,
 )
-from memwatch_runtime.scheduler.encoder_cache import ImageQueue
+from memwatch_runtime.scheduler.encoder_cache import EncoderCacheManager
 from memwatch_runtime.scheduler.kv.pool import KvPool
-from memwatch_runtime.scheduler.recovery import Limits
+from memwatch_runtime.scheduler.recovery import StepLimits
 from memwatch_runtime.scheduler.request import Request
 
-_UNLIMITED = Limits()
+_UNLIMITED = StepLimits()
 
 
 class Scheduler:
@@ -31,7 +31,7 @@ class Scheduler:
     def __init__(
         self,
         pool: KvPool,
-        images: ImageQueue,
+        images: EncoderCacheManager,
         max_running: int,
         chunk_tokens: int,
         on_preempt: Callable[[int], None] = lambda released_bytes: None,
@@ -53,7 +53,9 @@ class Scheduler:
         """Of each layer group, and then of any cross-attention."""
         return [x.states for x in (*self.pool.allocators, self.images.cross) if x is not None]
 
-    def submit(self, request_id: int, prompt: Prompt, sampling: Sampling, output: Sequence[int] = ()) -> None:
+    def submit(
+        self, request_id: int, prompt: Prompt, sampling: SamplingParams, output: Sequence[int] = ()
+    ) -> None:
         # Such a request would wait at the head of the queue for ever.
         if not prompt.tokens or len(prompt.tokens) + sampling.max_tokens > self._max_length:
             raise ValueError(
@@ -74,12 +76,12 @@ class Scheduler:
         self._short_of_pages = False  # Those behind it may fit.
         return self.waiting.pop(request_id, None) is not None
 
-    def plan(self, limits: Limits = _UNLIMITED) -> tuple[StepPlan, list[bytes]]:
+    def plan(self, limits: StepLimits = _UNLIMITED) -> tuple[StepPlan, list[bytes]]:
         """Every decode, a chunk of prompt tokens and a piece of an image; and the pixels to ask for.
 
         A plan with nothing to compute means that nothing can move until the next message.
         """
-        pieces: list[Piece] = []
+        pieces: list[ScheduledRequest] = []
         budget = whole = limits.tokens or self.chunk_tokens
         running_before = len(self.running)
         if limits.relieve:
@@ -103,9 +105,9 @@ class Scheduler:
 
         A request that `current` stops is then computed once too often, and that token is dropped.
         """
-        requests = [self.running[x.request_id] for x in current.pieces if x.request_id in self.running]
+        requests = [self.running[x.request_id] for x in current.requests if x.request_id in self.running]
         going_on = [x for x in requests if x.output_length + 1 < x.sampling.max_tokens]
-        is_full = len(going_on) == (len(current.pieces) if self._short_of_pages else self._max_running)
+        is_full = len(going_on) == (len(current.requests) if self._short_of_pages else self._max_running)
         if (
             not going_on
             or len(requests) < len(self.running)
@@ -121,7 +123,7 @@ class Scheduler:
         """Takes in a step's tokens, None where sampling failed. Returns the requests that finished."""
         finished: dict[int, FinishReason] = {}
         self._stepped_at = time.monotonic()
-        for piece in plan.pieces:
+        for piece in plan.requests:
             if (request := self.running.get(piece.request_id)) is None:
                 continue  # It ended while the step was on the device.
             request.moved_at = self._stepped_at
@@ -164,7 +166,7 @@ class Scheduler:
         request.computed = 0
         return self.pool.close(request.id)
 
-    def _piece(self, request: Request, count: int) -> Piece:
+    def _piece(self, request: Request, count: int) -> ScheduledRequest:
         cross = self.images.cross
         return request.piece(count, self.pool.tables(request.id), cross.tables if cross else {})
 
@@ -202,7 +204,7 @@ class Scheduler:
             self.waiting.move_to_end(youngest.id, last=False)
         return False
 
-    def _admit(self, budget: int, whole: int, pieces: list[Piece]) -> None:
+    def _admit(self, budget: int, whole: int, pieces: list[ScheduledRequest]) -> None:
         prefilling = [request for request in self.running.values() if request.pending > 1]
         promised = sum(map(self._pages_to_come, prefilling))
         being_filled = {self.pool.next_page(request.id, request.keys) for request in prefilling}

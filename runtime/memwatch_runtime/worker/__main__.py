@@ -14,7 +14,7 @@ from typing import TypeVar
 from memwatch import MemwatchError, Recorder
 from memwatch.analysis.oom import is_out_of_memory
 from memwatch_runtime.ipc.link import Link
-from memwatch_runtime.ipc.messages import Failed, Least, Load, Progress, Started, ToWorker
+from memwatch_runtime.ipc.messages import Failed, LoadModel, MinReduce, Progress, Started, ToWorker
 from memwatch_runtime.scheduler.kv.pages import PageError
 from memwatch_runtime.worker.activity import Activity, PeerLostError
 
@@ -88,19 +88,21 @@ def _serve(options: argparse.Namespace, link: Link[ToWorker], recorder: Recorder
         from memwatch_runtime.devices.select import open_device
         from memwatch_runtime.worker.engine import Leader, follow
         from memwatch_runtime.worker.startup import Startup
-        from memwatch_runtime.worker.tp_group import Group
+        from memwatch_runtime.worker.tp_group import TPGroup
 
-    load = _expect(link, Load)
+    load = _expect(link, LoadModel)
     link.send(Progress("context"))
     with recorder.startup("context", "baseline/context"):
         here = load.topology.ranks_a_node
         device = open_device(load.settings, recorder, options.rank % here, here)
     with recorder.startup("ranks", "communication"):
-        group = Group.join(options.rank, load.topology, load.store, options.store_listener, device, activity)
+        group = TPGroup.join(
+            options.rank, load.topology, load.store, options.store_listener, device, activity
+        )
 
     def agree(offer: int) -> int:
-        link.send(Least(offer))
-        return _expect(link, Least).value
+        link.send(MinReduce(offer))
+        return _expect(link, MinReduce).value
 
     with torch.inference_mode():
         rank = Startup(load, options.model, device, group, recorder, activity, link.send, agree).run()

@@ -11,7 +11,7 @@ from memwatch import Recorder
 from memwatch.units import MIB
 from memwatch_kernels.pages import PAGE_TOKENS
 from memwatch_runtime.devices.base import Device
-from memwatch_runtime.ipc.messages import Encode, StepPlan
+from memwatch_runtime.ipc.messages import EncoderStep, StepPlan
 from memwatch_runtime.scheduler.kv.pages import FREE
 
 _HUGE_PAGE_BYTES = 2 * MIB
@@ -39,7 +39,7 @@ def require(device: Device, size: int) -> None:
         raise NoRoomError(f"the budget has no room: tried to allocate {size} bytes")
 
 
-class Governor:
+class StepAdmission:
     """The plan leaves room for the largest step, so this refuses one only once something unplanned has
     grown.
     """
@@ -59,14 +59,14 @@ class Governor:
 
     def admit_step(self, plan: StepPlan) -> None:
         peaks, tokens = self._peaks, plan.token_count
-        rows = sum(piece.samples + piece.scored[1] - piece.scored[0] for piece in plan.pieces)
+        rows = sum(piece.samples + piece.scored[1] - piece.scored[0] for piece in plan.requests)
         share = max(tokens / peaks.tokens, min(1, rows / peaks.rows))
-        pages = tokens // PAGE_TOKENS + len(plan.pieces)
+        pages = tokens // PAGE_TOKENS + len(plan.requests)
         rounding = _HUGE_PAGE_BYTES * len(self._pools) * bool(self._page_bytes)
         self._admit(int(peaks.step_bytes * share), pages * self._page_bytes + rounding)
 
-    def admit_encoding(self, work: Encode) -> None:
-        pixel_bytes = math.prod(work.image.shape) // work.image.pieces * work.count
+    def admit_encoding(self, work: EncoderStep) -> None:
+        pixel_bytes = math.prod(work.image.shape) // work.image.tiles * work.count
         kv_bytes = len(work.pages) * self._pools[-1][0].nbytes * self._device.defaults.is_host
         self._admit(self._peaks.encoder_bytes * pixel_bytes // self._peaks.pixel_bytes, kv_bytes)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from memwatch_kernels.attention.base import PagedBatch
 from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS, pages_for
 from memwatch_kernels.transfers import upload
-from memwatch_runtime.ipc.messages import Piece, Sight
+from memwatch_runtime.ipc.messages import CrossAttentionSpan, ScheduledRequest
 
 
 class Inputs(NamedTuple):
@@ -29,7 +29,7 @@ class Inputs(NamedTuple):
         return Inputs(tokens, positions, after_image, [batch.to(device) for batch in self.batches])
 
 
-def host_inputs(pieces: list[Piece], cross: bool = False) -> Inputs:
+def host_inputs(pieces: list[ScheduledRequest], cross: bool = False) -> Inputs:
     """Built in NumPy, whose calls cost a fraction of PyTorch's on arrays this small."""
     counts = [len(piece.tokens) for piece in pieces]
     query_starts = np.array([0, *accumulate(counts)], np.int32)
@@ -56,29 +56,37 @@ def host_inputs(pieces: list[Piece], cross: bool = False) -> Inputs:
                 ends[slots] = ends[slots[-1]]
     after_image = np.empty((0, 1), bool)
     if cross:
-        sights = [x for piece in pieces for x in piece.sights or [Sight(len(piece.tokens), False, [])]]
-        after_image = np.repeat([[x.after_image] for x in sights], [x.tokens for x in sights], axis=0)
-        batches.append(cross_batch(sights))
+        cross_spans = [
+            x
+            for piece in pieces
+            for x in piece.cross_spans or [CrossAttentionSpan(len(piece.tokens), False, [])]
+        ]
+        after_image = np.repeat(
+            [[x.after_image] for x in cross_spans], [x.tokens for x in cross_spans], axis=0
+        )
+        batches.append(cross_batch(cross_spans))
     return Inputs(torch.from_numpy(tokens), torch.from_numpy(rotary), torch.from_numpy(after_image), batches)
 
 
-def cross_batch(sights: list[Sight]) -> PagedBatch:
+def cross_batch(cross_spans: list[CrossAttentionSpan]) -> PagedBatch:
     """Each is a sequence of its own. One that sees nothing has the null page, with no key in it."""
-    widths = [max(1, sum(pages_for(keys) for _, keys in sight.images)) for sight in sights]
-    table, fills = np.zeros((2, len(sights), max(widths)), np.int32)
-    for row, sight in enumerate(sights):
+    widths = [max(1, sum(pages_for(keys) for _, keys in sight.images)) for sight in cross_spans]
+    table, fills = np.zeros((2, len(cross_spans), max(widths)), np.int32)
+    for row, sight in enumerate(cross_spans):
         at = 0
         for pages, keys in sight.images:
             count = pages_for(keys)
             table[row, at : at + count] = pages[:count]
             fills[row, at : at + count] = np.arange(keys, 0, -PAGE_TOKENS).clip(max=PAGE_TOKENS)
             at += count
-    counts, lengths = [sight.tokens for sight in sights], np.array(widths, np.int32) * PAGE_TOKENS
+    counts, lengths = [sight.tokens for sight in cross_spans], np.array(widths, np.int32) * PAGE_TOKENS
     query_starts, nothing = np.array([0, *accumulate(counts)], np.int32), np.empty(0, np.int64)
     arrays = (query_starts, lengths, table, nothing, nothing, np.repeat(lengths, counts), fills)
     return PagedBatch(*map(torch.from_numpy, arrays))
 
 
-def filler(groups: int, length: int = 1) -> Piece:
+def filler(groups: int, length: int = 1) -> ScheduledRequest:
     """A sequence that belongs to no request and touches only the null page: for padding and warm-up."""
-    return Piece(-1, 0, [0] * length, [[NULL_PAGE] * -(-length // PAGE_TOKENS)] * groups, samples=True)
+    return ScheduledRequest(
+        -1, 0, [0] * length, [[NULL_PAGE] * -(-length // PAGE_TOKENS)] * groups, samples=True
+    )

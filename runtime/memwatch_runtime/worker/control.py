@@ -15,7 +15,16 @@ from memwatch.recording.records import Finding
 from memwatch.units import MIB, format_bytes
 from memwatch_models.hub import fingerprint
 from memwatch_runtime.devices.base import REGIONS, Device
-from memwatch_runtime.ipc.messages import Control, Done, Flush, Freed, Pause, Resume, Tag, Update
+from memwatch_runtime.ipc.messages import (
+    Control,
+    ControlResult,
+    Flush,
+    Pause,
+    PauseReport,
+    Resume,
+    Tag,
+    Update,
+)
 from memwatch_runtime.worker.weights import Weights
 
 # A pause has fallen short if it missed by more than both of these.
@@ -24,7 +33,7 @@ _SHORT_BYTES, _SHORT_SHARE = 2 * MIB, 0.02
 _RESUME_MARGIN = 64 * MIB
 
 
-class Custodian:
+class ControlHandler:
     def __init__(self, rank: int, weights: Weights, device: Device, recorder: Recorder) -> None:
         self._rank, self._weights, self._device, self._recorder = rank, weights, device, recorder
         self._paused: set[Tag] = set()
@@ -35,24 +44,24 @@ class Custodian:
         self._backs_up = False
         recorder.own("backup", lambda: weights.backup)
 
-    def carry_out(self, control: Control) -> Done:
+    def carry_out(self, control: Control) -> ControlResult:
         try:
             match control:
                 case Flush():
                     self._recorder.event("flush")
                 case Pause():
-                    return Done(control.call, freed=self._pause(control))
+                    return ControlResult(control.call, freed=self._pause(control))
                 case Resume():
                     self._resume(control)
                 case Update():
-                    return Done(control.call, fingerprint=self._update(control))
+                    return ControlResult(control.call, fingerprint=self._update(control))
         except Exception as error:
             if not isinstance(error, MemwatchError | OSError) and not is_refused_allocation(error):
                 raise
-            return Done(control.call, str(error) or type(error).__name__)
-        return Done(control.call)
+            return ControlResult(control.call, str(error) or type(error).__name__)
+        return ControlResult(control.call)
 
-    def _pause(self, order: Pause) -> Freed | None:
+    def _pause(self, order: Pause) -> PauseReport | None:
         device, tags = self._device, [tag for tag in order.tags if tag not in self._paused]
         if order.stage == "check":
             if tags and device.cannot_pause is not None:
@@ -75,7 +84,7 @@ class Custodian:
         remaining = {owner: size for owner, size in after.owners.items() if size}
         if after.unattributed_bytes is not None:
             remaining[UNATTRIBUTED] = after.unattributed_bytes
-        freed = Freed(self._rank, after.device, expected, seen, after.total_bytes, remaining)
+        freed = PauseReport(self._rank, after.device, expected, seen, after.total_bytes, remaining)
         if tags:
             self._recorder.event("pause", ", ".join(tags), nbytes=seen)
         if seen is not None and expected - seen > max(_SHORT_BYTES, _SHORT_SHARE * expected):
@@ -165,7 +174,7 @@ class Custodian:
     def _ledger(self) -> Ledger:
         return self._recorder.ledger(str(self._device.torch_device))
 
-    def _report_shortfall(self, freed: Freed, missing: int, owner: str) -> None:
+    def _report_shortfall(self, freed: PauseReport, missing: int, owner: str) -> None:
         message = (
             f"Worker rank {self._rank} (pid {os.getpid()}) should have freed "
             f"{format_bytes(freed.expected_bytes)} "

@@ -17,7 +17,6 @@ from memwatch_runtime.ipc.messages import (
     Flush,
     FromWorker,
     NeedPixels,
-    Order,
     OutOfMemory,
     Pause,
     Pixels,
@@ -25,6 +24,7 @@ from memwatch_runtime.ipc.messages import (
     Scored,
     Scores,
     Status,
+    StepBroadcast,
     StepPlan,
     Submit,
     Token,
@@ -32,11 +32,11 @@ from memwatch_runtime.ipc.messages import (
     ToWorker,
     Update,
 )
-from memwatch_runtime.scheduler.recovery import Recovery
+from memwatch_runtime.scheduler.recovery import OomRecovery
 from memwatch_runtime.worker.activity import Activity
 from memwatch_runtime.worker.sampler import Choice, Sampled, sample, score
 from memwatch_runtime.worker.startup import Rank
-from memwatch_runtime.worker.tp_group import Group
+from memwatch_runtime.worker.tp_group import TPGroup
 
 Send = Callable[[FromWorker], None]
 
@@ -57,10 +57,12 @@ class _Results:
 
 
 class Leader:
-    def __init__(self, rank: Rank, group: Group, recorder: Recorder, activity: Activity, send: Send) -> None:
+    def __init__(
+        self, rank: Rank, group: TPGroup, recorder: Recorder, activity: Activity, send: Send
+    ) -> None:
         self.scheduler, self.executor, self._rank = rank.scheduler, rank.executor, rank
         self._group, self._recorder, self._activity, self._send = group, recorder, activity, send
-        self._recovery = Recovery(self.scheduler.chunk_tokens, self.scheduler.images.pieces_a_step)
+        self._recovery = OomRecovery(self.scheduler.chunk_tokens, self.scheduler.images.tiles_per_step)
         #: A decode that the device may still be computing. The next is planned and queued meanwhile.
         self._in_flight: _Results | None = None
         #: Since the followers were last told.
@@ -111,7 +113,7 @@ class Leader:
             self._recover(plan, phase)
             return True
         self._recovery.passed(plan)
-        if not plan.pieces and plan.encode is None:
+        if not plan.requests and plan.encode is None:
             return searching
         if overlaps and results.sampled:
             self._in_flight = results
@@ -124,10 +126,10 @@ class Leader:
         if current.sampled and (plan := self.scheduler.plan_ahead(current.plan)):
             tokens, rows = (
                 current.sampled.tokens,
-                {x.request_id: i for i, x in enumerate(current.plan.pieces)},
+                {x.request_id: i for i, x in enumerate(current.plan.requests)},
             )
-            if len(plan.pieces) < len(rows):
-                tokens = tokens[upload([rows[piece.request_id] for piece in plan.pieces], tokens.device)]
+            if len(plan.requests) < len(rows):
+                tokens = tokens[upload([rows[piece.request_id] for piece in plan.requests], tokens.device)]
             results = _Results(plan)
             self._tell_followers(plan)
             # If it runs out of memory, an ordinary step computes the same again, and recovers.
@@ -142,13 +144,13 @@ class Leader:
         plan, running = results.plan, self.scheduler.running
         unscored = deque(
             (running[piece.request_id], piece.start + offset + 1)
-            for piece in plan.pieces
+            for piece in plan.requests
             for offset in range(*piece.scored)
         )
 
         def use(logits: Tensor) -> None:
             if not unscored:
-                requests = [running[piece.request_id] for piece in plan.pieces if piece.samples]
+                requests = [running[piece.request_id] for piece in plan.requests if piece.samples]
                 results.sampled = sample(logits, requests, plan.ahead)
                 if awaited:
                     awaited.wait()
@@ -166,7 +168,7 @@ class Leader:
         for request_id, scores in results.scores.items():
             running[request_id].scored += len(scores)
             self._send(Scores(request_id, scores))
-        ids = (piece.request_id for piece in plan.pieces if piece.samples)
+        ids = (piece.request_id for piece in plan.requests if piece.samples)
         chosen = {running[x]: choice for x, choice in zip(ids, results.wait(), strict=True) if x in running}
         finished = self.scheduler.commit(plan, {x.id: choice.token_id for x, choice in chosen.items()})
         tokens = []
@@ -218,15 +220,15 @@ class Leader:
             pages = np.flatnonzero(states != told)
             told[pages] = states[pages]
             changes.append((pages.tolist(), states[pages].tobytes()))
-        order = Order(plan, changes, self._served, control)
+        order = StepBroadcast(plan, changes, self._served, control)
         self._served = 0
-        if order != Order(StepPlan([]), [([], b"")] * len(changes)):
+        if order != StepBroadcast(StepPlan([]), [([], b"")] * len(changes)):
             self._group.send(msgspec.msgpack.encode(order))
 
 
-def follow(rank: Rank, group: Group, recorder: Recorder, activity: Activity, send: Send) -> None:
+def follow(rank: Rank, group: TPGroup, recorder: Recorder, activity: Activity, send: Send) -> None:
     """Ends only with an exception."""
-    decode = msgspec.msgpack.Decoder(Order).decode
+    decode = msgspec.msgpack.Decoder(StepBroadcast).decode
     while True:
         order = decode(group.receive())
         for states, (pages, values) in zip(rank.scheduler.page_states, order.page_changes, strict=True):
@@ -239,8 +241,8 @@ def follow(rank: Rank, group: Group, recorder: Recorder, activity: Activity, sen
             _carry_out(order.control, rank, group, activity, send)
 
 
-def _carry_out(control: Control, rank: Rank, group: Group, activity: Activity, send: Send) -> None:
+def _carry_out(control: Control, rank: Rank, group: TPGroup, activity: Activity, send: Send) -> None:
     activity.begin(f"the {type(control).__name__.lower()}")
-    send(rank.custodian.carry_out(control))
+    send(rank.control_handler.carry_out(control))
     group.least(0)  # If a follower sticks, its leader waits here, which is what the watchdog sees.
     activity.doing = "scheduling"

@@ -10,13 +10,13 @@ from memwatch import MemwatchError, Recorder
 from memwatch.analysis.oom import is_out_of_memory, is_refused_allocation
 from memwatch_models.sharding import Exchange
 from memwatch_runtime.devices.base import Device
-from memwatch_runtime.ipc.messages import Encode, StepPlan
+from memwatch_runtime.ipc.messages import EncoderStep, StepPlan
 from memwatch_runtime.worker.activity import Activity, StrandedError
-from memwatch_runtime.worker.admission import Governor
+from memwatch_runtime.worker.admission import StepAdmission
 from memwatch_runtime.worker.graphs import DecodeGraphs
-from memwatch_runtime.worker.model_runner import Runner
-from memwatch_runtime.worker.tp_group import Group
-from memwatch_runtime.worker.vision import Vision
+from memwatch_runtime.worker.model_runner import ModelRunner
+from memwatch_runtime.worker.tp_group import TPGroup
+from memwatch_runtime.worker.vision import VisionEncoder
 
 Use = Callable[[Tensor], None]
 
@@ -24,23 +24,23 @@ Use = Callable[[Tensor], None]
 class Executor:
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         graphs: DecodeGraphs | None,
-        vision: Vision | None,
-        governor: Governor,
+        vision: VisionEncoder | None,
+        admission: StepAdmission,
         device: Device,
-        group: Group,
+        group: TPGroup,
         recorder: Recorder,
         activity: Activity,
     ) -> None:
         self.runner, self.graphs, self.vision = runner, graphs, vision
-        self._governor, self._device, self._group = governor, device, group
+        self._admission, self._device, self._group = admission, device, group
         self._recorder, self._activity = recorder, activity
 
     def execute(
         self, plan: StepPlan, use: Use = lambda logits: None, tokens: Tensor | None = None
     ) -> str | None:
-        """Hands `use` the logits, in the order of `Runner.run`. A leader gives a plan ahead its `tokens`.
+        """Passes `use` the logits, in `ModelRunner.run`'s order. `tokens` are those of an overlapped plan.
 
         Returns the phase in which any rank ran out of memory. That phase, and any after it, came to nothing.
         """
@@ -48,7 +48,7 @@ class Executor:
             if self.vision is not None:
                 self.vision.forget(plan.forget)
             if plan.relieve:
-                self._governor.relieve()
+                self._admission.relieve()
             if (
                 self.vision is not None
                 and plan.encode is not None
@@ -56,13 +56,13 @@ class Executor:
             ):
                 return "encode"
             name = "decode" if plan.is_decode else "prefill"
-            return name if plan.pieces and not self._compute(name, plan, use, tokens) else None
+            return name if plan.requests and not self._compute(name, plan, use, tokens) else None
         finally:
             self._activity.doing = "scheduling"
 
-    def _encode(self, vision: Vision, work: Encode) -> bool:
+    def _encode(self, vision: VisionEncoder, work: EncoderStep) -> bool:
         self._activity.begin("the encoder")
-        admit, exchanges = partial(self._governor.admit_encoding, work), partial(vision.exchanges, work)
+        admit, exchanges = partial(self._admission.admit_encoding, work), partial(vision.exchanges, work)
         shape = {"pieces": work.count}
         if done := self._together(
             "encode", "vision/activations", shape, admit, partial(vision.encode, work), exchanges
@@ -72,8 +72,8 @@ class Executor:
 
     def _compute(self, name: str, plan: StepPlan, use: Use, tokens: Tensor | None) -> bool:
         self._activity.begin(name)
-        shape = {"requests": len(plan.pieces), "tokens": plan.token_count}
-        admit = partial(self._governor.admit_step, plan)
+        shape = {"requests": len(plan.requests), "tokens": plan.token_count}
+        admit = partial(self._admission.admit_step, plan)
         if self.graphs is not None and self.graphs.covers(plan):
             # A graph allocates nothing, so only the leader's sampling can fail, and no rank waits for that.
             return self._attempt(
@@ -85,17 +85,17 @@ class Executor:
             )
 
         def run() -> None:
-            for logits in self.runner.run(plan.pieces, self.vision.embeddings if self.vision else {}):
+            for logits in self.runner.run(plan.requests, self.vision.embeddings if self.vision else {}):
                 use(logits)
 
         return self._together(
-            name, "activations", shape, admit, run, partial(self.runner.exchanges, plan.pieces)
+            name, "activations", shape, admit, run, partial(self.runner.exchanges, plan.requests)
         )
 
     def _replay(self, graphs: DecodeGraphs, plan: StepPlan, use: Use, tokens: Tensor | None) -> None:
         try:
             if plan.ahead and tokens is None:
-                tokens = self.runner.logits.new_zeros(len(plan.pieces), dtype=torch.int64)
+                tokens = self.runner.logits.new_zeros(len(plan.requests), dtype=torch.int64)
             logits = graphs.run(plan, None if tokens is None else self._group.all_reduce(tokens))
         except Exception as error:
             if self._group.size > 1 and is_out_of_memory(error):

@@ -10,13 +10,13 @@ from torch import Tensor
 from memwatch_kernels.attention.base import PagedBatch
 from memwatch_runtime.budget.shapes import graph_sizes
 from memwatch_runtime.devices.base import Device
-from memwatch_runtime.ipc.messages import Piece, StepPlan
+from memwatch_runtime.ipc.messages import ScheduledRequest, StepPlan
 from memwatch_runtime.worker.batches import Inputs, filler, host_inputs
-from memwatch_runtime.worker.model_runner import Runner
+from memwatch_runtime.worker.model_runner import ModelRunner
 
 
 class DecodeGraphs:
-    def __init__(self, runner: Runner, device: Device, max_pages: int, max_cross_pages: int) -> None:
+    def __init__(self, runner: ModelRunner, device: Device, max_pages: int, max_cross_pages: int) -> None:
         """Those are the longest page tables that a request can have."""
         self._runner, self._device, self.sizes = runner, device, graph_sizes(len(runner.logits))
         largest = self.sizes[-1]
@@ -51,18 +51,18 @@ class DecodeGraphs:
         self._device.forget_captures()
 
     def covers(self, plan: StepPlan) -> bool:
-        return plan.is_decode and len(plan.pieces) <= self.sizes[-1]
+        return plan.is_decode and len(plan.requests) <= self.sizes[-1]
 
     def run(self, plan: StepPlan, tokens: Tensor | None = None) -> Tensor:
         """`tokens`, which are on the device, take the place of the plan's."""
-        size = self.sizes[bisect_left(self.sizes, len(plan.pieces))]
-        inputs = self._load(plan.pieces, size)
+        size = self.sizes[bisect_left(self.sizes, len(plan.requests))]
+        inputs = self._load(plan.requests, size)
         if tokens is not None:
             inputs.tokens[: len(tokens)] = tokens
         self._replays[size]()
-        return self._runner.logits[: len(plan.pieces)]
+        return self._runner.logits[: len(plan.requests)]
 
-    def _load(self, pieces: list[Piece], size: int) -> Inputs:
+    def _load(self, pieces: list[ScheduledRequest], size: int) -> Inputs:
         """Fills the buffers' first `size` rows, padding the batch, and plans attention over them."""
         host = host_inputs(pieces + [filler(self._groups)] * (size - len(pieces)), self._runner.cross)
         resident = Inputs(

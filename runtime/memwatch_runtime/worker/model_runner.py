@@ -12,12 +12,12 @@ from memwatch_kernels.transfers import upload
 from memwatch_models.config import ModelConfig
 from memwatch_models.decoder import Decoder
 from memwatch_models.sharding import Exchange
-from memwatch_runtime.ipc.messages import Piece
+from memwatch_runtime.ipc.messages import ScheduledRequest
 from memwatch_runtime.worker.activity import Activity
 from memwatch_runtime.worker.batches import Inputs, host_inputs
 
 
-class Runner:
+class ModelRunner:
     def __init__(
         self,
         model: Decoder,
@@ -41,7 +41,7 @@ class Runner:
         }
 
     def run(
-        self, pieces: list[Piece], images: Mapping[bytes, Tensor], trial: bool = False
+        self, pieces: list[ScheduledRequest], images: Mapping[bytes, Tensor], trial: bool = False
     ) -> Iterator[Tensor]:
         """The logits that score prompts, a buffer's worth at a time; then those of the pieces that sample.
 
@@ -72,7 +72,7 @@ class Runner:
         for layer, new in self._model.cross_keys_and_values(embeddings):
             store(new, *place, self._layers[layer][1])
 
-    def exchanges(self, pieces: list[Piece]) -> list[Exchange]:
+    def exchanges(self, pieces: list[ScheduledRequest]) -> list[Exchange]:
         """The collectives of `run`, in order."""
         full, rest = divmod(sum(piece.scored[1] - piece.scored[0] for piece in pieces), len(self.logits))
         rows = [len(self.logits)] * full + [rest, sum(piece.samples for piece in pieces)]

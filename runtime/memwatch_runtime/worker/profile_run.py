@@ -6,15 +6,15 @@ from memwatch import Recorder
 from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS, pages_for
 from memwatch_runtime.budget.shapes import Shapes, graph_sizes
 from memwatch_runtime.devices.base import Device
-from memwatch_runtime.ipc.messages import Piece, Prompt, Sampling, Sight
+from memwatch_runtime.ipc.messages import CrossAttentionSpan, Prompt, SamplingParams, ScheduledRequest
 from memwatch_runtime.scheduler.request import Request
 from memwatch_runtime.worker.batches import filler
-from memwatch_runtime.worker.model_runner import Runner
+from memwatch_runtime.worker.model_runner import ModelRunner
 from memwatch_runtime.worker.sampler import sample, score
 
 #: A longer step is not tried in full. Its needs are scaled up from this one's.
 MOST_TRIED_TOKENS = 8192
-_EVERYTHING = Sampling(
+_EVERYTHING = SamplingParams(
     1, 1.0, 0.9, 0, 0.1, frequency_penalty=1, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=20
 )
 
@@ -36,7 +36,7 @@ def temporaries(name: str, work: Callable[[], None], device: Device, recorder: R
     return None if peak is None else max(peak, cached)
 
 
-def small_steps(runner: Runner, shapes: Shapes) -> None:
+def small_steps(runner: ModelRunner, shapes: Shapes) -> None:
     """Loads the kernels that requests will need, so that their cost is not taken for growth."""
     groups = len(shapes.config.groups)
     for pieces in (
@@ -47,17 +47,25 @@ def small_steps(runner: Runner, shapes: Shapes) -> None:
         sample(logits[:2], [Request(-1, Prompt([0]), _EVERYTHING) for _ in pieces[:2]]).choices()
 
 
-def largest_step(runner: Runner, shapes: Shapes, cross_keys: int, *, at_end_of_context: bool) -> None:
+def largest_step(runner: ModelRunner, shapes: Shapes, cross_keys: int, *, at_end_of_context: bool) -> None:
     """A whole chunk beside a full batch, with its prompt scored and every option of sampling."""
     rows, left = shapes.max_running, min(shapes.step_tokens, MOST_TRIED_TOKENS + shapes.max_running)
     context = min(shapes.context, shapes.most_kv_tokens)
-    tables, pieces = [[NULL_PAGE] * pages_for(context)] * len(shapes.config.groups), list[Piece]()
+    tables, pieces = [[NULL_PAGE] * pages_for(context)] * len(shapes.config.groups), list[ScheduledRequest]()
     for others in reversed(range(rows)):
         length = min(context, left - others)
         start, scored = context - length if at_end_of_context else 0, (0, 0 if pieces else min(rows, length))
-        sights = [Sight(length, True, [([NULL_PAGE] * pages_for(cross_keys), cross_keys)])]
+        cross_spans = [CrossAttentionSpan(length, True, [([NULL_PAGE] * pages_for(cross_keys), cross_keys)])]
         pieces.append(
-            Piece(-1, start, [0] * length, tables, True, scored=scored, sights=sights * at_end_of_context)
+            ScheduledRequest(
+                -1,
+                start,
+                [0] * length,
+                tables,
+                True,
+                scored=scored,
+                cross_spans=cross_spans * at_end_of_context,
+            )
         )
         left -= length
     scoring = True

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from memwatch_kernels.transfers import download, upload
-from memwatch_runtime.ipc.messages import Sampling, Scored
+from memwatch_runtime.ipc.messages import SamplingParams, Scored
 from memwatch_runtime.scheduler.request import Request
 
 # Below this, temperature means greedy: dividing by it would overflow.
@@ -122,7 +122,7 @@ def _draw(logits: Tensor, requests: Sequence[Request], ahead: int) -> Tensor:
     return (cumulative >= torch.minimum(targets, cumulative.amax(1, keepdim=True))).max(1).indices
 
 
-def _least_kept(probs: Tensor, settings: Sequence[Sampling]) -> Tensor:
+def _least_kept(probs: Tensor, settings: Sequence[SamplingParams]) -> Tensor:
     """For each row, the least probability that survives top-k, then top-p, then min-p."""
     vocab = probs.shape[1]
     top_k = upload([s.top_k if s.top_k < vocab else 0 for s in settings], probs.device)[:, None]

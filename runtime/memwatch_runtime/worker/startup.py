@@ -21,7 +21,7 @@ from memwatch.plans import HEADROOM
 from memwatch.units import format_bytes
 from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS, pages_for
 from memwatch_models.decoder import Decoder
-from memwatch_models.layers import Kit
+from memwatch_models.layers import LayerContext
 from memwatch_models.loader import Loader
 from memwatch_models.sharding import shard_of
 from memwatch_models.vision import vision_family
@@ -29,12 +29,12 @@ from memwatch_models.vision.base import Bounds, VisionFamily
 from memwatch_models.vision.tower import load_tower
 from memwatch_runtime.budget.encoder import USUAL_TOKENS, encoder_tokens
 from memwatch_runtime.budget.estimate import estimate, with_slack
-from memwatch_runtime.budget.layout import Division, Needs, divide, too_small
-from memwatch_runtime.budget.limit import choose_ceiling
+from memwatch_runtime.budget.layout import MemoryLayout, MemoryNeeds, divide, too_small
+from memwatch_runtime.budget.limit import choose_budget
 from memwatch_runtime.budget.shapes import Shapes
 from memwatch_runtime.devices.base import Device, Region
-from memwatch_runtime.ipc.messages import Load, Progress, Ready
-from memwatch_runtime.scheduler.encoder_cache import ImageQueue
+from memwatch_runtime.ipc.messages import LoadModel, Progress, Ready
+from memwatch_runtime.scheduler.encoder_cache import EncoderCacheManager
 from memwatch_runtime.scheduler.kv import cross
 from memwatch_runtime.scheduler.kv.pages import OWNERS
 from memwatch_runtime.scheduler.kv.pool import KvGroup, KvPool
@@ -42,13 +42,13 @@ from memwatch_runtime.scheduler.scheduler import Scheduler
 from memwatch_runtime.settings import MAX_IMAGES
 from memwatch_runtime.worker import profile_run
 from memwatch_runtime.worker.activity import Activity
-from memwatch_runtime.worker.admission import Governor, NoRoomError, Peaks, require
-from memwatch_runtime.worker.control import Custodian
+from memwatch_runtime.worker.admission import NoRoomError, Peaks, StepAdmission, require
+from memwatch_runtime.worker.control import ControlHandler
 from memwatch_runtime.worker.executor import Executor
 from memwatch_runtime.worker.graphs import DecodeGraphs
-from memwatch_runtime.worker.model_runner import Runner
-from memwatch_runtime.worker.tp_group import Group
-from memwatch_runtime.worker.vision import Vision
+from memwatch_runtime.worker.model_runner import ModelRunner
+from memwatch_runtime.worker.tp_group import TPGroup
+from memwatch_runtime.worker.vision import VisionEncoder
 from memwatch_runtime.worker.weights import Origin, Weights, open_source
 
 
@@ -57,7 +57,7 @@ class Rank:
     executor: Executor
     #: A follower uses only its pool's page states, which it copies from the leader's.
     scheduler: Scheduler
-    custodian: Custodian
+    control_handler: ControlHandler
     ready: Ready
     overlaps: bool
 
@@ -65,10 +65,10 @@ class Rank:
 class Startup:
     def __init__(
         self,
-        load: Load,
+        load: LoadModel,
         folder: Path,
         device: Device,
-        group: Group,
+        group: TPGroup,
         recorder: Recorder,
         activity: Activity,
         report: Callable[[Progress], None],
@@ -83,7 +83,7 @@ class Startup:
         self._shapes = Shapes(
             config, settings, shard, device.defaults, device.dtypes(settings.dtype, config.dtype)
         )
-        self._ceiling = choose_ceiling(
+        self._ceiling = choose_budget(
             settings, device.capacity(), device.available(), device.held_bytes(), device.sharers
         )
         agree(0)  # Every rank has seen what is free before any takes its part.
@@ -122,7 +122,7 @@ class Startup:
                 raise too_small(self._ceiling, needs, self._shapes) from error
             raise MemwatchError(f"{finding.message} {finding.remedy}") from error
 
-    def _build(self, family: VisionFamily | None, guess: Needs) -> Rank:
+    def _build(self, family: VisionFamily | None, guess: MemoryNeeds) -> Rank:
         device, shapes, recorder = self._device, self._shapes, self._recorder
         model, tower, weights = self._load_weights(family)
         with self._step("attention", "workspace"):
@@ -136,12 +136,12 @@ class Startup:
                 self._group.spare = device.allocate(
                     "communication", (shapes.spare_bytes,), torch.uint8
                 ).zero_()
-            runner = Runner(model, self._config, backends, logits, self._activity)
+            runner = ModelRunner(model, self._config, backends, logits, self._activity)
             self._attach_trial_pages(runner, logits)
         vision, image_scale = None, 1.0
         if family is not None and tower is not None and (tried := self._tried) is not None:
             compute, image_scale = shapes.dtypes.compute, family.bounds().tokens / tried.tokens
-            vision = Vision(
+            vision = VisionEncoder(
                 family, tried, tower, compute, runner, device, self._group, recorder, self._activity
             )
         with self._step("warm-up", "baseline/kernels"):
@@ -155,7 +155,7 @@ class Startup:
         if "multimodal" in guess.items:
             items["multimodal"] = guess.items["multimodal"]
         division = divide(
-            self._ceiling, Needs(dict(items), estimated, guess.image_tokens), shapes, self._agree
+            self._ceiling, MemoryNeeds(dict(items), estimated, guess.image_tokens), shapes, self._agree
         )
         with self._step("kv", "baseline/model"):
             pool, tensors = self._create_pool(division.pages)
@@ -174,13 +174,13 @@ class Startup:
             shapes.chunk,
             lambda size: recorder.event("preemption", nbytes=size),
         )
-        governor = Governor(peaks, tensors, scheduler.page_states, device, recorder)
-        executor = Executor(runner, graphs, vision, governor, device, self._group, recorder, self._activity)
-        custodian = Custodian(self._group.global_rank, weights, device, recorder)
+        admission = StepAdmission(peaks, tensors, scheduler.page_states, device, recorder)
+        executor = Executor(runner, graphs, vision, admission, device, self._group, recorder, self._activity)
+        control_handler = ControlHandler(self._group.global_rank, weights, device, recorder)
         ready = self._describe(backend, division.pages, images.capacity)
-        return Rank(executor, scheduler, custodian, ready, not self._settings.disable_overlap_schedule)
+        return Rank(executor, scheduler, control_handler, ready, not self._settings.disable_overlap_schedule)
 
-    def _attach_trial_pages(self, runner: Runner, like: torch.Tensor) -> None:
+    def _attach_trial_pages(self, runner: ModelRunner, like: torch.Tensor) -> None:
         """They are claimed, since the pool replaces them and a step's one-time cost is never refunded."""
         pages = [like.new_zeros((1, *page), dtype=self._shapes.dtypes.kv) for page in self._shapes.pages]
         for page in pages:
@@ -202,7 +202,7 @@ class Startup:
             loaders = [Loader(source, partial(device.allocate, "weights"), dtypes.weights)]
             values = self._shapes.expert_values
             workspace = device.allocate("workspace", (values,), dtypes.compute).zero_() if values else None
-            kit = Kit(self._config, self._shapes.shard, device.ops, loaders[0], workspace)
+            kit = LayerContext(self._config, self._shapes.shard, device.ops, loaders[0], workspace)
             model = Decoder(kit, dtypes.compute)
             if family is not None:
                 loaders.append(Loader(source, partial(device.allocate, "vision/weights"), dtypes.weights))
@@ -212,7 +212,12 @@ class Startup:
             return model, tower, Weights(loaders, tensors, origin, self._config, self._activity.moved)
 
     def _try_steps(
-        self, runner: Runner, vision: Vision | None, guess: Needs, *, grows_with_context: bool
+        self,
+        runner: ModelRunner,
+        vision: VisionEncoder | None,
+        guess: MemoryNeeds,
+        *,
+        grows_with_context: bool,
     ) -> tuple[Peaks, list[str]]:
         """And the items that could only be estimated."""
         shapes = self._shapes
@@ -230,7 +235,7 @@ class Startup:
             step_bytes, shapes.step_tokens, shapes.max_running, encoder_bytes, pixel_bytes
         ), estimated
 
-    def _try_graphs(self, runner: Runner, guess: Needs) -> tuple[DecodeGraphs, int]:
+    def _try_graphs(self, runner: ModelRunner, guess: MemoryNeeds) -> tuple[DecodeGraphs, int]:
         """Graphs hold the pool's addresses, so to learn their size first they are captured twice."""
         with self._step("trial graphs", "graphs"):
             widths = pages_for(self._shapes.context), MAX_IMAGES * pages_for(guess.image_tokens)
@@ -265,13 +270,15 @@ class Startup:
         pairs = zip(pool.allocators, shapes.pages, strict=False)
         return pool, [self._allocate_pages(allocator.states, page, OWNERS) for allocator, page in pairs]
 
-    def _create_image_queue(self, division: Division, image_tokens: int, pools: list[Tensor]) -> ImageQueue:
+    def _create_image_queue(
+        self, division: MemoryLayout, image_tokens: int, pools: list[Tensor]
+    ) -> EncoderCacheManager:
         """Adds any pool of cross-attention KV to `pools`."""
         pages = None
         if self._config.cross_layers:
             pages = cross.CrossPages(division.image_capacity // image_tokens * pages_for(image_tokens))
             pools.append(self._allocate_pages(pages.states, self._shapes.pages[-1], cross.OWNERS))
-        return ImageQueue(division.image_capacity, self._device.defaults.image_pieces, pages)
+        return EncoderCacheManager(division.image_capacity, self._device.defaults.image_tiles, pages)
 
     def _allocate_pages(self, states: bytearray, page: tuple[int, ...], owners: tuple[str, ...]) -> Tensor:
         tensor = self._device.allocate("kv", (len(states), *page), self._shapes.dtypes.kv)

@@ -22,7 +22,7 @@ _FIRST_BYTES = 4096
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # Renamed in torch 2.13.
 
 
-class Group:
+class TPGroup:
     """Control always goes as host bytes over gloo; tensors go over the device's own back end."""
 
     def __init__(self, global_rank: int, size: int, activity: Activity) -> None:
@@ -45,7 +45,7 @@ class Group:
         listener: int | None,
         device: Device,
         activity: Activity,
-    ) -> "Group":
+    ) -> "TPGroup":
         """`listener` is the socket on which this rank is to serve a store at a HOST:PORT `address`."""
         replica, tp_rank = divmod(rank, topology.tp_size)
         group = cls(rank, topology.tp_size, activity)

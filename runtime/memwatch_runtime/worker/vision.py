@@ -12,14 +12,14 @@ from memwatch_models.vision.base import Bounds, VisionFamily
 from memwatch_models.vision.tower import shallow
 from memwatch_runtime.budget.shapes import BROADCAST_BYTES
 from memwatch_runtime.devices.base import Device
-from memwatch_runtime.ipc.messages import Encode, ImageRef
+from memwatch_runtime.ipc.messages import EncoderStep, ImageRef
 from memwatch_runtime.worker.activity import Activity
-from memwatch_runtime.worker.model_runner import Runner
-from memwatch_runtime.worker.tp_group import Group
+from memwatch_runtime.worker.model_runner import ModelRunner
+from memwatch_runtime.worker.tp_group import TPGroup
 
 
-class Vision:
-    """Every rank has the whole tower and does the same work, so the leader's `ImageQueue` speaks for all."""
+class VisionEncoder:
+    """Encodes images. Every rank does the same work, so the leader's `EncoderCacheManager` serves all."""
 
     def __init__(
         self,
@@ -27,9 +27,9 @@ class Vision:
         bounds: Bounds,
         tower: nn.Module,
         dtype: torch.dtype,
-        runner: Runner,
+        runner: ModelRunner,
         device: Device,
-        group: Group,
+        group: TPGroup,
         recorder: Recorder,
         activity: Activity,
     ) -> None:
@@ -37,10 +37,10 @@ class Vision:
         self._family, self._tower, self._dtype, self._runner = family, tower, dtype, runner
         self._device, self._group = device.torch_device, group
         self._buffer = group.staging = device.staging_buffer(BROADCAST_BYTES)
-        count = min(bounds.pieces, device.defaults.image_pieces)
+        count = min(bounds.tiles, device.defaults.image_tiles)
         shape, slots = (count * bounds.shape[0], *bounds.shape[1:]), [0] * (count * bounds.tokens)
         #: The most that one step can encode, within `bounds`.
-        self.largest = Encode(
+        self.largest = EncoderStep(
             ImageRef(b"", slots, shape, count, bounds.grid),
             0,
             count,
@@ -63,25 +63,25 @@ class Vision:
             self.embeddings.pop(key, None)
             self._pixels.pop(key, None)
 
-    def encode(self, work: Encode) -> None:
+    def encode(self, work: EncoderStep) -> None:
         image = work.image
         encoded = self._family.encode(self._tower, self._upload(work), image.grid, self._dtype)
         if work.pages:
             self._runner.store_image(encoded, work.pages)
             return
-        rows = len(image.slots) // image.pieces
+        rows = len(image.slots) // image.tiles
         if work.first == 0:  # A tensor of its own: a view would pin whatever the tower made it from.
             self.embeddings[image.key] = encoded.new_zeros(len(image.slots), encoded.shape[1])
         self.embeddings[image.key][work.first * rows : (work.first + work.count) * rows] = encoded
 
-    def encoded(self, work: Encode) -> None:
+    def encoded(self, work: EncoderStep) -> None:
         """Every rank has done it, so the pixels of a finished image will not be needed again."""
-        if work.first + work.count == work.image.pieces:
+        if work.first + work.count == work.image.tiles:
             self._pixels.pop(work.image.key, None)
 
-    def exchanges(self, work: Encode) -> list[Exchange]:
+    def exchanges(self, work: EncoderStep) -> list[Exchange]:
         """The collectives of `encode`, in order."""
-        size = math.prod(work.image.shape) // work.image.pieces * work.count
+        size = math.prod(work.image.shape) // work.image.tiles * work.count
         return [
             Exchange("share", min(BROADCAST_BYTES, left), torch.uint8)
             for left in range(size, 0, -BROADCAST_BYTES)
@@ -93,10 +93,10 @@ class Vision:
             self.encode(self.largest)
         self.forget([b""])
 
-    def _upload(self, work: Encode) -> Tensor:
+    def _upload(self, work: EncoderStep) -> Tensor:
         """The pixels go from host to host through the buffer, and each rank copies them to its own device."""
         image = work.image
-        piece_bytes = math.prod(image.shape) // image.pieces
+        piece_bytes = math.prod(image.shape) // image.tiles
         pixels = torch.empty(work.count * piece_bytes, dtype=torch.uint8, device=self._device)
         start = work.first * piece_bytes
         for target in pixels.split(len(self._buffer)):

@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 from memwatch.analysis.findings import analyse
-from memwatch.analysis.history import outlooks
+from memwatch.analysis.history import growth_verdicts
 from memwatch.ledger import Ledger
-from memwatch.recording.minima import Lows
+from memwatch.recording.minima import WindowMinima
 from memwatch.recording.records import Run, Sample
 from memwatch.units import MIB
 from tests.support.records import START, process
@@ -44,7 +44,7 @@ class Program:
             samples.append(replace(samples[-1], time=samples[-1].time + 0.7, ledger=Ledger("cpu", total, {})))
         recorded = replace(process([], watched="agent"), samples=samples)
         if live:
-            lows = Lows()
+            lows = WindowMinima()
             for sample in samples:
                 lows.add(sample)
             recorded = replace(recorded, status="running", samples=samples[-1:], lows={"cpu": lows.points()})
@@ -85,7 +85,7 @@ BOUNDED = {
 
 
 def answer(run):
-    ((*_, outlook),) = outlooks(run)
+    ((*_, outlook),) = growth_verdicts(run)
     return outlook.verdict
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from memwatch import Plan
 from memwatch.analysis.findings import analyse
-from memwatch.analysis.history import outlooks
+from memwatch.analysis.history import growth_verdicts
 from memwatch.ledger import Ledger
 from memwatch.recording.records import Allocation, Run, Sample
 from memwatch.units import GIB, KIB, MIB
@@ -56,7 +56,7 @@ def run(unattributed, requests=20_000, cached=lambda sent: 0, **info):
     ],
 )
 def test_verdicts(growing, verdict, kinds):
-    assert [outlook.verdict for *_, outlook in outlooks(growing)] == [verdict]
+    assert [outlook.verdict for *_, outlook in growth_verdicts(growing)] == [verdict]
     assert [finding.kind for finding in analyse(growing)] == kinds
 
 
@@ -129,7 +129,7 @@ def test_an_owner_is_judged_though_the_total_is_level():
     ids=["freeing", "a pool", "a planned cache", "a burst within headroom", "the profiler", "loading"],
 )
 def test_memory_that_only_moves_or_has_a_limit_is_steady(healthy):
-    assert ([x.verdict for *_, x in outlooks(healthy)], growth(healthy)) == (["steady"], [])
+    assert ([x.verdict for *_, x in growth_verdicts(healthy)], growth(healthy)) == (["steady"], [])
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_memory_that_only_moves_or_has_a_limit_is_steady(healthy):
     ],
 )
 def test_what_was_not_judged_is_not_steady(run, reason):
-    ((*_, outlook),) = outlooks(run)
+    ((*_, outlook),) = growth_verdicts(run)
     assert (outlook.verdict, reason in outlook.text) == ("cannot tell", True)
 
 

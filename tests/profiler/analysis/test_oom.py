@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from memwatch import Recorder
-from memwatch.analysis.oom.breakdown import MemoryBreakdown, Surroundings
+from memwatch.analysis.oom.breakdown import DeviceUsage, MemoryBreakdown
 from memwatch.analysis.oom.diagnosis import diagnose
 from memwatch.analysis.oom.errors import is_out_of_memory, is_refused_allocation, requested_bytes
 from memwatch.explain.logs import explain_log
@@ -24,7 +24,7 @@ def cause(requested=128 * MIB, weights=39 * GIB, cached=0, inside=0, outside=0, 
     owners = {"weights": weights, "allocator/free": cached}
     ledger = Ledger("cuda:0", total, owners, budget_bytes=budget, unattributed_inside_bytes=inside)
     capacity = 39 * GIB + 48 * MIB
-    around = Surroundings(capacity, capacity - total - others, [Neighbour(7, others)] if others else [])
+    around = DeviceUsage(capacity, capacity - total - others, [Neighbour(7, others)] if others else [])
     return diagnose(MemoryBreakdown.from_ledger(requested, ledger, around)).kind
 
 
@@ -48,7 +48,7 @@ def test_each_cause_is_told_from_the_others(figures, kind):
 
 
 def test_with_no_figures_no_cause_is_made_up():
-    figures = MemoryBreakdown.from_ledger(None, Ledger("cuda:0", None, {}), Surroundings())
+    figures = MemoryBreakdown.from_ledger(None, Ledger("cuda:0", None, {}), DeviceUsage())
     assert diagnose(figures).kind == "out_of_memory"
 
 

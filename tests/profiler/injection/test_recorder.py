@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 from memwatch.analysis.findings import analyse
-from memwatch.injection.recorder import Guest
+from memwatch.injection.recorder import InjectedRecorder
 from memwatch.ledger import Ledger
-from memwatch.process_tree import endings
-from memwatch.process_tree.external_recorder import Gpus, Outside
+from memwatch.process_tree import exit_recorder
+from memwatch.process_tree.external_recorder import ExternalRecorder, Gpus
 from memwatch.recording.live import describe_process
 from memwatch.recording.runs import open_run
 from memwatch.units import GIB, MIB
@@ -27,10 +27,10 @@ def test_once_cuda_is_in_use_it_is_recorded_and_a_failure_leaves_a_snapshot(nvml
     torch._C._cuda_attach_out_of_memory_observer = observers.append
     torch.cuda.memory = SimpleNamespace(_snapshot=lambda: {"segments": []})
     monkeypatch.setitem(sys.modules, "torch", torch)
-    recording, snapshots = Outside(tmp_path, describe_process(os.getpid(), "worker", 1), 0), []
+    recording, snapshots = ExternalRecorder(tmp_path, describe_process(os.getpid(), "worker", 1), 0), []
     calls = {"write": lambda records: recording.store(json.loads(records)), "snapshot": snapshots.append}
     host = SimpleNamespace(call=lambda name, value: calls[name](value), run_on_agent=lambda job: job())
-    guest = Guest(host, info=asdict(recording.info), trace="off", interpreter_bytes=0, own_bytes=0)
+    guest = InjectedRecorder(host, info=asdict(recording.info), trace="off", interpreter_bytes=0, own_bytes=0)
     guest.answer("sample", {"counters": {}})
     assert (observers, [gpu.outside for gpu in gpus]) == ([], [0, 0])
     held = gpus[1].allocate(20 * GIB)
@@ -45,7 +45,7 @@ def test_once_cuda_is_in_use_it_is_recorded_and_a_failure_leaves_a_snapshot(nvml
 
 def test_from_outside_a_gpu_s_total_comes_from_the_driver(nvml, tmp_path):
     (gpu := Gpu(nvml, 0, 5)).take_outside(3 * GIB)
-    outside = Outside(tmp_path, describe_process(gpu.listed_pid, "other", None))
+    outside = ExternalRecorder(tmp_path, describe_process(gpu.listed_pid, "other", None))
     outside.sample(Gpus().table(), {})
     assert open_run(tmp_path).processes[0].last("cuda:5").ledger.total_bytes == 3 * GIB
 
@@ -66,7 +66,7 @@ def unclosed(size=GIB, **info):
     ],
 )
 def test_how_a_process_that_said_nothing_ended(tmp_path, status, for_memory, command, expected):
-    (path,), seen = write(tmp_path, unclosed()), endings.Endings()
+    (path,), seen = write(tmp_path, unclosed()), exit_recorder.ExitRecorder()
     seen.gone(path, status, for_memory=for_memory)
     seen.command_ended(command)
     run = open_run(tmp_path)
@@ -74,8 +74,8 @@ def test_how_a_process_that_said_nothing_ended(tmp_path, status, for_memory, com
 
 
 def test_of_many_short_processes_the_largest_are_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(endings, "KEPT", 3)
-    seen = endings.Endings()
+    monkeypatch.setattr(exit_recorder, "KEPT", 3)
+    seen = exit_recorder.ExitRecorder()
     for path in write(tmp_path, *(unclosed(size * MIB) for size in (5, 1, 9, 2, 7))):
         seen.gone(path, 0, for_memory=False)
     assert {p.last("cpu").ledger.total_bytes // MIB for p in open_run(tmp_path).processes} == {5, 7, 9}

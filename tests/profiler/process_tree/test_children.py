@@ -10,9 +10,9 @@ import pytest
 from memwatch.agent.channel import ask
 from memwatch.analysis.findings import analyse
 from memwatch.ledger import ALLOCATOR_FREE, Ledger
-from memwatch.process_tree import endings
-from memwatch.process_tree.external_recorder import Outside
-from memwatch.process_tree.files import Files
+from memwatch.process_tree import exit_recorder
+from memwatch.process_tree.external_recorder import ExternalRecorder
+from memwatch.process_tree.files import AgentFiles
 from memwatch.process_tree.watcher import Watcher
 from memwatch.recording.runs import open_run
 from memwatch.units import MIB
@@ -35,12 +35,12 @@ def test_failed_children_are_kept_whatever_number_end_well(tmp_path):
     done, recorded = run(tmp_path, BARE, script(tmp_path, source))
     seen = {x.info.title: (x.status, x.info.failure) for x in recorded.processes}
     assert (seen["raises.py"], seen["killed.py"]) == (("failed", "KeyError"), ("ended", None))
-    assert (done.returncode, len(recorded.processes)) == (0, 2 + endings.KEPT)
+    assert (done.returncode, len(recorded.processes)) == (0, 2 + exit_recorder.KEPT)
 
 
 def test_children_that_crash_displace_none_that_ended_well(tmp_path, monkeypatch):
-    monkeypatch.setattr(endings, "KEPT", 1)
-    seen = endings.Endings()
+    monkeypatch.setattr(exit_recorder, "KEPT", 1)
+    seen = exit_recorder.ExitRecorder()
     unclosed = [process([Ledger("cpu", x * MIB, {}, x * MIB)], "killed") for x in (1, 9, 8)]
     for path, status in zip(write(tmp_path, *unclosed), (0, 3, -signal.SIGSEGV), strict=True):
         seen.gone(path, status, for_memory=False)
@@ -220,11 +220,11 @@ def test_a_python_that_becomes_another_program_is_watched_from_outside(tmp_path)
 def test_ctrl_c_during_the_first_look_leaves_no_crash(tmp_path, monkeypatch):
     def interrupted(*arguments):
         monkeypatch.undo()
-        Outside.sample(*arguments)
+        ExternalRecorder.sample(*arguments)
         raise KeyboardInterrupt
 
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as watched:
-        monkeypatch.setattr(Outside, "sample", interrupted)
+        monkeypatch.setattr(ExternalRecorder, "sample", interrupted)
         with pytest.raises(KeyboardInterrupt), Watcher(tmp_path, watched.pid):
             pass
     assert [x.status for x in open_run(tmp_path).processes] == ["detached"]
@@ -234,7 +234,7 @@ def test_the_watcher_reads_only_figures_and_code_for_an_agent(tmp_path):
     (tmp_path / "code").mkdir()
     for name in ("code/module.py", "private.py"):
         (tmp_path / name).write_text(name)
-    files = Files(os.getpid(), [str(tmp_path / "code"), ""])
+    files = AgentFiles(os.getpid(), [str(tmp_path / "code"), ""])
     assert (files.read(f"{tmp_path}/code/module.py"), files.read("/proc/self/status", 4)) == (
         b"code/module.py",
         b"Name",

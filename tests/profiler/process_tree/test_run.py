@@ -175,10 +175,10 @@ def test_a_running_tree_is_watched_from_outside(tmp_path):
 def test_a_watch_that_is_stopped_during_its_first_look_reports_no_crash(tmp_path, name):
     stop = f"""
         import os, signal
-        from memwatch.process_tree.external_recorder import Outside
+        from memwatch.process_tree.external_recorder import ExternalRecorder
         signal.signal(signal.{name}, signal.SIG_DFL)  # Whatever the tests were started with.
-        sample = Outside.sample
-        Outside.sample = lambda *arguments: (sample(*arguments), os.kill(os.getpid(), signal.{name}))
+        sample = ExternalRecorder.sample
+        ExternalRecorder.sample = lambda *arguments: (sample(*arguments), os.kill(os.getpid(), signal.{name}))
     """
     with running(tmp_path) as (_, server):
         env = os.environ | plant(tmp_path, stop, "everywhere")

@@ -11,18 +11,18 @@ from memwatch.probes.machine import Amount
 from memwatch.units import GIB, MIB, parse_bytes
 from memwatch_models.families import read_config
 from memwatch_models.sharding import shard_of
-from memwatch_runtime.budget.layout import Needs, divide
-from memwatch_runtime.budget.limit import Ceiling, choose_ceiling
+from memwatch_runtime.budget.layout import MemoryNeeds, divide
+from memwatch_runtime.budget.limit import Budget, choose_budget
 from memwatch_runtime.budget.shapes import Shapes
 from memwatch_runtime.devices import cpu
 from memwatch_runtime.frontend.backlog import Backlog
-from memwatch_runtime.ipc.messages import OutOfMemory, Prompt, Sampling, Submit
+from memwatch_runtime.ipc.messages import OutOfMemory, Prompt, SamplingParams, Submit
 from memwatch_runtime.settings import EngineSettings
 from tests.support.checkpoints import reference_greedy
 from tests.support.engines import engine_for, generate, ids, random_prompts
 
 CAPACITY, FREE = Amount(80 * GIB, "the card"), Amount(50 * GIB, "what is free")
-NEEDS = Needs({"baseline": 300 * MIB, "weights": GIB, "activations": 100 * MIB})
+NEEDS = MemoryNeeds({"baseline": 300 * MIB, "weights": GIB, "activations": 100 * MIB})
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ NEEDS = Needs({"baseline": 300 * MIB, "weights": GIB, "activations": 100 * MIB})
     ],
 )
 def test_the_ceiling_and_where_it_came_from(settings, sharers, size, source):
-    ceiling = choose_ceiling(EngineSettings(**settings), CAPACITY, FREE, GIB, sharers)
+    ceiling = choose_budget(EngineSettings(**settings), CAPACITY, FREE, GIB, sharers)
     assert (ceiling.size, source in ceiling.source) == (size, True)
 
 
@@ -45,7 +45,7 @@ def test_the_ceiling_and_where_it_came_from(settings, sharers, size, source):
 )
 def test_a_budget_that_the_device_cannot_back_is_refused(budget, sharers, named):
     with pytest.raises(MemwatchError, match=f"more than {named}"):
-        choose_ceiling(EngineSettings(memory_budget=budget * GIB), CAPACITY, FREE, GIB, sharers)
+        choose_budget(EngineSettings(memory_budget=budget * GIB), CAPACITY, FREE, GIB, sharers)
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def division(checkpoint):
     def divided(size, chosen=True, agree=int, **settings):
         settings = EngineSettings(**{"context_length": 4096} | settings)
         shapes = Shapes(config, settings, shard_of(config), cpu.DEFAULTS, cpu.dtypes("auto", "bfloat16"))
-        return divide(Ceiling(size, "a flag", chosen, 80 * GIB), NEEDS, shapes, agree)
+        return divide(Budget(size, "a flag", chosen, 80 * GIB), NEEDS, shapes, agree)
 
     return divided
 
@@ -94,7 +94,7 @@ def test_a_budget_that_is_too_small_says_what_needs_how_much_and_what_would_fit(
 def test_a_leader_is_given_only_so_many_tokens_at_once_in_order():
     backlog = Backlog(pool_tokens=0)
     for request_id in range(5):
-        backlog.add(Submit(request_id, Prompt([0] * 100_000), Sampling(1)))
+        backlog.add(Submit(request_id, Prompt([0] * 100_000), SamplingParams(1)))
     assert [submit.request_id for submit in backlog.due()] == [0, 1]
     backlog.remove(2)
     assert (list(backlog.due()), backlog.waiting_tokens) == ([], 200_000)
@@ -108,7 +108,7 @@ def test_a_step_is_not_begun_once_something_unplanned_has_taken_its_room(checkpo
         (device,) = devices
         device.limit(device.held_bytes() + 100 * MIB)
         leaked = torch.ones(120 * MIB, dtype=torch.uint8)
-        engine.handle(Submit(7, Prompt(prompt), Sampling(3)))
+        engine.handle(Submit(7, Prompt(prompt), SamplingParams(3)))
         while engine.step():
             engine.scheduler.pool.audit()
         assert engine.sent == [OutOfMemory(7, "prefill")]

@@ -10,7 +10,7 @@ import torch
 from memwatch import MemwatchError
 from memwatch_kernels.attention.base import AttentionShape
 from memwatch_runtime.devices import cuda, preload
-from memwatch_runtime.devices.saver import Saver
+from memwatch_runtime.devices.saver import MemorySaver
 from tests.support.attention import UNUSUAL_SHAPES
 
 
@@ -88,7 +88,7 @@ def test_the_saver_is_never_asked_for_what_would_end_the_process(monkeypatch):
     monkeypatch.setattr(os, "environ", {"LD_PRELOAD": f"{preload.SAVER}.so"})
     monkeypatch.setattr(torch.cuda, "synchronize", lambda index: calls.append(f"synchronize {index}"))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: reserved[0])
-    saver = Saver(3)
+    saver = MemorySaver(3)
     with saver.region("weights"):
         reserved[0] += 20
     with saver.capture(None, None, None):

@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 import pytest
 
 from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS
-from memwatch_runtime.ipc.messages import ImageRef, Prompt, Sampling
-from memwatch_runtime.scheduler.encoder_cache import ImageQueue
+from memwatch_runtime.ipc.messages import ImageRef, Prompt, SamplingParams
+from memwatch_runtime.scheduler.encoder_cache import EncoderCacheManager
 from memwatch_runtime.scheduler.kv.cross import CrossPages
 from memwatch_runtime.scheduler.kv.pages import ACTIVE, CACHED, PageError
 from memwatch_runtime.scheduler.kv.pool import KvGroup, KvPool
-from memwatch_runtime.scheduler.recovery import Recovery
+from memwatch_runtime.scheduler.recovery import OomRecovery
 from memwatch_runtime.scheduler.scheduler import Scheduler
 
 CACHE_ROWS = 30
@@ -32,7 +32,7 @@ class Simulation:
         self.cross, self.cross_slots = CrossPages(2) if images == "cross" else None, {}
         self.scheduler = Scheduler(
             self.pool,
-            ImageQueue(CACHE_ROWS, 2, self.cross),
+            EncoderCacheManager(CACHE_ROWS, 2, self.cross),
             max_running,
             chunk,
             lambda _: self.seen.update(["preemption"]),
@@ -41,14 +41,16 @@ class Simulation:
         self.slots = [{} for _ in windows]
         self.open = {}
         self.scores = defaultdict(list)
-        self.recovery, self.has_no_memory, self.given_up = Recovery(chunk, 2), lambda plan: False, []
+        self.recovery, self.has_no_memory, self.given_up = OomRecovery(chunk, 2), lambda plan: False, []
         self.next_id = 0
         #: A rank's view: pieces encoded by image, and the pixels that the front end owes.
         self.encoded, self.owed = {}, []
 
     def submit(self, prompt, max_tokens=1, images=(), **sampling):
         self.next_id += 1
-        self.scheduler.submit(self.next_id, Prompt(prompt, list(images)), Sampling(max_tokens, **sampling))
+        self.scheduler.submit(
+            self.next_id, Prompt(prompt, list(images)), SamplingParams(max_tokens, **sampling)
+        )
         self.open[self.next_id] = self.scheduler.waiting[self.next_id]
         return self.open[self.next_id]
 
@@ -70,22 +72,22 @@ class Simulation:
         plan, wanted = self.scheduler.plan(self.recovery.limits())
         self.pool.audit()
         self._images(plan, wanted, searching)
-        if plan.pieces and self.has_no_memory(plan):
+        if plan.requests and self.has_no_memory(plan):
             self._fail(plan)
             return plan
         self.recovery.passed(plan)
-        assert len(plan.pieces) <= self.limits[0]
+        assert len(plan.requests) <= self.limits[0]
         assert self.scheduler.status().keys() == self.open.keys()
-        assert sum(len(piece.tokens) for piece in plan.pieces if len(piece.tokens) > 1) <= self.limits[1]
+        assert sum(len(piece.tokens) for piece in plan.requests if len(piece.tokens) > 1) <= self.limits[1]
         for write in (True, False):  # As in a layer: all the stores, then all the reads.
-            for piece in plan.pieces:
+            for piece in plan.requests:
                 self._touch(piece, write)
-        for piece in plan.pieces:
+        for piece in plan.requests:
             self.scores[piece.request_id] += range(
                 piece.start + piece.scored[0], piece.start + piece.scored[1]
             )
             self.open[piece.request_id].scored = len(self.scores[piece.request_id])
-        sampling = [piece.request_id for piece in plan.pieces if piece.samples]
+        sampling = [piece.request_id for piece in plan.requests if piece.samples]
         sampled = {i: None if fails() else next_token(self.open[i].tokens) for i in sampling}
         for request_id, reason in self.scheduler.commit(plan, sampled).items():
             request = self.open.pop(request_id)
@@ -106,7 +108,7 @@ class Simulation:
     def _fail(self, plan):
         """A step that fails leaves rubbish wherever it was to write."""
         self.seen["out of memory"] += 1
-        for piece in plan.pieces:
+        for piece in plan.requests:
             for slots, table in zip(self.slots, piece.page_tables, strict=True):
                 for position in range(piece.start, piece.start + len(piece.tokens)):
                     slots[table[position // PAGE_TOKENS], position % PAGE_TOKENS] = None
@@ -118,7 +120,7 @@ class Simulation:
         for key in plan.forget:
             self.seen["image forgotten"] += self.encoded.pop(key, None) is not None
         assert all(
-            self.encoded[part.key] == IMAGE_PIECES for piece in plan.pieces for part in piece.embeddings
+            self.encoded[part.key] == IMAGE_PIECES for piece in plan.requests for part in piece.embeddings
         )
         if work := plan.encode:
             assert work.first == self.encoded.get(work.image.key, 0)
@@ -126,9 +128,9 @@ class Simulation:
             self.cross_slots |= dict.fromkeys(work.pages, work.image.key)
         assert len(self.encoded) * IMAGE_ROWS <= CACHE_ROWS
         self.owed += wanted
-        if not plan.pieces and not plan.encode and not searching:
+        if not plan.requests and not plan.encode and not searching:
             assert self.owed, "nothing can move, and nothing is on its way"
-        if self.owed and (len(plan.pieces) < 2 or len(self.owed) > 1):
+        if self.owed and (len(plan.requests) < 2 or len(self.owed) > 1):
             self.scheduler.images.arrived(self.owed.pop(0))
 
     def _touch(self, piece, write):
@@ -154,7 +156,7 @@ class Simulation:
             tokens[0] = (tokens[0], *keys.values())
             seen = [
                 [self.cross_slots[page] for (page,), _ in x.images]
-                for x in piece.sights
+                for x in piece.cross_spans
                 for _ in range(x.tokens)
             ]
             latest = (
@@ -186,7 +188,7 @@ def random_run(seed):
         seed % 2
     ):  # Every fifth request can never be computed, and no step can have more than an image's tokens.
         sim.has_no_memory = lambda plan: (
-            plan.token_count > IMAGE_ROWS or any(x.request_id % 5 == 0 for x in plan.pieces)
+            plan.token_count > IMAGE_ROWS or any(x.request_id % 5 == 0 for x in plan.requests)
         )
     for _ in range(150):
         roll = rng.random()
@@ -260,7 +262,9 @@ def test_decoding_goes_on_beside_a_long_prefill():
     sim.submit([1], 20)
     sim.step()
     sim.submit([2] * 100)
-    assert [[len(piece.tokens) for piece in sim.step().pieces] for _ in range(4)] == [[1, 32]] * 3 + [[1, 4]]
+    assert [[len(piece.tokens) for piece in sim.step().requests] for _ in range(4)] == [[1, 32]] * 3 + [
+        [1, 4]
+    ]
 
 
 def test_a_sliding_group_gives_back_the_pages_behind_its_window():

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from safetensors.torch import load, save
 
-from memwatch_runtime.ipc.messages import Done, Pause, Resume, Update
+from memwatch_runtime.ipc.messages import ControlResult, Pause, Resume, Update
 from tests.support.engines import engine_for, generate, ids, random_prompts
 
 TAGS = ["weights", "kv_cache", "cuda_graph"]
@@ -20,7 +20,7 @@ PROMPTS = random_prompts(30, 5)
 def order(engine, kind, stages, **options):
     for stage in stages.split():
         engine.handle(kind(0, stage, TAGS, **options))
-        assert isinstance(done := engine.sent.pop(), Done)
+        assert isinstance(done := engine.sent.pop(), ControlResult)
         assert done.error is None
 
 

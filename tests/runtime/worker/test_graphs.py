@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from harness.servers import serving
-from memwatch_runtime.ipc.messages import Abort, Flush, Prompt, Sampling, Submit, Tokens
+from memwatch_runtime.ipc.messages import Abort, Flush, Prompt, SamplingParams, Submit, Tokens
 from tests.support.checkpoints import reference_greedy
 from tests.support.clients import post, workers
 from tests.support.engines import engine_for, random_prompts, worst_error_with_images, worst_logprob_error
@@ -71,7 +71,7 @@ def test_planning_ahead_changes_no_token_through_stops_aborts_preemption_and_arr
         ):
             for index, prompt in enumerate(random_prompts(*range(1, 41), shared=10)):
                 extra = {"stop_token_ids": frozenset(range(2, 12)), "frequency_penalty": index % 9 == 0}
-                sampling = Sampling(rng.randint(1, 40), index % 2, seed=index, **extra)
+                sampling = SamplingParams(rng.randint(1, 40), index % 2, seed=index, **extra)
                 engine.handle(Submit(index, Prompt(prompt), sampling))
                 for _ in range(rng.randint(0, 16)):
                     engine.step()

@@ -4,14 +4,14 @@ import pytest
 import torch
 import transformers as hf
 
-from memwatch_runtime.ipc.messages import Prompt, Sampling
+from memwatch_runtime.ipc.messages import Prompt, SamplingParams
 from memwatch_runtime.scheduler.request import Request
 from memwatch_runtime.worker.sampler import sample
 
 
 def request(tokens=(0,), **settings):
     """The first token is the prompt."""
-    made = Request(0, Prompt([tokens[0]]), Sampling(100, **settings))
+    made = Request(0, Prompt([tokens[0]]), SamplingParams(100, **settings))
     made.tokens += tokens[1:]
     return made
 

@@ -18,7 +18,7 @@ from memwatch_runtime.frontend.errors import ApiError
 from memwatch_runtime.frontend.http.guards import Bodies
 from memwatch_runtime.frontend.http.reply import json_response
 from memwatch_runtime.frontend.http.schema import parse
-from memwatch_runtime.ipc.messages import Freed, Tag
+from memwatch_runtime.ipc.messages import PauseReport, Tag
 from memwatch_runtime.settings import LoadFormat
 
 _Seconds = Annotated[float, Query(ge=0, le=3600)]
@@ -61,7 +61,7 @@ def control_routes(controls: Controls, config: ModelConfig, model: dict[str, Any
     def state(**more: object) -> Response:
         return json_response({"is_sleeping": controls.is_sleeping, "paused": controls.paused, **more})
 
-    def account(ranks: list[Freed]) -> Response:
+    def account(ranks: list[PauseReport]) -> Response:
         return state(ranks=ranks)
 
     @routes.get("/flush_cache")

@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from memwatch.units import format_bytes
 from memwatch_runtime.budget.frontend import BODIES, PARSED_BYTES, FrontEndLimits
-from memwatch_runtime.frontend.buffers import Buffer, Gate, Lease
+from memwatch_runtime.frontend.buffers import Buffer, ByteSemaphore, Lease
 from memwatch_runtime.frontend.dispatcher import Dispatcher
 from memwatch_runtime.frontend.errors import ApiError
 from memwatch_runtime.frontend.http.guards import Bodies
@@ -25,7 +25,10 @@ class Admission:
 
     def __init__(self, dispatcher: Dispatcher, buffers: dict[str, Buffer], limits: FrontEndLimits) -> None:
         self.dispatcher, self.buffers = dispatcher, buffers
-        self.bodies, self.parsing = Bodies(limits.body_bytes, buffers[BODIES]), Gate(limits.parsing_bytes)
+        self.bodies, self.parsing = (
+            Bodies(limits.body_bytes, buffers[BODIES]),
+            ByteSemaphore(limits.parsing_bytes),
+        )
 
 
 class Generation(Response):

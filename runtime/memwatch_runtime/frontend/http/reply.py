@@ -20,7 +20,7 @@ from memwatch_runtime.frontend.http.encoded import encode, in_blocks
 from memwatch_runtime.frontend.job import Job
 from memwatch_runtime.frontend.prompts import Input
 from memwatch_runtime.frontend.text.stream import Delta, TextStream
-from memwatch_runtime.ipc.messages import FinishReason, Sampling, Scored, Scores, Token
+from memwatch_runtime.ipc.messages import FinishReason, SamplingParams, Scored, Scores, Token
 
 Json = dict[str, Any]
 Result = TypeVar("Result")
@@ -80,7 +80,7 @@ class Dialect(Protocol):
 @dataclass(frozen=True)
 class Reply:
     dialect: Dialect
-    sequences: Sequence[tuple[Input, Sampling]]
+    sequences: Sequence[tuple[Input, SamplingParams]]
 
     async def send(
         self, dispatcher: Dispatcher, lease: Lease, scope: Scope, receive: Receive, send: Send

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from memwatch import MemwatchError
 from memwatch_models.families import read_json
 from memwatch_runtime.frontend.errors import ApiError
-from memwatch_runtime.ipc.messages import Sampling
+from memwatch_runtime.ipc.messages import SamplingParams
 
 MAX_CHOICES = 128
 # Each list or object takes some 60 bytes once parsed, and as few as 3 in a body.
@@ -86,8 +86,10 @@ class SamplingOptions(Struct, kw_only=True):
         shared = 100 * len(self.logit_bias) + sum(map(sys.getsizeof, self.stops))
         return shared + self.n * (_SEQUENCE_BYTES + 64 * len(self.stop_token_ids))
 
-    def sampling(self, choice: int, max_tokens: int, logprobs: int | None, eos: frozenset[int]) -> Sampling:
-        return Sampling(
+    def sampling(
+        self, choice: int, max_tokens: int, logprobs: int | None, eos: frozenset[int]
+    ) -> SamplingParams:
+        return SamplingParams(
             max_tokens=max_tokens,
             temperature=self.temperature,
             top_p=self.top_p,

@@ -18,7 +18,7 @@ from memwatch_runtime.frontend.http.schema import MAX_CHOICES, Alternatives, Sam
 from memwatch_runtime.frontend.prompts import Input, Prompts
 from memwatch_runtime.frontend.text.stream import Delta, TextStream
 from memwatch_runtime.frontend.text.tokenizer import Tokenizer
-from memwatch_runtime.ipc.messages import Sampling, Scored, Token
+from memwatch_runtime.ipc.messages import SamplingParams, Scored, Token
 
 _DEFAULT_NEW_TOKENS = 128
 _Index = Annotated[int, Meta(ge=-1, lt=2**31)]
@@ -111,7 +111,7 @@ class SglangApi:
 
     def _sampling(
         self, one: Input, options: Params, choice: int, logprobs: int | None, start: int
-    ) -> Sampling:
+    ) -> SamplingParams:
         self.prompts.check_ids(list(options.logit_bias), "logit_bias")
         limit = self.prompts.output_limit(
             one.prompt, options.max_new_tokens, _DEFAULT_NEW_TOKENS, "max_new_tokens"

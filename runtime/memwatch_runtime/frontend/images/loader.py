@@ -32,7 +32,7 @@ _ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
+class RequestImage:
     file: bytes
     #: The SHA-256 of its size and pixels, so the same picture in another format is the same image.
     key: bytes
@@ -61,7 +61,7 @@ class _Decoding:
                 self._freed.notify()
 
 
-class Pictures:
+class ImageLoader:
     def __init__(self, family: VisionFamily, sources: Sources) -> None:
         self.preamble = family.preamble
         self._family, self._sources = family, sources
@@ -71,7 +71,7 @@ class Pictures:
         self._decoding = _Decoding(family.bounds().image_bytes)
         self._layout = lru_cache(maxsize=64)(self._lay_out)
 
-    async def load(self, sources: Collection[str], lease: Lease) -> dict[str, Picture]:
+    async def load(self, sources: Collection[str], lease: Lease) -> dict[str, RequestImage]:
         """One request's images. What it fetches is in no body's size, so few may do that at once."""
         pictures, run = {}, asyncio.get_running_loop().run_in_executor
         async with self._fetching if any(map(self._sources.is_remote, sources)) else nullcontext():
@@ -95,13 +95,13 @@ class Pictures:
                 f"the image processor does not suit config.json: {error.__cause__}"
             ) from error
 
-    def _examine(self, file: bytes) -> Picture:
+    def _examine(self, file: bytes) -> RequestImage:
         def pixels() -> Awaitable[bytes]:
             return asyncio.wrap_future(self._preparing.submit(self._pixels, file))
 
         with self._decoding.holding(file):
             size, key = _size_and_key(decode(file))
-            return Picture(file, key, self._layout(size), pixels)
+            return RequestImage(file, key, self._layout(size), pixels)
 
     def _lay_out(self, size: tuple[int, int]) -> Layout:
         """From the processor itself, on a blank image: its own estimate can be a tile out."""

@@ -1,4 +1,4 @@
-"""The pages of cross-attention KV. They belong to images, which `ImageQueue` keeps and evicts."""
+"""The pages of cross-attention KV. They belong to images, which `EncoderCacheManager` keeps and evicts."""
 
 from collections.abc import Set
 

@@ -21,7 +21,7 @@ ASKED_TO_STOP = (-signal.SIGHUP, -signal.SIGINT, -signal.SIGTERM, -signal.SIGPIP
 _BRIEF_SECONDS = 2
 
 
-class Endings:
+class ExitRecorder:
     def __init__(self) -> None:
         self.dropped = 0
         self._ended_well: list[tuple[int, Path]] = []

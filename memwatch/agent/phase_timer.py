@@ -13,7 +13,7 @@ from memwatch.ledger import Ledger
 _STRETCH_SECONDS = 0.25
 
 
-class Stopwatch:
+class PhaseTimer:
     def __init__(
         self,
         phases: Phases,
