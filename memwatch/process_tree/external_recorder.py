@@ -68,12 +68,12 @@ class ExternalRecorder:
         with self._lock, suppress(FileNotFoundError, ProcessLookupError):
             if not self.has_agent:
                 on_gpus = [self._on_gpu(index, size) for index, size in gpus.get(self.info.pid, {}).items()]
-                self.add(time.time(), _figures(self.info.pid), counters, on_gpus)
+                self.add(time.time(), read_status(self.info.pid), counters, on_gpus)
 
     def sample_in_the_agent_s_place(self, counters: dict[str, int]) -> None:
         """While the program keeps the GIL from its agent, stores any change in the resident set."""
         with self._lock, suppress(FileNotFoundError, ProcessLookupError, KeyError):
-            figures = _figures(self.info.pid)
+            figures = read_status(self.info.pid)
             if self.has_agent and abs(figures["VmRSS"] - (self.ledger.total_bytes or 0)) > MIB:
                 self._add(time.time(), figures, counters, "its agent was waiting for the GIL")
 
@@ -144,7 +144,7 @@ class ExternalRecorder:
 
 def vitals(pid: int, gpus: GpuTable) -> dict[str, Any]:
     """In the shape of an agent's. Raises `OSError` once it has gone."""
-    if "VmRSS" not in (figures := _figures(pid)):
+    if "VmRSS" not in (figures := read_status(pid)):
         raise ProcessLookupError(pid)
     levels = {RESIDENT: anonymous_bytes(figures), THREADS: figures["Threads"]}
     unknown = {"a leak that fits in memory that it had freed": UNSEEN}
@@ -172,7 +172,8 @@ def listens(pid: int) -> bool:
         return isinstance(error, PermissionError)
 
 
-def _figures(pid: int) -> dict[str, int]:
+def read_status(pid: int) -> dict[str, int]:
+    """Returns the process's resident sizes in bytes and its thread count. Raises `OSError` if it has gone."""
     return figures_in(Path(f"/proc/{pid}/status").read_bytes())
 
 
