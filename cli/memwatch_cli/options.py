@@ -1,4 +1,4 @@
-"""The options that several commands share."""
+"""Defines and validates the options that several commands share."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,22 +9,43 @@ import typer
 from memwatch.errors import MemwatchError
 from memwatch.recording.folders import new_run_folder
 from memwatch.units import parse_bytes
+from memwatch_cli.errors import explained
+from memwatch_cli.extras import require_serve_extra
 from memwatch_runtime.settings import DeviceName, DtypeName
 
 
+def model(text: str, **options: Any) -> Any:
+    """Returns the MODEL argument. Parsing it ends the command if the `serve` extra is not installed.
+
+    That happens after `--help` is handled and before any work. It covers `check MODEL` too, which parses
+    the options of `serve`.
+    """
+    return typer.Argument(help=text, callback=_with_serve_extra, **options)
+
+
+def _with_serve_extra(model: str | None) -> str | None:
+    with explained():
+        require_serve_extra()
+    return model
+
+
 def engine(text: str, *names: str, **options: Any) -> Any:
+    """Returns an option that `--help` lists under "Engine"."""
     return typer.Option(*names, help=text, rich_help_panel="Engine", **options)
 
 
 def http(text: str, *names: str, **options: Any) -> Any:
+    """Returns an option that `--help` lists under "HTTP"."""
     return typer.Option(*names, help=text, rich_help_panel="HTTP", **options)
 
 
 def ranks(text: str, *names: str, min: int) -> Any:
+    """Returns a whole-number option that `--help` lists under "Ranks"."""
     return typer.Option(*names, help=text, rich_help_panel="Ranks", min=min, max=1024, metavar="N")
 
 
 def size(text: str, **options: Any) -> Any:
+    """Returns an option that parses a size such as 2GiB into bytes."""
     return typer.Option(help=text, parser=_size, metavar="SIZE", **options)
 
 
@@ -34,7 +55,7 @@ def _size(text: str) -> int:
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
     if not 0 < size < 2**60:
-        raise typer.BadParameter(f"{text} is no size that a device could have")
+        raise typer.BadParameter(f"{text} is not a size that a device could have")
     return size
 
 
@@ -44,7 +65,7 @@ def _fraction(value: float | None) -> float | None:
     return value
 
 
-def _no_code(given: bool) -> bool:
+def _ignore_trust_remote_code(given: bool) -> bool:
     if given:
         typer.echo("--trust-remote-code is not needed: memwatch never runs code from a checkpoint.", err=True)
     return False
@@ -54,13 +75,13 @@ def _count(text: str, default: str) -> Any:
     return engine(text, min=1, max=2**31 - 1, metavar="N", show_default=default)
 
 
-def one_budget(budget: int | None, fraction: float | None) -> None:
+def check_one_budget(budget: int | None, fraction: float | None) -> None:
     if budget is not None and fraction is not None:
-        raise typer.BadParameter("--memory-budget and --mem-fraction-static both set the ceiling; give one")
+        raise typer.BadParameter("--memory-budget and --mem-fraction-static both set the budget; give one")
 
 
 def url(text: str | None) -> str | None:
-    """Without a scheme it is HTTP."""
+    """Validates a URL option. A URL without a scheme is taken to be HTTP."""
     if text is None:
         return None
     try:
@@ -73,6 +94,7 @@ def url(text: str | None) -> str | None:
 
 
 def run_folder(wanted: Path | None) -> Path:
+    """Creates the folder for a new recording, at `wanted` or else under memwatch-runs/."""
     try:
         return new_run_folder(wanted)
     except OSError as error:
@@ -80,40 +102,67 @@ def run_folder(wanted: Path | None) -> Path:
 
 
 KEY_VARIABLE = "MEMWATCH_API_KEY"
-ApiKey = Annotated[str | None, typer.Option(help="The server's key.", envvar=KEY_VARIABLE)]
-RunDir = Annotated[Path | None, typer.Option(help="Where to record.", show_default="under memwatch-runs/")]
+ApiKey = Annotated[str | None, typer.Option(help="The server's API key.", envvar=KEY_VARIABLE)]
+RUN_DIR_HELP, RUN_DIR_DEFAULT = "The folder to record in.", "under memwatch-runs/"
+RunDir = Annotated[Path | None, typer.Option(help=RUN_DIR_HELP, show_default=RUN_DIR_DEFAULT)]
 MemoryBudget = Annotated[
     int | None,
     size(
-        "Each worker's ceiling on its device, as in 2GiB.",
+        "The most memory that each worker may use on its device, such as 2GiB.",
         rich_help_panel="Engine",
         show_default="90% of what is free",
     ),
 ]
-TrustCode = Annotated[bool, engine("Accepted, and ignored.", "--trust-remote-code", callback=_no_code)]
-MemFraction = Annotated[float | None, engine("The same, as a share of the device.", callback=_fraction)]
-TpSize = Annotated[int, ranks("Ranks that share each copy of the model.", "--tp-size", "--tp", min=1)]
-DpSize = Annotated[int, ranks("Copies of the model.", "--dp-size", "--dp", min=1)]
-Device = Annotated[DeviceName, engine("auto is CUDA if there is a GPU.")]
-Dtype = Annotated[DtypeName, engine("The type of weights and KV.")]
-ContextLength = Annotated[int | None, _count("Tokens in one request.", "the model's")]
-MaxTotalTokens = Annotated[int | None, _count("Tokens in the KV pool.", "what the budget leaves")]
-MaxRunning = Annotated[int | None, _count("Requests in one step.", "CPU 32, CUDA 256")]
-ChunkSize = Annotated[int | None, _count("Prompt tokens in one step.", "CPU 512, CUDA 4096")]
-NoGraphs = Annotated[bool, engine("Decode without graphs.", "--disable-cuda-graph")]
+TrustCode = Annotated[
+    bool,
+    engine(
+        "Accepted and ignored: memwatch runs no code from a checkpoint.",
+        "--trust-remote-code",
+        callback=_ignore_trust_remote_code,
+    ),
+]
+MemFraction = Annotated[
+    float | None,
+    engine("The memory budget, as a fraction of the device.", callback=_fraction, metavar="FRACTION"),
+]
+TpSize = Annotated[
+    int, ranks("Tensor parallelism: the ranks that share one copy of the model.", "--tp-size", "--tp", min=1)
+]
+DpSize = Annotated[
+    int, ranks("Data parallelism: the number of copies of the model.", "--dp-size", "--dp", min=1)
+]
+Device = Annotated[DeviceName, engine("The kind of device to run on. auto is CUDA if there is a GPU.")]
+Dtype = Annotated[DtypeName, engine("The data type of the weights and the KV cache.")]
+ContextLength = Annotated[int | None, _count("The most tokens in one request.", "the model's")]
+MaxTotalTokens = Annotated[
+    int | None, _count("The size of the KV pool, in tokens.", "what the budget leaves")
+]
+MaxRunning = Annotated[int | None, _count("The most requests in one step.", "CPU 32, CUDA 256")]
+ChunkSize = Annotated[int | None, _count("The most prompt tokens in one step.", "CPU 512, CUDA 4096")]
+NoGraphs = Annotated[bool, engine("Decode without CUDA graphs.", "--disable-cuda-graph")]
 VisionCache = Annotated[
     int | None,
-    engine("Image embeddings kept on each rank.", min=1, max=2**20, metavar="N", show_default="up to 256"),
+    engine(
+        "The size of each rank's cache of image embeddings, in MiB.",
+        min=1,
+        max=2**20,
+        metavar="N",
+        show_default="up to 256",
+    ),
 ]
 EncoderTokens = Annotated[
     int | None,
     engine(
-        "A Qwen or Kimi image is scaled down to this.",
+        "Scale a Qwen or Kimi image down to this many tokens.",
         min=4,
         max=2**20,
         metavar="N",
         show_default="the checkpoint's limit, if it fits",
     ),
 ]
-MaxQueued = Annotated[int, http("Past this, requests get 429.", min=0, metavar="N")]
-MaxOutput = Annotated[int, http("Output that the front end may hold.", min=1, max=2**20, metavar="N")]
+MaxQueued = Annotated[
+    int, http("The most requests that may wait. Further ones get status 429.", min=0, metavar="N")
+]
+MaxOutput = Annotated[
+    int, http("The most generated output that the front end may hold, in MiB.", min=1, max=2**20, metavar="N")
+]

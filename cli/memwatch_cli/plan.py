@@ -1,4 +1,4 @@
-"""`memwatch plan`."""
+"""`memwatch plan`, which forecasts a model's memory from its config alone."""
 
 import os
 from typing import Annotated, Literal
@@ -15,9 +15,9 @@ _DEFAULTS = ServerSettings()
 
 
 def plan(
-    model: Annotated[str, typer.Argument(help="A hub name, or a folder with a config.json.")],
+    model: Annotated[str, options.model("A Hugging Face model name, or a folder with a config.json.")],
     device_memory: Annotated[
-        int | None, options.size("The size of one device, which need not be here. Implies a GPU.")
+        int | None, options.size("Plan for GPUs of this size. This machine need not have one.")
     ] = None,
     memory_budget: options.MemoryBudget = None,
     mem_fraction_static: options.MemFraction = None,
@@ -35,11 +35,11 @@ def plan(
     max_queued_requests: options.MaxQueued = _DEFAULTS.max_queued_requests,
     max_output_mib: options.MaxOutput = _DEFAULTS.max_output_mib,
     trust_remote_code: options.TrustCode = False,
-    format: Annotated[Literal["text", "json"], typer.Option()] = "text",
+    format: Annotated[Literal["text", "json"], typer.Option(help="The format of the result.")] = "text",
     output: Output = None,
 ) -> None:
-    """Show what would fit, without loading any weights."""
-    options.one_budget(memory_budget, mem_fraction_static)
+    """Show how a model's memory would be divided and how many tokens would fit, without loading it."""
+    options.check_one_budget(memory_budget, mem_fraction_static)
     engine = EngineSettings(
         device=device,
         dtype=dtype,

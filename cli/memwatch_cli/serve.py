@@ -1,4 +1,4 @@
-"""`memwatch serve`."""
+"""`memwatch serve`, which turns its options into `ServerSettings` and starts the server."""
 
 import os
 from pathlib import Path
@@ -24,11 +24,12 @@ _DEFAULTS = ServerSettings()
 _KEY_VARIABLE, _ADMIN_KEY_VARIABLE = options.KEY_VARIABLE, "MEMWATCH_ADMIN_API_KEY"
 
 
-def _recording(text: str, **more: Any) -> Any:
+def _recording_option(text: str, **more: Any) -> Any:
     return typer.Option(help=text, rich_help_panel="Recording", **more)
 
 
-def _meeting_point(topology: Topology, node: int, address: str | None) -> tuple[str, int] | None:
+def _rendezvous_address(topology: Topology, node: int, address: str | None) -> tuple[str, int] | None:
+    """Validates the multi-node options. Returns node 0's host and port, or None for a single node."""
     if topology.ranks % topology.nodes:
         raise typer.BadParameter(f"{topology.ranks} ranks cannot be divided evenly", param_hint="--nnodes")
     if node >= topology.nodes:
@@ -47,71 +48,101 @@ def _meeting_point(topology: Topology, node: int, address: str | None) -> tuple[
 
 def serve(
     model: Annotated[
-        str | None, typer.Argument(help="A hub name, or a folder of safetensors.", show_default=DEFAULT_MODEL)
+        str | None,
+        options.model("A Hugging Face model name, or a folder of safetensors.", show_default=DEFAULT_MODEL),
     ] = None,
-    model_path: Annotated[str | None, typer.Option(help="The same, as SGLang spells it.")] = None,
+    model_path: Annotated[str | None, typer.Option(help="The model, given as SGLang takes it.")] = None,
     host: Annotated[str, options.http("The address to listen on.")] = _DEFAULTS.host,
-    port: Annotated[int, options.http("0 picks a free one.", min=0, max=65535, metavar="N")] = _DEFAULTS.port,
-    api_key: Annotated[str | None, options.http("Guards all but /health.", envvar=_KEY_VARIABLE)] = None,
+    port: Annotated[
+        int, options.http("The port to listen on. 0 picks a free one.", min=0, max=65535, metavar="N")
+    ] = _DEFAULTS.port,
+    api_key: Annotated[
+        str | None, options.http("Require this key on every route but /health.", envvar=_KEY_VARIABLE)
+    ] = None,
     served_model_name: Annotated[str | None, options.http("The model's name in the API.")] = None,
-    chat_template: Annotated[Path | None, options.http("A Jinja file.", exists=True, dir_okay=False)] = None,
+    chat_template: Annotated[
+        Path | None, options.http("A Jinja file to use as the chat template.", exists=True, dir_okay=False)
+    ] = None,
     reasoning_parser: Annotated[
-        ReasoningName | None, options.http("Moves thinking to reasoning_content.")
+        ReasoningName | None, options.http("Return the model's thinking separately, in reasoning_content.")
     ] = None,
     sampling_defaults: Annotated[
-        SamplingDefaults, options.http("model takes them from generation_config.json.")
+        SamplingDefaults, options.http("Whose sampling defaults to use. model reads generation_config.json.")
     ] = _DEFAULTS.sampling_defaults,
     trust_remote_code: options.TrustCode = False,
     max_queued_requests: options.MaxQueued = _DEFAULTS.max_queued_requests,
     max_output_mib: options.MaxOutput = _DEFAULTS.max_output_mib,
     admin_api_key: Annotated[
-        str | None, options.http("Guards control routes.", envvar=_ADMIN_KEY_VARIABLE)
+        str | None, options.http("Require this key on the control routes.", envvar=_ADMIN_KEY_VARIABLE)
     ] = None,
     allowed_media_domains: Annotated[
-        list[str] | None, options.http("Hosts that images may be fetched from.", metavar="HOST,...")
+        list[str] | None, options.http("The hosts that images may be fetched from.", metavar="HOST,...")
     ] = None,
     allowed_local_media_path: Annotated[
         Path | None, options.http("A folder that images may be read from.", exists=True, file_okay=False)
     ] = None,
     watchdog_timeout: Annotated[
-        float, options.http("Seconds without progress that make a stall.", min=0.1)
+        float,
+        options.http("Report a stall after this many seconds without progress.", metavar="SECONDS", min=0.1),
     ] = _DEFAULTS.watchdog_timeout,
     tp_size: options.TpSize = 1,
     dp_size: options.DpSize = 1,
-    nnodes: Annotated[int, options.ranks("Machines that the ranks are divided among.", min=1)] = 1,
-    node_rank: Annotated[int, options.ranks("Which of them this is. Node 0 serves HTTP.", min=0)] = 0,
+    nnodes: Annotated[
+        int, options.ranks("The number of machines that the ranks are divided among.", min=1)
+    ] = 1,
+    node_rank: Annotated[int, options.ranks("This machine's number. Node 0 serves HTTP.", min=0)] = 0,
     dist_init_addr: Annotated[
-        str | None, typer.Option(help="Node 0's HOST:PORT.", rich_help_panel="Ranks")
+        str | None,
+        typer.Option(
+            help="The address at which the other nodes reach node 0.",
+            metavar="HOST:PORT",
+            rich_help_panel="Ranks",
+        ),
     ] = None,
-    base_gpu_id: Annotated[int, options.ranks("The visible GPU of this machine's first rank.", min=0)] = 0,
-    gpu_id_step: Annotated[int, options.ranks("From one rank's GPU to the next's. 0 shares one.", min=0)] = 1,
+    base_gpu_id: Annotated[
+        int, options.ranks("The GPU of this machine's first rank, among the visible ones.", min=0)
+    ] = 0,
+    gpu_id_step: Annotated[
+        int, options.ranks("The step from one rank's GPU to the next. With 0 they share one.", min=0)
+    ] = 1,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     memory_budget: options.MemoryBudget = None,
     mem_fraction_static: options.MemFraction = None,
-    load_format: Annotated[LoadFormat, options.engine("dummy makes random weights.")] = "auto",
-    attention_backend: Annotated[BackendName, options.engine("auto is the fastest that can run.")] = "auto",
+    load_format: Annotated[
+        LoadFormat, options.engine("How to load the weights. dummy makes random ones.")
+    ] = "auto",
+    attention_backend: Annotated[
+        BackendName, options.engine("The attention kernels. auto is the fastest that can run.")
+    ] = "auto",
     context_length: options.ContextLength = None,
     max_total_tokens: options.MaxTotalTokens = None,
     max_running_requests: options.MaxRunning = None,
     chunked_prefill_size: options.ChunkSize = None,
     disable_cuda_graph: options.NoGraphs = False,
     disable_overlap_schedule: Annotated[
-        bool, options.engine("Plan a decode only once the last has ended.", "--disable-overlap-schedule")
+        bool,
+        options.engine(
+            "Schedule a decode step only after the previous one has ended.", "--disable-overlap-schedule"
+        ),
     ] = False,
     vision_cache_mib: options.VisionCache = None,
     max_encoder_tokens: options.EncoderTokens = None,
     watch: Annotated[
-        Watch, _recording("off records nothing; trace adds the lines that hold memory.")
+        Watch,
+        _recording_option(
+            "What to record. off records nothing, and trace adds the source lines that hold memory."
+        ),
     ] = _DEFAULTS.watch,
     run_dir: Annotated[
-        Path | None, _recording("Where to record.", show_default="under memwatch-runs/")
+        Path | None, _recording_option(options.RUN_DIR_HELP, show_default=options.RUN_DIR_DEFAULT)
     ] = None,
 ) -> None:
     """Serve a model through OpenAI's API, and record where its memory goes."""
     if model and model_path and model != model_path:
         raise typer.BadParameter("give the model once, as an argument or as --model-path")
-    # An unset shell variable must not open the server to all, or serve another model.
+    # An unset shell variable gives an empty value. That must not turn off a key, listen on every address, or
+    # select the default model.
     for name, value in (
         ("--api-key", os.environ.get(_KEY_VARIABLE) if api_key is None else api_key),
         ("--admin-api-key", os.environ.get(_ADMIN_KEY_VARIABLE) if admin_api_key is None else admin_api_key),
@@ -121,7 +152,7 @@ def serve(
     ):
         if value is not None and not value.strip():
             raise typer.BadParameter("it is empty", param_hint=name)
-    options.one_budget(memory_budget, mem_fraction_static)
+    options.check_one_budget(memory_budget, mem_fraction_static)
     topology = Topology(tp_size, dp_size, nnodes)
     engine = EngineSettings(
         device=device,
@@ -157,7 +188,7 @@ def serve(
         watchdog_timeout=watchdog_timeout,
         topology=topology,
         node_rank=node_rank,
-        dist_init_addr=_meeting_point(topology, node_rank, dist_init_addr),
+        dist_init_addr=_rendezvous_address(topology, node_rank, dist_init_addr),
         max_queued_requests=max_queued_requests,
         max_output_mib=max_output_mib,
         sampling_defaults=sampling_defaults,
