@@ -1,12 +1,14 @@
-"""`memwatch top`."""
+"""`memwatch top`, which follows a run's folder or a server's `/memory`."""
 
+import socket
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -14,17 +16,20 @@ from rich.live import Live
 
 from memwatch.errors import MemwatchError
 from memwatch.leakcheck.endpoint import FAILURES, Endpoint
+from memwatch.probes.identity import pid_space
+from memwatch.process_tree.local_gpus import GpuStatus, read_gpus
 from memwatch.recording.runs import open_newest
 from memwatch_cli import options
 from memwatch_cli.errors import explained
-from memwatch_reports import top as view
 from memwatch_reports.as_json import summary
-from memwatch_reports.states import Notice
+from memwatch_reports.states import Json, Notice
+from memwatch_reports.top import LedgerKey, Screen, ledger_key, render
 
-#: A trend covers this many seconds. Reading may take up to this share of the time.
-_TREND_SECONDS, _READING_SHARE = 300, 0.1
-Trends = Mapping[view.Place, Sequence[int]]
-Source = Callable[[], tuple[str, Mapping[str, Any], Trends]]
+#: The length of time that the trend column covers.
+_TREND_SECONDS = 300
+#: The largest share of the time that reading may take. A large run is refreshed less often.
+_READING_SHARE = 0.1
+Source = Callable[[], Screen]
 
 
 def top(
@@ -32,59 +37,88 @@ def top(
         str | None, typer.Argument(help="A run's folder, or a server's URL.", show_default="the newest run")
     ] = None,
     api_key: options.ApiKey = None,
-    once: Annotated[bool, typer.Option("--once", help="Print one screen, as it does into a pipe.")] = False,
+    once: Annotated[
+        bool, typer.Option("--once", help="Print one screen and exit. This is the default in a pipe.")
+    ] = False,
 ) -> None:
-    """Watch ranks, owners, trends and findings, live."""
+    """Watch a run's ranks, owners, trends and findings live, with this machine's GPUs."""
     console = Console()
     with explained(), suppress(KeyboardInterrupt):
         if run is not None and ":" in run and not Path(run).exists():
-            read = _from_server(options.url(run) or "", api_key and api_key.strip())
+            read = _server_source(options.url(run) or "", api_key and api_key.strip())
         else:
-            read = partial(_from_folder, None if run is None else Path(run))
-        last = read()
+            read = partial(_read_folder, None if run is None else Path(run))
+        screen = read()
         if once or not console.is_terminal:
-            console.print(view.render(*last, (console.width, 10**6)))
-            return
-        with Live(console=console, screen=True, auto_refresh=False) as live:
-            lost, took, read_at = None, 0.0, time.time()
-            while True:
-                live.update(view.render(*last, console.size, lost), refresh=True)
-                time.sleep(max(1, took / _READING_SHARE))
-                started = time.process_time()
-                try:
-                    last, lost, read_at = read(), None, time.time()
-                except MemwatchError as error:  # What was last seen stays, since that is when it is wanted.
-                    lost = Notice("lost", f"Not live: {str(error).removesuffix('.')}.", time.time() - read_at)
-                took = time.process_time() - started
+            console.print(render(screen, (console.width, 10**6)))
+        else:
+            _follow(read, screen, console)
 
 
-def _from_folder(path: Path | None) -> tuple[str, Mapping[str, Any], Trends]:
+def _follow(read: Source, screen: Screen, console: Console) -> None:
+    """Redraws until interrupted. If a read fails, the last figures stay on the screen with their age."""
+    with Live(console=console, screen=True, auto_refresh=False) as live:
+        lost, cpu_seconds, read_at = None, 0.0, time.time()
+        while True:
+            live.update(render(screen, console.size, lost), refresh=True)
+            time.sleep(max(1, cpu_seconds / _READING_SHARE))
+            started = time.process_time()
+            try:
+                screen, lost, read_at = read(), None, time.time()
+            except MemwatchError as error:
+                lost = Notice("lost", f"Not live: {str(error).removesuffix('.')}.", time.time() - read_at)
+            cpu_seconds = time.process_time() - started
+
+
+def _read_folder(path: Path | None) -> Screen:
     now, run = time.time(), open_newest(path, rows=2000)
-    trends: Trends = {
+    trends = {
         (p.info.host, p.info.pid, device): [
             x.ledger.total_bytes or 0 for x in p.timeline(device) if x.time >= p.last_time - _TREND_SECONDS
         ]
         for p in run.processes
         for device in p.devices
     }
-    return str(run.path), summary(run, now, live=True), trends
+    report = summary(run, now, live=True)
+    return Screen(str(run.path), report, trends, _local_gpus(report))
 
 
-def _from_server(url: str, key: str | None) -> Source:
+def _server_source(url: str, key: str | None) -> Source:
+    """Returns a function that reads the server's `/memory`, and builds the trends from its own readings."""
     endpoint = Endpoint(url, key, seconds=5)
-    trends = defaultdict[view.Place, deque[int]](lambda: deque(maxlen=_TREND_SECONDS))
+    trends = defaultdict[LedgerKey, deque[int]](lambda: deque(maxlen=_TREND_SECONDS))
 
-    def read() -> tuple[str, Mapping[str, Any], Trends]:
+    def read() -> Screen:
         try:
             report = endpoint.get("/memory")
             for ledger in report["ledgers"]:
-                trends[view.place(ledger)].append(ledger["total_bytes"] or 0)
-            view.render(url, report, {}, (80, 24))
+                trends[ledger_key(ledger)].append(ledger["total_bytes"] or 0)
+            screen = Screen(url, report, {key: list(totals) for key, totals in trends.items()})
+            render(screen, (80, 24))  # A reply of another shape fails here, where it can be explained.
+            return replace(screen, gpus=_local_gpus(report))
         except FAILURES as error:
             hint = {401: " Give --api-key.", 404: " For another engine, use `memwatch run`."}
             raise MemwatchError(f"{url}: {error}.{hint.get(getattr(error, 'status', 0), '')}") from error
         except (LookupError, TypeError, AttributeError) as error:
             raise MemwatchError(f"{url}/memory is not that of this version of memwatch") from error
-        return url, report, {place: list(totals) for place, totals in trends.items()}
 
     return read
+
+
+def _local_gpus(report: Json) -> list[GpuStatus]:
+    """Returns this machine's GPUs, but only if a process of the run is running on this machine."""
+    host = socket.gethostname()
+    # Two machines may have one name, so the boot and PID namespace must match too, where they are given.
+    spaces = (None, pid_space())
+    pids = {
+        x["pid"]
+        for x in report["processes"]
+        if x["status"] == "running" and x["host"] == host and x.get("pid_space") in spaces
+    }
+    if not pids:
+        return []
+    pids_by_gpu = defaultdict[int, list[int]](list)
+    for ledger in report["ledgers"]:
+        if ledger["host"] == host and ledger["pid"] in pids and ledger.get("driver_index") is not None:
+            pids_by_gpu[ledger["driver_index"]].append(ledger["pid"])
+    return read_gpus(pids, pids_by_gpu)

@@ -33,7 +33,9 @@ def summary(
         "findings": [asdict(finding) for finding in analyse(run)],
         "growth": answers(run),
         "devices": _devices(run),
-        "processes": [_process(process) | states.describe(process, now, pause) for process in run.processes],
+        "processes": [
+            _process(process, live) | states.describe(process, now, pause) for process in run.processes
+        ],
         "paused": pause or None,
         "notes": run.notes,
     }
@@ -79,8 +81,10 @@ def _reading(sample: Sample) -> dict[str, Any]:
     return {"time": sample.time, **sample.ledger.to_json()}
 
 
-def _process(process: Process) -> dict[str, Any]:
-    shown = ("pid", "role", "rank", "host", "started", "ended", "failure", "facts", "name", "watched")
+def _process(process: Process, live: bool) -> dict[str, Any]:
+    shown = ["pid", "role", "rank", "host", "started", "ended", "failure", "facts", "name", "watched"]
+    if live:
+        shown.append("pid_space")  # It tells `memwatch top` whether the process is on its own machine.
     return {name: getattr(process.info, name) for name in shown} | {
         "status": process.status,
         "counters": process.samples[-1].counters if process.samples else {},

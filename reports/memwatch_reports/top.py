@@ -1,12 +1,17 @@
-"""One screen of a running program: each process on each device, and the findings. It fits 80 columns."""
+"""Draws the screen of `memwatch top`: each process on each device, the GPUs, and the findings.
 
-from collections.abc import Mapping, Sequence
+The screen fits 80 columns.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from memwatch.ledger import HOST, UNATTRIBUTED
+from memwatch.process_tree.local_gpus import GpuStatus
 from memwatch.units import MIB, format_bytes
 from memwatch_reports import answers, states
 from memwatch_reports.owners import colour, in_order
@@ -14,116 +19,162 @@ from memwatch_reports.states import Json
 from memwatch_reports.tables import FAR_BUDGET
 from memwatch_reports.terminal import answer_line, conclusion_line, notice_line, plain
 
-TREND_POINTS = 8
-_SPARKS, _MOST_FINDINGS, _MOST_ANSWERS = "▁▂▃▄▅▆▇█", 4, 4
+_TREND_POINTS = 8
+_SPARKS = "▁▂▃▄▅▆▇█"
+_MAX_FINDINGS, _MAX_ANSWERS, _MAX_OTHER_PROCESSES = 4, 4, 2
 #: The states that are shown in place of a trend, each with its text and style.
-_MARKS = {state: (state, "bold red") for state in ("lost", "silent", "killed", "failed")} | {
+_STATE_MARKS = {state: (state, "bold red") for state in ("lost", "silent", "killed", "failed")} | {
     "unreachable": ("silent", "bold red"),
     "paused": ("paused", "bold yellow"),
 }
-_FIXED_COLUMNS = 61
-#: Host, PID and device.
-Place = tuple[str, int, str]
+#: The width of the table without its bar, and the narrowest column of process names.
+_FIXED_WIDTH, _NAME_WIDTH = 61, 16
+#: Identifies a ledger by its host, PID and device.
+LedgerKey = tuple[str, int, str]
 
 
-def place(ledger: Json) -> Place:
+@dataclass(frozen=True)
+class Screen:
+    """Everything that one screen shows."""
+
+    title: str
+    #: A live report, in the shape of `/memory`.
+    report: Json
+    #: Each ledger's recent totals, oldest first.
+    trends: Mapping[LedgerKey, Sequence[int]] = field(default_factory=dict)
+    #: This machine's GPUs. It is empty if the run is not running here.
+    gpus: Sequence[GpuStatus] = ()
+
+
+def ledger_key(ledger: Json) -> LedgerKey:
     return ledger["host"], ledger["pid"], ledger["device"]
 
 
-def render(
-    title: str,
-    report: Json,
-    trends: Mapping[Place, Sequence[int]],
-    size: tuple[int, int],
-    lost: states.Notice | None = None,
-) -> RenderableType:
-    """`report` has the shape of `/memory`, and `trends` each ledger's totals so far.
+def render(screen: Screen, size: tuple[int, int], lost: states.Notice | None = None) -> RenderableType:
+    """Draws the screen for a terminal of `size` columns and rows.
 
-    `lost` is given if the report is an earlier one, because the latest could not be read.
+    `lost` is given if the figures are earlier ones, because the latest could not be read.
     """
-    width, height = size
+    report, (width, height) = screen.report, size
     processes = {(process["host"], process["pid"]): process for process in report["processes"]}
-    is_going = any(process["status"] == "running" for process in processes.values())
-    ledgers = [x for x in report["ledgers"] if not is_going or _is_listed(processes[place(x)[:2]])]
-    findings = report["findings"]
-    requests = sum(process["counters"].get("requests", 0) for process in processes.values())
-    head = [title, f"{requests:,} requests" if requests else ""]
-    notices = [lost] if lost else _notices(report, is_going)
+    is_running = any(process["status"] == "running" for process in processes.values())
+    ledgers = [x for x in report["ledgers"] if not is_running or _is_listed(processes[ledger_key(x)[:2]])]
+    notices = [lost] if lost else _notices(report, is_running)
     above = [notice_line(notice) for notice in notices]
     below = _verdicts(report, width, is_stale=any(x.state in (*states.STALE, "lost") for x in notices))
     room = max(1, height - 5 - sum(-(-len(line) // width) for line in (*above, *below)))
-    # If they do not all fit: those with findings, and then the largest.
-    named = {finding["pid"] for finding in findings}
-    kept = sorted(ledgers, key=lambda x: (x["pid"] not in named, -(x["total_bytes"] or 0)))[:room]
+    # If the ledgers do not all fit, those with findings are kept, and then the largest.
+    flagged = {finding["pid"] for finding in report["findings"]}
+    kept = sorted(ledgers, key=lambda x: (x["pid"] not in flagged, -(x["total_bytes"] or 0)))[:room]
     shown = [ledger for ledger in ledgers if ledger in kept]
 
-    table = Table(box=None, padding=(0, 1, 0, 0), pad_edge=False, header_style="dim")
-    spare = max(12, width - _FIXED_COLUMNS)
-    names = 16 + min(max(0, spare - 24), max((len(x["name"]) - 16 for x in shown), default=0), 24)
-    for name, cells in (
-        ("process", max(16, names)),
-        ("device", 7),
-        ("by owner", bar := spare - max(0, names - 16)),
-    ):
-        table.add_column(name, width=cells, no_wrap=True)
-    for name, cells in (("total", 10), ("budget", 10), ("trend", TREND_POINTS), ("KV", 4)):
-        table.add_column(name, width=cells, no_wrap=True, justify="right")
-    largest = {
-        x["device"] == HOST: x["total_bytes"] or 0 for x in sorted(shown, key=lambda x: x["total_bytes"] or 0)
-    }
+    table, name_width, bar_width = _empty_table(width, [ledger["name"] for ledger in shown])
     for ledger in shown:
-        state = "lost" if lost else processes[place(ledger)[:2]]["state"]
-        is_main = ledger is next(x for x in ledgers if place(x)[:2] == place(ledger)[:2])
+        key, is_host = ledger_key(ledger), ledger["device"] == HOST
+        process = processes[key[:2]]
+        state = "lost" if lost else process["state"]
+        largest = max(x["total_bytes"] or 0 for x in shown if (x["device"] == HOST) == is_host)
+        is_first_device = ledger is next(x for x in ledgers if ledger_key(x)[:2] == key[:2])
         table.add_row(
-            plain(_short(ledger, max(16, names)), "bold red" if ledger["pid"] in named else ""),
+            plain(_shortened(ledger["name"], name_width), "bold red" if ledger["pid"] in flagged else ""),
             plain(ledger["device"]),
-            _bar(ledger, largest[ledger["device"] == HOST], bar),
+            _bar(ledger, largest, bar_width),
             format_bytes(ledger["total_bytes"]),
             format_bytes(ledger["budget_bytes"]) if ledger["budget_bytes"] else Text("-", "dim"),
-            plain(*_MARKS[state]) if state in _MARKS else _trend(trends.get(place(ledger), ())),
-            _kv_use(processes[place(ledger)[:2]]["counters"])
-            if is_main and ledger["role"] == "worker"
-            else "",
+            plain(*_STATE_MARKS[state]) if state in _STATE_MARKS else _trend(screen.trends.get(key, ())),
+            _kv_use(process["counters"]) if is_first_device and ledger["role"] == "worker" else "",
         )
-    heading = plain(" · ".join(filter(None, head)), "bold")
-    parts: list[RenderableType] = [_one_line(heading), *(above or [Text()]), table]
-    parts += [Text(f"and {len(ledgers) - len(shown)} smaller", "dim")] * (len(shown) < len(ledgers))
-    return Group(*parts, _legend(shown), *below)
+    parts: list[RenderableType] = [_heading(screen), *(above or [Text()]), table]
+    if len(shown) < len(ledgers):
+        parts.append(Text(f"and {len(ledgers) - len(shown)} smaller", "dim"))
+    return Group(*parts, _legend(shown), *_gpu_lines(screen.gpus, room - len(shown)), *below)
+
+
+def _heading(screen: Screen) -> Text:
+    requests = sum(process["counters"].get("requests", 0) for process in screen.report["processes"])
+    return _one_line(plain(f"{screen.title} · {requests:,} requests" if requests else screen.title, "bold"))
+
+
+def _empty_table(width: int, names: list[str]) -> tuple[Table, int, int]:
+    """Returns the table of ledgers, with the widths of its name and its bar.
+
+    Spare width goes to the bar until that has 24 columns, and then to long names.
+    """
+    spare = max(12, width - _FIXED_WIDTH)
+    extra = max(0, min(spare - 24, max(map(len, names), default=0) - _NAME_WIDTH, 24))
+    name_width, bar_width = _NAME_WIDTH + extra, spare - extra
+    table = Table(box=None, padding=(0, 1, 0, 0), pad_edge=False, header_style="dim")
+    for title, cells in (("process", name_width), ("device", 7), ("by owner", bar_width)):
+        table.add_column(title, width=cells, no_wrap=True)
+    for title, cells in (("total", 10), ("budget", 10), ("trend", _TREND_POINTS), ("KV", 4)):
+        table.add_column(title, width=cells, no_wrap=True, justify="right")
+    return table, name_width, bar_width
 
 
 def _is_listed(process: Json) -> bool:
-    """While a run goes on, a child that has ended leaves the screen, but a rank that was lost stays."""
+    """Returns whether a live run's process has rows. A child that ended has none, but a lost rank does."""
     return bool(
         process["status"] == "running"
         or (process["role"] != "other" and process["status"] in ("killed", "failed"))
     )
 
 
-def _notices(report: Json, is_going: bool) -> list[states.Notice]:
-    if is_going:
+def _notices(report: Json, is_running: bool) -> list[states.Notice]:
+    if is_running:
         return states.notices(report["processes"], report["paused"], live=True)
     age = min((x["age_seconds"] for x in report["processes"] if x["age_seconds"] is not None), default=None)
     return [states.Notice("over", "Not live: the recording has ended.", age)]
 
 
 def _verdicts(report: Json, width: int, *, is_stale: bool) -> list[Text]:
-    """The first findings, or else the conclusion, and then the answers about growth."""
-    findings, growth = report["findings"], answers.lines(report["growth"], most=_MOST_ANSWERS)
+    """Returns the first findings, or the conclusion if there are none, and then the answers about growth."""
+    findings, growth = report["findings"], answers.lines(report["growth"], most=_MAX_ANSWERS)
     lines = [
         plain(f"{x['kind']}: ", "bold red") + plain(" ".join(x["message"].split()), "not bold default")
-        for x in findings[:_MOST_FINDINGS]
+        for x in findings[:_MAX_FINDINGS]
     ]
-    lines += [Text(f"and {len(findings) - _MOST_FINDINGS} more", "dim")] * (len(findings) > _MOST_FINDINGS)
+    if len(findings) > _MAX_FINDINGS:
+        lines.append(Text(f"and {len(findings) - _MAX_FINDINGS} more", "dim"))
     if not findings:
-        lines.append(
-            conclusion_line(answers.conclusion(report["growth"], report["notes"], is_stale=is_stale))
-        )
-    lines += map(answer_line, growth[:_MOST_ANSWERS])
-    if rest := growth[_MOST_ANSWERS:]:
+        conclusion = answers.conclusion(report["growth"], report["notes"], is_stale=is_stale)
+        lines.append(conclusion_line(conclusion))
+    lines += map(answer_line, growth[:_MAX_ANSWERS])
+    if rest := growth[_MAX_ANSWERS:]:
         lines.append(plain(f"and more that are: {', '.join(dict.fromkeys(x.verdict for x in rest))}", "dim"))
     for line in lines:
         line.truncate(2 * width - 16, overflow="ellipsis")
     return lines
+
+
+def _gpu_lines(gpus: Sequence[GpuStatus], room: int) -> list[Text]:
+    """Returns the lines about this machine's GPUs, within the `room` rows that the ledgers leave."""
+    lines = [_one_line(line) for gpu in gpus for line in _describe_gpu(gpu)]
+    if len(lines) <= room:
+        return lines
+    return [*lines[: room - 1], Text("Enlarge the window to see every GPU.", "dim")] if room else []
+
+
+def _describe_gpu(gpu: GpuStatus) -> Iterator[Text]:
+    memory = "memory unknown"
+    if gpu.used_bytes is not None:
+        memory = f"{format_bytes(gpu.used_bytes)} of {format_bytes(gpu.total_bytes)}"
+    utilisation = "unknown" if gpu.utilisation_percent is None else f"{gpu.utilisation_percent}%"
+    figures = f" · {memory} · utilisation {utilisation} · "
+    yield Text.assemble((f"GPU {gpu.index}", "bold"), figures, _untrusted(gpu.name or "name unknown", "dim"))
+    if gpu.others is None:
+        yield Text("  other processes: unknown", "dim")
+    elif gpu.others:
+        described = [
+            f"{x.name or 'pid'} {x.pid} ({format_bytes(x.size)})" for x in gpu.others[:_MAX_OTHER_PROCESSES]
+        ]
+        if len(gpu.others) > len(described):
+            described.append(f"{len(gpu.others) - len(described)} more")
+        yield _untrusted(f"  others: {', '.join(described)}", "yellow")
+
+
+def _untrusted(text: str, style: str) -> Text:
+    """Returns text that another program chose as plain text, with no line break."""
+    return plain(text.replace("\n", " "), style)
 
 
 def _one_line(text: Text) -> Text:
@@ -131,13 +182,13 @@ def _one_line(text: Text) -> Text:
     return text
 
 
-def _short(ledger: Json, cells: int) -> str:
-    """The end of a name tells most."""
-    name = ledger["name"]
-    return str(name if len(name) <= cells else "…" + name[1 - cells :])
+def _shortened(name: str, cells: int) -> str:
+    """Cuts a long name at its start, because its end has the rank or the script's name."""
+    return name if len(name) <= cells else "…" + name[1 - cells :]
 
 
-def _families(ledger: Json) -> dict[str, int]:
+def _owner_sizes(ledger: Json) -> dict[str, int]:
+    """Returns the size of each owner in display order, with all of `baseline/*` as one."""
     sizes: dict[str, int] = {}
     for owner, size in (ledger["owners"] | {UNATTRIBUTED: ledger["unattributed_bytes"] or 0}).items():
         name = "baseline" if owner.startswith("baseline/") else owner
@@ -146,8 +197,12 @@ def _families(ledger: Json) -> dict[str, int]:
 
 
 def _bar(ledger: Json, largest: int, cells: int) -> Text:
-    """Against its budget or, if it has none or that is far off, the `largest` total of its kind."""
-    sizes, budget = _families(ledger), ledger["budget_bytes"] or 0
+    """Draws the ledger's owners as a bar whose full width is its budget.
+
+    If it has no budget, or one far above its use, the full width is `largest`: the largest total on that
+    kind of device.
+    """
+    sizes, budget = _owner_sizes(ledger), ledger["budget_bytes"] or 0
     is_far = budget > FAR_BUDGET * largest
     whole, cells = (largest, cells - 2) if is_far or not budget else (budget, cells)
     bar, held, whole = Text(), 0, max(1, whole, sum(sizes.values()))
@@ -156,14 +211,17 @@ def _bar(ledger: Json, largest: int, cells: int) -> Text:
         bar.append("█" * (round(held / whole * cells) - len(bar)), colour(owner))
     if held and not bar:
         bar.append("▏", colour(max(sizes, key=sizes.__getitem__)))
-    return bar.append("·" * (cells - len(bar)) * bool(budget) + "·»" * is_far, "dim")
+    if budget:
+        bar.append("·" * (cells - len(bar)) + ("·»" if is_far else ""), "dim")
+    return bar
 
 
 def _legend(ledgers: Sequence[Json]) -> Text:
+    """Names the owners that hold over 1% of any ledger."""
     owners = [
-        x
+        owner
         for ledger in ledgers
-        for x, size in _families(ledger).items()
+        for owner, size in _owner_sizes(ledger).items()
         if size * 100 > (ledger["total_bytes"] or 0)
     ]
     return Text("  ").join(
@@ -172,8 +230,8 @@ def _legend(ledgers: Sequence[Json]) -> Text:
 
 
 def _trend(totals: Sequence[int]) -> Text:
-    """From its lowest to its highest, but flat within 1%."""
-    count = min(TREND_POINTS, len(totals))
+    """Draws a sparkline from the lowest total to the highest. Its scale is at least 1% and 1 MiB."""
+    count = min(_TREND_POINTS, len(totals))
     points = [max(totals[len(totals) * at // count : len(totals) * (at + 1) // count]) for at in range(count)]
     low = min(points, default=0)
     span = max(max(points, default=0) - low, low // 100, MIB)
@@ -181,6 +239,7 @@ def _trend(totals: Sequence[int]) -> Text:
 
 
 def _kv_use(counters: Json) -> str:
+    """Returns the share of the KV pool that running requests hold."""
     pages = sum(size for name, size in counters.items() if name.startswith("kv_pages_"))
     if pages:
         return f"{counters['kv_pages_active'] / pages:.0%}"

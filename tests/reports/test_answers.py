@@ -34,7 +34,7 @@ def page_text(run, now=None):
 
 
 def screen(run, now=None, lost=None):
-    return printed(top.render("run", as_json.summary(run, now, live=True), {}, (200, 50), lost))
+    return printed(top.render(top.Screen("run", as_json.summary(run, now, live=True)), (200, 50), lost))
 
 
 def views(run, now=None):
