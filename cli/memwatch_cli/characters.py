@@ -6,12 +6,12 @@ import sys
 import unicodedata
 
 _HANDLER = "memwatch.lookalike"
-#: Each stands in with one character, so that tables and charts keep their columns.
+#: ASCII replacements. Each is one character, so that tables and charts keep their columns.
 _LOOKALIKES = dict(zip("▁▂▃▄▅▆▇█■▏┤─━·…×−»", "__..=+*##||--..x->", strict=True))
 
 
 def fit_output_to_the_locale() -> None:
-    """Has this process's stdout and stderr write a lookalike for each character that they cannot encode."""
+    """Makes stdout and stderr write a similar ASCII character for each one that they cannot encode."""
     codecs.register_error(_HANDLER, _replace)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

@@ -1,4 +1,4 @@
-"""`memwatch diff`."""
+"""`memwatch diff`, which compares two runs, snapshots or saved reports."""
 
 import json
 from pathlib import Path
@@ -19,22 +19,23 @@ from memwatch_cli.output import Output, TextOrJson, check_output, emit, wants_js
 from memwatch_reports import comparison as views
 from memwatch_reports.as_json import FORMAT, summary
 
-_SIDE = "A run, a PyTorch snapshot, or a baseline that `memwatch report -o FILE.json` wrote."
+_INPUTS = "a run, a PyTorch snapshot, or a file that `memwatch report -o FILE.json` wrote"
 
 
 def diff(
-    a: Annotated[Path, typer.Argument(help=f"Before. {_SIDE}")],
-    b: Annotated[Path, typer.Argument(help="After.")],
+    a: Annotated[Path, typer.Argument(help=f"The baseline: {_INPUTS}.")],
+    b: Annotated[Path, typer.Argument(help="What to compare with the baseline, in any of the same forms.")],
     tolerance: Annotated[
-        int | None, options.size("Growth up to this is no regression.", show_default=format_bytes(TOLERANCE))
+        int | None,
+        options.size("Growth up to this size is not a regression.", show_default=format_bytes(TOLERANCE)),
     ] = None,
     format: TextOrJson = None,
     output: Output = None,
 ) -> None:
-    """Compare two runs by rank and owner: status 0 if B uses no more, 1 if it does."""
+    """Compare two runs by rank and owner. The status is 1 if B uses more memory than A, and 0 if not."""
     with explained():
         check_output(output, a, b)
-        before, after = _open(a, b), _open(b, a)
+        before, after = _read_report(a, b), _read_report(b, a)
         if a.is_dir() and b.is_dir() and not a.samefile(b) and Path(before["run"]).samefile(after["run"]):
             raise MemwatchError(f"{a} and {b} are the same run, {after['run']}; no later one was recorded")
         sources = _source(a, before), _source(b, after)
@@ -50,11 +51,12 @@ def diff(
 
 
 def _source(path: Path, report: Report) -> str:
+    """Returns the path to show for one side. For a folder, it is the run that was chosen from it."""
     return str(report["run"] if path.is_dir() else path)
 
 
 def _open_folder(path: Path, other: Path) -> Run:
-    """Opens the folder's newest run or, if the other side is a run inside it, the folder's own."""
+    """Opens the folder's newest run. If the other side is a run inside the folder, opens the folder's own."""
     if other.is_dir() and path.resolve() in other.resolve().parents and recordings_in(path):
         return open_run(path)
     run = open_newest(path)
@@ -66,7 +68,8 @@ def _open_folder(path: Path, other: Path) -> Run:
     return run
 
 
-def _open(path: Path, other: Path) -> Report:
+def _read_report(path: Path, other: Path) -> Report:
+    """Reads one side, whatever its form, as a report in the JSON shape."""
     if path.is_dir():
         return summary(_open_folder(path, other))
     if not path.exists() or path.suffix == SUFFIX:

@@ -1,4 +1,4 @@
-"""How a command ends when it cannot do its job."""
+"""Turns an expected error into a message and an exit status."""
 
 import sys
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from memwatch.errors import MemwatchError
 
 @contextmanager
 def explained() -> Iterator[None]:
+    """Prints a `MemwatchError` from the block on stderr, with no traceback, and exits with status 2."""
     try:
         yield
     except MemwatchError as error:

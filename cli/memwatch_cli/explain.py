@@ -1,4 +1,4 @@
-"""`memwatch explain`."""
+"""`memwatch explain`, which diagnoses an out-of-memory error after the fact."""
 
 import sys
 from pathlib import Path
@@ -17,7 +17,7 @@ def explain(
     ] = Path("-"),
     engine: Annotated[
         Literal["sglang", "vllm", "memwatch", "torch"] | None,
-        typer.Option(help="Whose flags a remedy names.", show_default="by the file"),
+        typer.Option(help="The engine whose flags the remedies name.", show_default="detected from the file"),
     ] = None,
     format: TextOrJson = None,
     output: Output = None,

@@ -1,4 +1,4 @@
-"""The entry point."""
+"""Builds the Typer application from the subcommands. `app` is the entry point."""
 
 from typing import Annotated
 
@@ -25,8 +25,8 @@ app.command()(top)
 app.command()(explain)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(requested: bool) -> None:
+    if requested:
         typer.echo(f"memwatch {__version__}")
         raise typer.Exit
 

@@ -1,4 +1,4 @@
-"""Where a command's result goes."""
+"""Writes a command's result to the terminal or to a file, and defines the options that choose which."""
 
 import io
 import sys
@@ -11,10 +11,11 @@ from rich.console import Console, RenderableType
 from memwatch.errors import MemwatchError
 from memwatch.recording.schema import SUFFIX
 
-Output = Annotated[Path | None, typer.Option("-o", "--output", help="Write to this file.")]
-TextOrJson = Annotated[
-    Literal["text", "json"] | None, typer.Option(show_default="by the file's ending, or text")
+Output = Annotated[
+    Path | None, typer.Option("-o", "--output", help="Write the result to this file.", metavar="FILE")
 ]
+FORMAT_OPTION = typer.Option(help="The format of the result.", show_default="by the file's ending, or text")
+TextOrJson = Annotated[Literal["text", "json"] | None, FORMAT_OPTION]
 
 
 def wants_json(format: str | None, output: Path | None) -> bool:
@@ -22,7 +23,10 @@ def wants_json(format: str | None, output: Path | None) -> bool:
 
 
 def check_output(output: Path | None, *inputs: Path) -> None:
-    """Before the work, so that a long job does not end with nowhere to put its result."""
+    """Refuses an output path that has no folder, or that would replace a recording or one of `inputs`.
+
+    Commands call this before their work, so that a long job does not end with nowhere to put its result.
+    """
     if output is not None and output.suffix == SUFFIX:
         raise MemwatchError(f"-o {output} would replace a recording; the run goes before -o")
     if output is not None and output.resolve() in (each.resolve() for each in inputs):
@@ -32,7 +36,7 @@ def check_output(output: Path | None, *inputs: Path) -> None:
 
 
 def emit(result: bytes | RenderableType, output: Path | None, *, stderr: bool = False) -> None:
-    """Bytes and strings go out as they are, and anything else is drawn for a terminal."""
+    """Writes the result to `output`, or else prints it. Rich draws it, unless it is bytes or a string."""
     if not isinstance(result, str | bytes):
         if output is None:
             Console(stderr=stderr).print(result)

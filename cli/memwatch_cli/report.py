@@ -1,4 +1,4 @@
-"""`memwatch report`."""
+"""`memwatch report`, which renders a recording."""
 
 import time
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from rich.console import Console, RenderableType
 from memwatch.recording.records import Run
 from memwatch.recording.runs import ROWS, open_runs
 from memwatch_cli.errors import explained
-from memwatch_cli.output import Output, check_output, emit
+from memwatch_cli.output import FORMAT_OPTION, Output, check_output, emit
 from memwatch_reports import as_json, page, perfetto, terminal, torch_viewer
 
 Format = Literal["text", "json", "html", "perfetto", "snapshot"]
@@ -26,14 +26,14 @@ def report(
             help="A run's folder, or a folder of runs. Several are merged.", show_default="the newest run"
         ),
     ] = None,
-    format: Annotated[Format | None, typer.Option(show_default="by the file's ending, or text")] = None,
+    format: Annotated[Format | None, FORMAT_OPTION] = None,
     output: Output = None,
 ) -> None:
     """Show a run's timelines, ledgers and findings."""
     with explained():
         check_output(output)
         format = format or _BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
-        now = time.time()  # Before reading, or a slow read would make running processes look silent.
+        now = time.time()  # Taken first, or a slow read would make running processes look silent.
         opened = open_runs(runs or [None], None if format == "perfetto" else ROWS)
         if format != "text" or output is not None:
             for note in opened.notes:

@@ -1,4 +1,4 @@
-"""`memwatch run`."""
+"""`memwatch run`, which records another program and its children."""
 
 import signal
 from contextlib import suppress
@@ -10,25 +10,35 @@ import typer
 from memwatch_cli import options
 from memwatch_cli.errors import explained
 
-#: The command's own options are its own, with or without `--`.
+#: Options after the program's name belong to the program, with or without `--`.
 SETTINGS = {"allow_interspersed_args": False}
 
 
 def run(
-    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...", show_default=False)] = None,
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="The program to run, with its arguments.", metavar="-- COMMAND...", show_default=False
+        ),
+    ] = None,
     pid: Annotated[
-        int | None, typer.Option(help="Watch a running tree instead, from outside.", min=1)
+        int | None,
+        typer.Option(help="Instead, watch this running process and its children from outside.", min=1),
     ] = None,
     watch: Annotated[
-        Literal["counters", "trace"], typer.Option(help="trace adds the lines that hold memory.")
+        Literal["counters", "trace"],
+        typer.Option(help="What to record. trace adds the source lines that hold memory."),
     ] = "counters",
     metrics_url: Annotated[
         str | None,
-        typer.Option(help="SGLang's or vLLM's /metrics, for growth per request.", callback=options.url),
+        typer.Option(
+            help="The URL of SGLang's or vLLM's /metrics, to measure growth per request.",
+            callback=options.url,
+        ),
     ] = None,
     run_dir: options.RunDir = None,
 ) -> None:
-    """Record any program's processes. Its input, output, signals and status pass through."""
+    """Run any program and record its processes. Its input, output, signals and exit status pass through."""
     if bool(command) == (pid is not None):
         raise typer.BadParameter("give either a command, after --, or --pid")
     if pid is not None and watch == "trace":
@@ -37,7 +47,7 @@ def run(
 
     with explained():
         if pid is not None:
-            _from_outside(pid, run_dir, metrics_url)
+            _watch_from_outside(pid, run_dir, metrics_url)
             return
         folder = options.run_folder(run_dir)
         try:
@@ -54,20 +64,21 @@ def run(
     raise typer.Exit(128 - status if status < 0 else status)
 
 
-def _from_outside(pid: int, run_dir: Path | None, metrics_url: str | None) -> None:
+def _watch_from_outside(pid: int, run_dir: Path | None, metrics_url: str | None) -> None:
     from memwatch.process_tree.external_recorder import UNSEEN
     from memwatch.process_tree.watcher import Watcher, require_process
 
     require_process(pid)
     folder = options.run_folder(run_dir)
-    # Waited for, since one that interrupted the watcher would leave recordings open, to be read as crashes.
-    stops = {
+    # These signals are blocked and then waited for. One that interrupted the watcher would leave recordings
+    # open, and those would be read as crashes.
+    stop_signals = {
         x for x in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(x) != signal.SIG_IGN
     }
-    signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+    signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals)
     typer.echo(f"Watching {pid} and its children, until they end or Ctrl-C. Note that {UNSEEN}.", err=True)
     with Watcher(folder, pid, metrics_url) as watcher:
-        while watcher.members() and signal.sigtimedwait(stops, 1) is None:
+        while watcher.members() and signal.sigtimedwait(stop_signals, 1) is None:
             pass
     with suppress(OSError):  # The terminal may have gone.
         typer.echo(f"Recorded: memwatch report {folder}", err=True)
