@@ -24,7 +24,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def memory_guard() -> Guard:
-    """Has `no_leak(body)`, and the `with` blocks `peak(size)` and `devices(*names)`."""
+    """Memory checks for a test: `no_leak(body)`, and the `with` blocks `peak(size)` and `devices(*names)`."""
     from memwatch.leakcheck.guard import Guard
 
     return Guard(partial(pytest.fail, pytrace=False))
@@ -32,6 +32,7 @@ def memory_guard() -> Guard:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    """Runs a test that has the `memwatch` marker under the checks that the marker asks for."""
     marker = item.get_closest_marker("memwatch")
     if marker is None or not isinstance(item, pytest.Function):
         return (yield)
@@ -56,7 +57,7 @@ def _run(
     leaks: bool = True,
     peak: int | str | None = None,
     devices: Sequence[str] | str | None = None,
-    **hunt: Any,
+    **no_leak_options: Any,
 ) -> None:
     from memwatch.leakcheck.guard import Guard
 
@@ -68,4 +69,4 @@ def _run(
             stack.enter_context(guard.peak(peak))
         test()
     if leaks:
-        guard.no_leak(test, **hunt)
+        guard.no_leak(test, **no_leak_options)

@@ -1,4 +1,4 @@
-"""`memwatch check`."""
+"""`memwatch check`: parses the options, runs the leak check, and prints its verdict."""
 
 import signal
 import sys
@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from memwatch.analysis import HORIZON
-from memwatch.leakcheck import SETTLE_SECONDS
+from memwatch.leakcheck.rules import SETTLE_SECONDS, CheckRules
 from memwatch.recording.folders import recordings_in
 from memwatch.recording.runs import open_run
 from memwatch_cli import options
@@ -21,11 +21,12 @@ Format = Literal["text", "json", "junit"]
 _BY_SUFFIX: dict[str, Format] = {".json": "json", ".xml": "junit"}
 #: Whatever is not one of `check`'s own options goes to `serve`, or with --url is the command.
 SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
-#: Requests a second: for a server that may be in production, and for one that we start.
+#: The default requests a second, for a server that may be in production and for one that the check starts.
 _RATE, _STARTED_RATE = 20, 200
 
 
-def _other(text: str, *names: str, **more: Any) -> Any:
+def _url_option(text: str, *names: str, **more: Any) -> Any:
+    """Returns an option of `check --url`, which the help lists in a panel of its own."""
     return typer.Option(*names, help=text, rich_help_panel="Another server", **more)
 
 
@@ -35,35 +36,48 @@ def check(
         int,
         typer.Option(help="Growth with no plateau within this many requests is a leak.", min=64, metavar="N"),
     ] = HORIZON,
-    time_limit: Annotated[float, typer.Option(help="Seconds, after which it is undecided.", min=1)] = 1800,
+    time_limit: Annotated[
+        float, typer.Option(help="Seconds after which the check ends, undecided.", min=1)
+    ] = 1800,
     settle: Annotated[
         float, typer.Option(help="A leak must outlast this many seconds with no request.", min=0.1)
     ] = SETTLE_SECONDS,
-    only: Annotated[list[str] | None, typer.Option(help="Send just these kinds.", metavar="KIND,...")] = None,
-    requests: Annotated[Path | None, typer.Option(help="Send these instead: a file of JSON lines.")] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(help="Send only these kinds of request.", metavar="KIND,...")
+    ] = None,
+    requests: Annotated[
+        Path | None, typer.Option(help="Send the requests in this file of JSON lines instead.")
+    ] = None,
     api_key: options.ApiKey = None,
-    watch: Annotated[Watch, typer.Option(help="As for serve.")] = "counters",
-    format: Annotated[Format | None, typer.Option(show_default="by the file's ending, or text")] = None,
+    watch: Annotated[Watch, typer.Option(help="How much to record, as for `serve`.")] = "counters",
+    format: Annotated[
+        Format | None,
+        typer.Option(help="The format of the verdict.", show_default="by the file's ending, or text"),
+    ] = None,
     output: Output = None,
     run_dir: options.RunDir = None,
     url: Annotated[
-        str | None, _other("Check this server. A command after -- starts it.", callback=options.url)
+        str | None, _url_option("Check this server. A command after -- starts it.", callback=options.url)
     ] = None,
-    pid: Annotated[int | None, _other("Its process, to measure from outside.", min=1)] = None,
-    model: Annotated[str | None, _other("The model to ask for.", show_default="the first listed")] = None,
+    pid: Annotated[int | None, _url_option("The server's process, to measure from outside.", min=1)] = None,
+    model: Annotated[
+        str | None, _url_option("The model to ask for.", show_default="the first listed")
+    ] = None,
     rate: Annotated[
         float | None,
-        _other(
-            "Requests a second, at most.", min=0.01, show_default=f"{_RATE}; {_STARTED_RATE} with a command"
+        _url_option(
+            "The most requests to send in a second.",
+            min=0.01,
+            show_default=f"{_RATE}; {_STARTED_RATE} with a command",
         ),
     ] = None,
     disruptive: Annotated[
-        bool, _other("Also flush, and pause, which can discard weights.", "--disruptive")
+        bool, _url_option("Also flush and pause the server. A pause can discard its weights.", "--disruptive")
     ] = False,
 ) -> None:
-    """Hunt for leaks, and give a verdict: 0 pass, 1 leak, 2 undecided.
+    """Check a server for leaks. The exit status is 0 for a pass, 1 for a leak and 2 if undecided.
 
-    Takes MODEL and all the options of `memwatch serve`, or else --url.
+    It takes MODEL and all the options of `memwatch serve`, or else --url.
     """
     if watch == "off":
         raise typer.BadParameter(
@@ -75,8 +89,8 @@ def check(
         raise typer.BadParameter(f"{context.args[0]}: --url takes either --pid or a command, after --")
     admin_key = None if url else _serve_options(context)["admin_api_key"]
     from memwatch.leakcheck import external_server, own_server
-    from memwatch.leakcheck.check import CheckRules
-    from memwatch.leakcheck.user_requests import read_lines
+    from memwatch.leakcheck.server_check import CheckOptions
+    from memwatch.leakcheck.user_requests import read_user_requests
     from memwatch_reports import verdict as views
 
     def say(text: str) -> None:
@@ -84,25 +98,24 @@ def check(
 
     kinds = [kind.strip() for listed in only or () for kind in listed.split(",")]
     keys = (key and key.strip() for key in (api_key, admin_key))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a cancelled CI job stops the server.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled CI job then stops the server.
     with explained():
         check_output(output, *filter(None, [requests]))
-        hunting = own_server.Options(
-            CheckRules(horizon, settle), time_limit, kinds, read_lines(requests) if requests else [], *keys
-        )
+        user_requests = read_user_requests(requests) if requests else []
+        check_options = CheckOptions(CheckRules(horizon, settle), time_limit, kinds, user_requests, *keys)
         folder = options.run_folder(run_dir)
         try:
             if url is not None:
                 rate = rate or (_STARTED_RATE if context.args else _RATE)
                 target = external_server.Target(url, rate, context.args, pid, model, disruptive, watch)
-                verdict = external_server.check(target, folder, hunting, say)
+                verdict = external_server.check(target, folder, check_options, say)
             else:
                 serve = ["serve", "--port=0", f"--run-dir={folder}", f"--watch={watch}", *context.args]
                 verdict = own_server.check(
-                    [sys.executable, "-P", "-m", "memwatch_cli", *serve], folder, hunting, say
+                    [sys.executable, "-P", "-m", "memwatch_cli", *serve], folder, check_options, say
                 )
         finally:
-            with suppress(OSError):  # If nothing was recorded.
+            with suppress(OSError):  # The folder is removed only if it is empty.
                 folder.rmdir()
         run = open_run(folder) if recordings_in(folder) else None
         format = format or _BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
@@ -114,7 +127,7 @@ def check(
 
 
 def _serve_options(context: typer.Context) -> dict[str, Any]:
-    """Parsed as `serve` will parse them, so that a mistake is reported at once."""
+    """Parses the extra arguments as `serve` will, so that a mistake is reported before anything starts."""
     group: Any = context.find_root().command
     served: dict[str, Any] = (
         group.commands["serve"].make_context("check", list(context.args), context.parent).params

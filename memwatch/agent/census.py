@@ -1,4 +1,4 @@
-"""Who holds a process's Python objects and tensors, and whose share has grown since the last count."""
+"""The census: finds what holds a process's Python objects and tensors, and which holders have grown."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ from memwatch.units import KIB, format_bytes
 
 # Paths are worked out for this many objects, and this many holders are reported.
 _EXAMINED, _REPORTED = 600, 12
-_VOTES = 2000
+# At most this many objects are looked up in tracemalloc to find a holder's usual stack.
+_STACK_SAMPLES = 2000
 # What an allocator and PyTorch's C++ may add to an object and to a tensor, beyond their sizes.
 _OBJECT_SLACK, _TENSOR_SLACK = 48, 768
 # A census's tables take 130 to 280 bytes for each object, depending on how full its hash tables are.
@@ -36,31 +37,35 @@ def estimated_bytes() -> int:
 
 @dataclass
 class Holder:
-    #: The same in every census: the path to the container.
+    """A container or variable that keeps objects alive."""
+
+    #: The path from a root to the container. It is the same in every census.
     key: str
-    #: On to the heaviest of the objects in it.
+    #: The same path, continued to the heaviest of the objects in the container.
     path: str
-    #: What it has gained or, among the largest, what it has.
+    #: The bytes that it has gained or, in a list of the largest holders, the bytes that it holds.
     size: int
-    #: The part of that which is on a GPU.
+    #: The part of `size` that is on a GPU.
     gpu_bytes: int = 0
     device: str = "cpu"
-    #: How much more the allocators may have given for it.
+    #: How many bytes the allocators may have used for it beyond `size`.
     slack_bytes: int = 0
+    #: The type of the heaviest object.
     type: str = ""
+    #: Sentences that say why the path keeps memory alive.
     reasons: list[str] = field(default_factory=list)
-    #: Its entries and its declared limit, while it is below that.
+    #: Its number of entries and its declared limit, if it has a limit and is below it.
     bound: tuple[int, int] | None = None
     #: Whether it is part of an engine's prefix cache, which its KV pool bounds.
     is_prefix_cache: bool = False
     #: How many of its objects stand for each resource: descriptors, threads, shared memory, native.
     handles: dict[str, int] = field(default_factory=dict)
-    #: From the line that allocated the heaviest object, if that was traced.
+    #: The stack that allocated the heaviest object, innermost first, if that was traced.
     stack: list[str] = field(default_factory=list)
 
 
 class Census:
-    """Between counts it keeps only numbers, so it holds no object alive."""
+    """Counts every object, and compares each count with the last. It keeps only numbers in between."""
 
     def __init__(self, profiler: Iterable[object]) -> None:
         self._profiler = [*profiler, self]
@@ -91,7 +96,7 @@ class Census:
 def _growth(tree: ObjectTree, before: Tally, now: Tally) -> tuple[Counter[int], Container[int]]:
     """Returns the bytes gained for each object's index, and the indices of the new objects.
 
-    What came or went counts for the nearest object above it that stayed. A new object often has a freed
+    An object that came or went counts for its nearest ancestor that stayed. A new object often has a freed
     one's address, so an object has stayed only if what held it before still does.
     """
     growth: Counter[int] = Counter()
@@ -106,7 +111,7 @@ def _growth(tree: ObjectTree, before: Tally, now: Tally) -> tuple[Counter[int], 
     for index, (identity, size, parent) in enumerate(zip(*now, strict=True)):
         old = earlier.get(identity)
         if old is not None and parent >= 0 and (holder := found[before.parents[old]]) != parent:
-            # Otherwise a shorter path to it has appeared, which is no growth.
+            # If its old parent still holds it, only a shorter path to it has appeared, which is not growth.
             old = old if holder >= 0 and tree.key_of(index, identity) in held_by(holder) else None
         if old is not None:
             stayed[old] = index
@@ -124,7 +129,10 @@ def _growth(tree: ObjectTree, before: Tally, now: Tally) -> tuple[Counter[int], 
 
 
 def _cuts(tree: ObjectTree) -> tuple[Counter[int], Container[int]]:
-    """Cuts the tree, from its leaves, into parts of at least 256 KiB. And the indices inside the parts."""
+    """Cuts the tree, from its leaves up, into parts of at least 256 KiB.
+
+    Returns the size of each part by the index of its top, and the indices of all other objects.
+    """
     cuts: Counter[int] = Counter()
     rest = array("q", tree.sizes)
     for index in range(len(rest) - 1, -1, -1):
@@ -136,7 +144,10 @@ def _cuts(tree: ObjectTree) -> tuple[Counter[int], Container[int]]:
 
 
 def _holders(tree: ObjectTree, sizes: Counter[int], counted: Container[int]) -> list[Holder]:
-    """Containers whose paths read the same are one holder. Those that shrank count against it."""
+    """Returns the largest holders for the given sizes by object index.
+
+    Containers whose paths read the same are one holder, and those that shrank count against it.
+    """
     holders: dict[str, Holder] = {}
     for index, size in _representatives(tree, sizes).items():
         path = tree.path(index)
@@ -170,7 +181,7 @@ def _offset_losses(holders: list[Holder]) -> None:
 
 
 def _representatives(tree: ObjectTree, sizes: Counter[int]) -> dict[int, int]:
-    """Returns the objects that changed most. If there are many, one stands for all that are in a like place.
+    """Returns the objects that changed most. If there are many, one stands for all in a similar place.
 
     A cache that replaces its entries has thousands of gains and losses, which cancel only if all count.
     """
@@ -179,7 +190,10 @@ def _representatives(tree: ObjectTree, sizes: Counter[int]) -> dict[int, int]:
     places: dict[int, int] = {}
 
     def place_of(index: int) -> int:
-        """The entries of one large container share a negative place, as does what they hold, by its type."""
+        """Returns a number that is the same for objects in similar places.
+
+        The entries of one large container share a negative number for each type, as does what they hold.
+        """
         unplaced = [index]
         while (parent := tree.parents[unplaced[-1]]) >= 0 and parent not in places:
             unplaced.append(parent)
@@ -198,6 +212,7 @@ def _representatives(tree: ObjectTree, sizes: Counter[int]) -> dict[int, int]:
 
 
 def _examine(tree: ObjectTree, counted: Container[int], path: list[int], size: int) -> Holder:
+    """Describes the object at the end of `path` as a holder of the `counted` objects beneath it."""
     holder_at, new = len(path) - 1, [path[-1]]
     for index in new:
         new += (child for child in tree.children(index) if child in counted)
@@ -207,7 +222,7 @@ def _examine(tree: ObjectTree, counted: Container[int], path: list[int], size: i
         path = tree.path(heaviest)
     objects: list[Any] = [tree.objects[index] for index in path]
     payloads = [tree.payloads[index] for index in new if index in tree.payloads]
-    share = size / max(size, 1, sum(tree.sizes[index] for index in new))  # Some only took others' places.
+    share = size / max(size, 1, sum(tree.sizes[index] for index in new))  # Some replaced older objects.
     slack = _OBJECT_SLACK * len(new) + _TENSOR_SLACK * sum(payload.parts for payload in payloads)
     handles = retention.handles([tree.objects[index] for index in new])
     if retention.handle_of(objects[holder_at]) == "native":  # It may keep native memory for each entry.
@@ -233,13 +248,15 @@ def _examine(tree: ObjectTree, counted: Container[int], path: list[int], size: i
 
 
 def _usual_stack(tree: ObjectTree, new: list[int], beneath: list[Any]) -> list[str]:
-    """Of the traced objects like the last of `beneath`, or else like one above it.
+    """Returns the stack that allocated most bytes of the new objects of the last type in `beneath`.
 
-    Only some may be traced.
+    If none of that type was traced, it tries the types before it.
     """
     for like in reversed(beneath) if tracemalloc.is_tracing() else ():
         sizes: Counter[tuple[str, ...]] = Counter()
-        for index in islice((x for x in reversed(new) if type(tree.objects[x]) is type(like)), _VOTES):
+        for index in islice(
+            (x for x in reversed(new) if type(tree.objects[x]) is type(like)), _STACK_SAMPLES
+        ):
             if stack := sites.stack_of(tree.objects[index]):
                 sizes[tuple(stack)] += tree.sizes[index]
         if sizes:
@@ -248,7 +265,7 @@ def _usual_stack(tree: ObjectTree, new: list[int], beneath: list[Any]) -> list[s
 
 
 def _typical(tree: ObjectTree, new: list[int], growth: int) -> int | None:
-    """The largest object of the type that has most of the bytes. None if it is the container that grew."""
+    """Returns the largest new object of the type that has most bytes, or None if only the container grew."""
     by_type: Counter[type] = Counter()
     for index in new:
         by_type[type(tree.objects[index])] += tree.sizes[index]

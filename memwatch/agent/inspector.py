@@ -1,4 +1,4 @@
-"""The agent's answers to a leak check. All but `trace` are for a process at rest, never for a step."""
+"""The agent's commands for a leak check. All but `trace` are slow, and are meant for an idle process."""
 
 from __future__ import annotations
 
@@ -36,19 +36,27 @@ from memwatch.probes.levels import (
 from memwatch.probes.machine import Machine
 from memwatch.probes.timers import seconds_until_due
 from memwatch.probes.tracing import Tracer
+from memwatch.probes.usage import ResourceUsage
 
-#: What the control plants, by the names under which a probe that cannot be read gives its reason.
+#: Two things that the positive control plants. A probe that fails gives its reason under the same name.
 NATIVE_BLOCKS, PYTHON_OBJECTS = "small native blocks", "small Python objects"
 
 
 class Inspector:
+    """Measures its own process exactly. Each public method is a command, and returns what JSON can carry.
+
+    `profiler` lists memwatch's own objects, which a census leaves out.
+    """
+
     def __init__(self, ledgers: Callable[[], list[Ledger]], profiler: Iterable[object] = ()) -> None:
         self._ledgers, self.tracer = ledgers, Tracer()
         self._collector = Collector(_allocated_bytes)
         self._census = Census([*profiler, self, self.tracer])
 
     def vitals(self, with_control: bool = False, with_timers: bool = False) -> dict[str, Any]:
-        """Returns what is allocated, to the byte. Unlike a resident set, it does not move with caches.
+        """Returns the fields of a `ResourceUsage`, whose levels are what is allocated, to the byte.
+
+        Unlike a resident set, they do not move with an allocator's caches.
 
         `with_control` adds the smallest planted allocation that each probe found, or None where it found
         none. `with_timers` adds the seconds until each of the program's timers is due.
@@ -67,18 +75,19 @@ class Inspector:
         levels[DESCRIPTORS] = len(os.listdir("/proc/self/fd"))
         levels[THREADS] = len(os.listdir("/proc/self/task"))
         room[DESCRIPTORS] = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - levels[DESCRIPTORS]
-        vitals: dict[str, Any] = {"levels": levels, "unknown": unknown, "room": room}
-        if self.tracer.touched:
-            vitals["segments"] = dict(self.tracer.touched)
+        segments, control = dict(self.tracer.touched), None
         if with_control:
             with self.tracer.paused():
-                vitals["control"] = _control(gpus)
-        if with_timers:
-            vitals["timers"] = seconds_until_due()
-        return vitals
+                control = _positive_control(gpus)
+        timers = seconds_until_due() if with_timers else []
+        return vars(ResourceUsage(levels, unknown, room, segments=segments, control=control, timers=timers))
 
     def census(self, largest: bool = False) -> dict[str, Any]:
-        """Raises `NoRoomError` if it would take the process past its budget, or exhaust the machine."""
+        """Returns the holders that have grown since the last census, and the traced stack that holds most.
+
+        `largest` adds the largest holders. Raises `NoRoomError` if a census would take the process past its
+        budget, or exhaust the machine.
+        """
         room = _room(self._ledgers())[HOST]
         with self.tracer.paused():
             # This empties the free lists too, whose objects tracemalloc would go on following.
@@ -87,7 +96,7 @@ class Inspector:
             try:
                 grown, big = self._census.take(room, largest=largest)
             finally:
-                give_back_free_heap()  # Or the census's own tables would stay resident.
+                give_back_free_heap()  # Otherwise the census's own tables would stay resident.
         return {
             "grown": [asdict(holder) for holder in grown],
             "largest": [asdict(holder) for holder in big],
@@ -95,11 +104,13 @@ class Inspector:
         }
 
     def trace(self, mode: str, files: bool = False) -> None:
+        """Sets the tracing mode. With `files`, it also records where files in /dev/shm are opened."""
         if files:
             self.tracer.follow_files()
         self.tracer.switch(mode)
 
     def forget(self) -> None:
+        """Frees what was kept of the last census. The next one then reports no growth."""
         self._census.forget()
         give_back_free_heap()
 
@@ -110,8 +121,11 @@ def _room(ledgers: list[Ledger]) -> dict[str, int]:
     return room | {HOST: min(room.get(HOST, sys.maxsize), Machine().available().size)}
 
 
-def _control(gpus: list[str]) -> dict[str, int | None]:
-    """`gpus` are those with free blocks in PyTorch's cache, so that a tensor there creates no context."""
+def _positive_control(gpus: list[str]) -> dict[str, int | None]:
+    """Plants each kind of allocation, and returns the smallest of each that the probes found.
+
+    `gpus` must have free blocks in PyTorch's cache, so that a tensor there creates no context.
+    """
     plants: dict[str, tuple[positive_control.Plant, str]] = {
         NATIVE_BLOCKS: (positive_control.native_blocks, HEAP),
         PYTHON_OBJECTS: (positive_control.python_objects, HEAP),
@@ -138,6 +152,7 @@ def _allocated_bytes() -> int:
 
 
 def _private_levels(unknown: dict[str, str]) -> dict[str, int]:
+    """Returns the heap and the anonymous mappings. Adds what cannot be read to `unknown`."""
     small, arenas = 0, 0
     try:
         small, arenas = python_heap.in_use_and_mapped_bytes()
@@ -161,6 +176,7 @@ def _gpu_bytes(torch: Any, device: str) -> int:
 
 
 def _gpu_levels(ledgers: list[Ledger], unknown: dict[str, str]) -> dict[str, int]:
+    """Returns the GPU levels and pinned memory. Adds what cannot be read to `unknown`."""
     if (torch := initialised_torch()) is None:
         return {}
     levels = {GPU: 0, GPU_OUTSIDE: 0, GPU_POOLS: 0}
@@ -171,7 +187,7 @@ def _gpu_levels(ledgers: list[Ledger], unknown: dict[str, str]) -> dict[str, int
     for ledger in ledgers[1:]:
         with suppress(UnreadableError):
             levels[GPU] += _gpu_bytes(torch, ledger.device)
-            # Only its graph can use a private pool's free blocks, so they are no cache.
+            # Only its graph can use a private pool's free blocks, so they count as allocated.
             levels[GPU_POOLS] += _allocator(torch, ledger.device).private_pool_free_bytes()
         if ledger.unattributed_outside_bytes is None or ledger.estimated:
             unknown[GPU_OUTSIDE] = "the driver gives no figure for this process alone"

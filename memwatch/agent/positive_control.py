@@ -13,11 +13,12 @@ from typing import Any
 from memwatch.probes.libc import process_library
 from memwatch.units import KIB
 
-#: The first size is the least that a check takes for growth. A probe that misses the last is blind.
+#: The first size is the smallest that a check counts as growth. A probe that misses the last has failed.
 _SIZES = (8 * KIB, 32 * KIB, 128 * KIB)
-_BLOCK_BYTES, _TRIALS = 256, 3
+_BLOCK_BYTES, _ATTEMPTS = 256, 3
 #: A probe has found an allocation if its level rose by this share of it, and then fell by as much.
 _FOUND_SHARE = 0.75
+#: Holds an allocation of the given size for the length of a `with` block.
 Plant = Callable[[int], AbstractContextManager[object]]
 
 
@@ -25,19 +26,19 @@ def smallest_found(plant: Plant, level: Callable[[], int]) -> int | None:
     """Returns the size of the smallest allocation that `level` follows, or None if it follows none."""
     for size in _SIZES:
         found = 0
-        for _ in range(_TRIALS):  # The program's other threads may allocate meanwhile.
+        for _ in range(_ATTEMPTS):  # The program's other threads may allocate meanwhile.
             before = level()
             with plant(size):
                 during = level()
             found += min(during - before, during - level()) >= _FOUND_SHARE * size
-            if 2 * found > _TRIALS:
+            if 2 * found > _ATTEMPTS:
                 return size
     return None
 
 
 @contextmanager
 def native_blocks(size: int) -> Iterator[None]:
-    """Small blocks, which fit into memory that is already resident, as a slow leak's do."""
+    """Plants small malloc blocks, which fit into memory that is already resident, as a slow leak's do."""
     process, blocks = process_library(), array("Q", [0]) * (size // _BLOCK_BYTES)
     try:
         for at in range(len(blocks)):
@@ -65,7 +66,7 @@ def anonymous_mapping(size: int) -> Iterator[None]:
 
 @contextmanager
 def gpu_tensor(torch: Any, device: str, size: int) -> Iterator[None]:
-    """The process must already have a context on `device`."""
+    """Plants a tensor. The process must already have a context on `device`."""
     tensor = torch.empty(size, dtype=torch.uint8, device=device)
     yield
     del tensor

@@ -1,4 +1,5 @@
-"""Drives a server or a function with requests, inspects its processes, and says whether it leaks."""
+"""Drives a server or a function with requests, inspects its processes, and says whether it leaks.
 
-#: A check calls growth a leak only if it is still there when nothing has been freed for this long.
-SETTLE_SECONDS = 10
+`check.LeakCheck` is the algorithm. `own_server`, `external_server` and `guard` run it on a memwatch server,
+on any OpenAI-compatible server, and on a function in this process.
+"""

@@ -2,109 +2,140 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from memwatch.leakcheck.deadline import Deadline
 from memwatch.leakcheck.processes import Change, ProbeError, WatchedProcess, noise_of
 
-#: Requests are sent in batches of at most this many, with a look at the clock between them.
+#: Requests are sent in batches of at most this many, and the deadline is checked before each batch.
 BATCH = 32
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class RequestKind:
-    """One kind of request, which is sent apart from the others so that it can be named as a trigger."""
+    """One kind of request. Each kind is sent apart from the others, so that a leak's trigger can be named."""
 
     name: str
-    #: Sends this many, and returns when they are answered.
+    #: Sends the given number of requests, and returns when they are answered.
     send: Callable[[int], None]
-    #: How many different requests it goes round. Each is sent at least once.
+    #: How many different requests the kind cycles through. Each is sent at least once.
     variants: int = 1
 
 
 class Driver:
+    """Sends windows of requests, and measures what each did to the processes.
+
+    `wait_until_idle` returns once no work is in progress in any process, as far as can be seen.
+    """
+
     def __init__(
-        self, subjects: Sequence[WatchedProcess], rest: Callable[[], object], deadline: Deadline
+        self, processes: Sequence[WatchedProcess], wait_until_idle: Callable[[], object], deadline: Deadline
     ) -> None:
-        """`rest` returns once nothing is in progress in any subject, as far as can be seen."""
-        self.subjects, self.rest, self._deadline = list(subjects), rest, deadline
+        self.processes, self.wait_until_idle = list(processes), wait_until_idle
+        self.clock, self._deadline = deadline.clock, deadline
         #: By kind, the requests that were sent and the seconds spent sending them.
         self.sent: Counter[str] = Counter()
         self.seconds: dict[str, float] = {}
-        #: The share of a subject's allowance that a request took, in the last window.
-        self.cost = 0.0
-        self._counted: set[WatchedProcess] = set()
+        #: The largest share of a process's growth allowance that one request took, in the last window.
+        self._request_cost = 0.0
+        self._with_census: set[WatchedProcess] = set()
 
     def send(self, kind: RequestKind, count: int) -> None:
         for left in range(count, 0, -BATCH):
             self._deadline.check(kind.name)
-            started = time.monotonic()
+            started = self.clock.monotonic()
             kind.send(min(left, BATCH))
             self.sent[kind.name] += min(left, BATCH)
-            self.seconds[kind.name] = self.seconds.get(kind.name, 0) + time.monotonic() - started
+            self.seconds[kind.name] = self.seconds.get(kind.name, 0) + self.clock.monotonic() - started
+
+    def warm_up(self, kind: RequestKind, size: int) -> float:
+        """Sends two windows of `size` requests. Returns the seconds that the second one took."""
+        self.window(kind, size, self.processes)
+        first_cost, before = self._request_cost, self.seconds[kind.name]
+        self.window(kind, size, self.processes)
+        # Growth in only one of the two windows is a one-time step, and not a cost of each request.
+        self._request_cost = min(self._request_cost, first_cost)
+        return self.seconds[kind.name] - before
 
     def window(
-        self, kind: RequestKind, size: int, subjects: Sequence[WatchedProcess], patience: float = 0
+        self, kind: RequestKind, size: int, processes: Sequence[WatchedProcess], wait_seconds: float = 0
     ) -> dict[WatchedProcess, Change]:
-        """Sends `size` requests, and returns what they did. With `patience`, it lets the subjects settle."""
-        before, spent = {subject: subject.vitals for subject in subjects}, [x.spent for x in subjects]
+        """Sends `size` requests, and returns how each process changed.
+
+        The window ends when no level has fallen for `wait_seconds`.
+        """
+        before = {process: process.usage for process in processes}
+        spent_before = {process: process.allowance_spent for process in processes}
         self.send(kind, size)
-        self.read(subjects)
-        self.cost = max(x.spent - earlier for x, earlier in zip(subjects, spent, strict=True)) / size
-        unsettled = {subject: subject.vitals for subject in subjects}
-        self._settle(subjects, patience)
+        self.read(processes)
+        self._request_cost = max(x.allowance_spent - spent_before[x] for x in processes) / size
+        unsettled = {process: process.usage for process in processes}
+        self._settle(processes, wait_seconds)
         return {
             x: replace(
-                Change.between(before[x], x.vitals, size),
-                given_back=Change.between(x.vitals, unsettled[x], size).growth,
+                Change.between(before[x], x.usage, size),
+                given_back=Change.between(x.usage, unsettled[x], size).growth,
             )
-            for x in subjects
+            for x in processes
         }
 
     def affordable(self, wanted: int, parts: int) -> int:
-        """Returns as many requests as wanted, or as would take one of that many parts of the room left."""
-        left = max(0.2, 1 - max(subject.spent for subject in self.subjects))
-        return max(2, int(min(wanted, left / parts / max(self.cost, 1e-12))))
+        """Returns `wanted`, or fewer if so many requests would take over 1/`parts` of the allowance left."""
+        left = max(0.2, 1 - max(process.allowance_spent for process in self.processes))
+        return max(2, int(min(wanted, left / parts / max(self._request_cost, 1e-12))))
 
-    def read(self, subjects: Sequence[WatchedProcess], **options: bool) -> None:
-        self.rest()
-        self.each(subjects, lambda subject: subject.read(**options))
+    def read(self, processes: Sequence[WatchedProcess], **options: bool) -> None:
+        """Waits until the server is idle, and then updates each process's `usage`."""
+        self.wait_until_idle()
+        _for_each(processes, lambda process: process.read(**options))
 
-    def _settle(self, subjects: Sequence[WatchedProcess], quiet_seconds: float) -> None:
-        """Sends nothing until no level has fallen for that long. Work that sleeps looks like rest."""
-        lowest = {(x, name): level for x in subjects for name, level in x.vitals["levels"].items()}
-        until = time.monotonic() + quiet_seconds
-        while (left := until - time.monotonic()) > 0:
+    def _settle(self, processes: Sequence[WatchedProcess], quiet_seconds: float) -> None:
+        """Sends nothing until no level has fallen for that long. Work that sleeps can look idle."""
+        lowest = {(x, name): level for x in processes for name, level in x.usage.levels.items()}
+        until = self.clock.monotonic() + quiet_seconds
+        while (left := until - self.clock.monotonic()) > 0:
             self._deadline.check("a wait for timers to run")
-            time.sleep(min(left, quiet_seconds / 2, 2))
-            self.read(subjects)
-            for (subject, name), level in lowest.items():
-                if (now := subject.vitals["levels"].get(name, level)) <= level - noise_of(name).amount:
-                    lowest[subject, name], until = now, time.monotonic() + quiet_seconds
+            self.clock.sleep(min(left, quiet_seconds / 2, 2))
+            self.read(processes)
+            for (process, name), level in lowest.items():
+                if (now := process.usage.levels.get(name, level)) <= level - noise_of(name).amount:
+                    lowest[process, name], until = now, self.clock.monotonic() + quiet_seconds
 
-    def census(self, subjects: Sequence[WatchedProcess]) -> dict[WatchedProcess, Any]:
-        """Leaves out a subject that cannot take one."""
-        self._counted.update(asked := [subject for subject in subjects if subject.is_open])
-        return {
-            x: census for x, census in self.each(asked, WatchedProcess.census).items() if census is not None
-        }
+    def census(self, processes: Sequence[WatchedProcess]) -> dict[WatchedProcess, Any]:
+        """Returns a census of each process that can take one."""
+        with_agents = [process for process in processes if process.has_agent]
+        self._with_census.update(with_agents)
+        censuses = _for_each(with_agents, WatchedProcess.census)
+        return {process: census for process, census in censuses.items() if census is not None}
 
     def forget_censuses(self) -> None:
-        for subject in self._counted:
+        """Frees the tables that each process keeps from one census to the next."""
+        for process in self._with_census:
             with suppress(OSError, ProbeError):
-                subject.call("forget")
+                process.call("forget")
 
-    def each(
-        self, subjects: Sequence[WatchedProcess], ask: Callable[[WatchedProcess], Result]
-    ) -> dict[WatchedProcess, Result]:
-        if len(subjects) < 2:  # It may be this very process, where a new thread would show.
-            return {subject: ask(subject) for subject in subjects}
-        with ThreadPoolExecutor(min(16, len(subjects))) as pool:
-            return dict(zip(subjects, pool.map(ask, subjects), strict=True))
+
+@contextmanager
+def tracing(processes: Sequence[WatchedProcess], **options: object) -> Iterator[None]:
+    """Traces allocations in the processes during the block, with the options of `Inspector.trace`."""
+    try:
+        _for_each(processes, lambda process: process.call("trace", **options))
+        yield
+    finally:
+        _for_each(processes, lambda process: process.call("trace", mode="off"))
+
+
+def _for_each(
+    processes: Sequence[WatchedProcess], action: Callable[[WatchedProcess], Result]
+) -> dict[WatchedProcess, Result]:
+    """Runs the action for all the processes at once."""
+    if len(processes) < 2:  # A lone process may be this one, in which a new thread would show as growth.
+        return {process: action(process) for process in processes}
+    with ThreadPoolExecutor(min(16, len(processes))) as pool:
+        return dict(zip(processes, pool.map(action, processes), strict=True))

@@ -1,13 +1,12 @@
-"""`memwatch check --url`: the hunt on any OpenAI-compatible server, which may be in production."""
+"""`memwatch check --url`: checks any OpenAI-compatible server, which may be in production."""
 
 from __future__ import annotations
 
 import signal
-import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,34 +15,46 @@ from typing import Any
 import psutil
 
 from memwatch.errors import MemwatchError
-from memwatch.leakcheck import own_server
 from memwatch.leakcheck.check import LeakCheck
 from memwatch.leakcheck.deadline import Deadline
 from memwatch.leakcheck.driver import RequestKind
 from memwatch.leakcheck.endpoint import FAILURES, Endpoint, RefusedError
+from memwatch.leakcheck.launcher import launched, log_path
 from memwatch.leakcheck.readers import MemoryRouteReader, ProcessTreeReader
-from memwatch.leakcheck.traffic import CHAT, COMPLETIONS, Request, Traffic, accepted, is_selected
+from memwatch.leakcheck.server_check import (
+    CheckOptions,
+    Coverage,
+    conclude_and_record,
+    kinds_to_send,
+    not_started,
+    run_check,
+)
+from memwatch.leakcheck.traffic import CHAT, COMPLETIONS, Request, Traffic, is_selected, try_each_kind
 from memwatch.leakcheck.user_requests import as_requests
 from memwatch.leakcheck.verdict import Verdict
 from memwatch.process_tree import launch
 from memwatch.process_tree.watcher import Watcher
 
 _LONG_OUTPUT_TOKENS, _STOP_SECONDS, _CONTROL_SECONDS = 32, 20, 300
-_BLIND = (
-    "It has no /memory, so nothing of its memory can be seen and no request was sent. Give its command "
-    "after --, or its --pid."
+_NO_MEMORY_ROUTE = (
+    "The server has no /memory route, so its memory cannot be seen and no request was sent. Give its "
+    "command after --, or its --pid."
 )
-#: SGLang's, and then vLLM's.
+#: The control routes of SGLang, and then those of vLLM.
 _FLUSHES = ("/flush_cache", "/reset_prefix_cache")
 _PAUSES = (("/release_memory_occupation", "/resume_memory_occupation"), ("/sleep?level=1", "/wake_up"))
 
 
 @dataclass(frozen=True)
 class Target:
+    """The server to check, how its processes are found, and what it may be sent."""
+
     url: str
-    #: Requests a second, at most.
+    #: The most requests that may start in a second.
     rate: float
+    #: The command that starts the server, if the check is to start it.
     command: Sequence[str] = ()
+    #: The server's process, if it is running and is to be read from outside.
     pid: int | None = None
     model: str | None = None
     #: Whether control routes may be called.
@@ -51,68 +62,102 @@ class Target:
     watch: str = "counters"
 
 
-def check(target: Target, run_dir: Path, options: own_server.Options, say: Callable[[str], None]) -> Verdict:
-    deadline, coverage = Deadline(options.seconds), own_server.Coverage()
+def check(target: Target, run_dir: Path, options: CheckOptions, say: Callable[[str], None]) -> Verdict:
+    """Checks the target through its agents, from outside, or through its `/memory`, as it allows."""
+    deadline, coverage = Deadline(options.time_limit), Coverage()
     endpoint = Endpoint(target.url, options.key, target.rate, deadline=deadline)
     flushes: list[Request] = []
     with ExitStack() as stack:
-        view: ProcessTreeReader | MemoryRouteReader
-        if target.command:
-            if (watcher := stack.enter_context(_started(target, run_dir, options, deadline, say))) is None:
-                return own_server.not_started(options, run_dir)
-            view = ProcessTreeReader(watcher, deadline)
-        elif reason := _silence(target, options, deadline):
-            raise MemwatchError(f"{target.url} does not answer: {reason}")
-        elif target.pid is not None:
-            view = ProcessTreeReader(stack.enter_context(Watcher(run_dir, target.pid)), deadline)
-        elif not (view := MemoryRouteReader(endpoint)).exists():
-            return Verdict("undecided", options.rules.horizon, [], {}, {}, [], [_BLIND])
+        reader = _open_reader(stack, target, endpoint, run_dir, options, deadline, say)
+        if isinstance(reader, Verdict):
+            return reader
 
-        def rest() -> None:
-            view.rest()
+        def flush_when_idle() -> None:
+            reader.wait_until_idle()
             for flush in flushes:
-                with suppress(RefusedError):  # It is busy with others' requests.
+                with suppress(RefusedError):  # The server is busy with other clients' requests.
                     flush()
 
-        def kinds() -> list[RequestKind]:
+        def find_kinds() -> list[RequestKind]:
             requests = _requests(endpoint, target, options)
             if target.disruptive:
-                requests |= _controls(target, options, view.rest)
+                requests |= _control_requests(target, options, reader.wait_until_idle)
                 flushes.extend(filter(None, [requests.get("flush")]))
             else:
                 coverage.not_covered.append("flush, pause: no --disruptive")
-            if not target.command and not options.lines:
+            if not target.command and not options.user_requests:
                 coverage.not_covered.append(
-                    "rejected: unknown route: it is sent only to a server that is started"
+                    "rejected: unknown route: it is sent only to a server that the check has started"
                 )
-            before = view.rest if target.disruptive else lambda: None
-            return own_server.kinds_of(*accepted(requests, options.only, before), options, coverage)
+            before = reader.wait_until_idle if target.disruptive else lambda: None
+            return kinds_to_send(*try_each_kind(requests, options.only, before), options, coverage)
 
         sends = "Generation requests and control calls" if target.disruptive else "Generation requests"
         say(f"{sends} go to {target.url}, at most {target.rate:g} a second")
-        hunt = LeakCheck(view.newcomers(), rest, options.rules, deadline, say, view.newcomers)
-        coverage.doubts += view.doubts()
-        hint = f" Its log is {run_dir / own_server.LOG}." if target.command else ""
-        if reason := own_server.drive(hunt, kinds, deadline, hint):
+        leak_check = LeakCheck(
+            reader.new_processes(), flush_when_idle, options.rules, deadline, say, reader.new_processes
+        )
+        coverage.doubts += reader.doubts()
+        if reason := run_check(
+            leak_check, find_kinds, deadline, log_path(run_dir) if target.command else None
+        ):
             coverage.doubts.append(reason)
-    return own_server.conclude_and_record(hunt, run_dir, coverage)
+    return conclude_and_record(leak_check, run_dir, coverage)
 
 
-def _requests(endpoint: Endpoint, target: Target, options: own_server.Options) -> dict[str, Request]:
+def _open_reader(
+    stack: ExitStack,
+    target: Target,
+    endpoint: Endpoint,
+    run_dir: Path,
+    options: CheckOptions,
+    deadline: Deadline,
+    say: Callable[[str], None],
+) -> ProcessTreeReader | MemoryRouteReader | Verdict:
+    """Starts the command, if any. Returns the reader of the server's memory, or an undecided verdict."""
+    why_not_ready = partial(_why_not_ready, target.url, options.key, deadline)
+    reason = why_not_ready()
+    if target.command:
+        if reason is None:
+            raise MemwatchError(
+                f"something already answers at {target.url}; stop it, or give --pid and no command"
+            )
+        start = partial(_StartedServer, target, run_dir, why_not_ready)
+        server = stack.enter_context(launched(start, run_dir, deadline, say))
+        return ProcessTreeReader(server.watcher, deadline) if server else not_started(options, run_dir)
+    if reason:
+        raise MemwatchError(f"{target.url} does not answer: {reason}")
+    if target.pid is not None:
+        return ProcessTreeReader(stack.enter_context(Watcher(run_dir, target.pid)), deadline)
+    reader = MemoryRouteReader(endpoint)
+    return reader if reader.exists() else Verdict.not_run(options.rules.horizon, _NO_MEMORY_ROUTE)
+
+
+def _why_not_ready(url: str, key: str | None, deadline: Deadline) -> str | None:
+    """Returns the error with which the server fails to answer, or None if it answers."""
+    try:
+        Endpoint(url, key, deadline=Deadline(deadline.timeout(10))).call("/v1/models", method="GET")
+    except FAILURES as error:
+        return None if isinstance(error, RefusedError) and error.status < 502 else str(error)
+    return None
+
+
+def _requests(endpoint: Endpoint, target: Target, options: CheckOptions) -> dict[str, Request]:
+    """Returns the generation requests, with the route and the options that the server turns out to take."""
     model = target.model or _first_model(endpoint)
-    if options.lines:
-        return as_requests(options.lines, endpoint, model)
+    if options.user_requests:
+        return as_requests(options.user_requests, endpoint, model)
     plain = Traffic(endpoint, model, {})
-    route = COMPLETIONS if _takes(partial(endpoint.call, COMPLETIONS, plain.body())) else CHAT
+    route = COMPLETIONS if _succeeds(partial(endpoint.call, COMPLETIONS, plain.body())) else CHAT
     long_output: dict[str, object] = {"max_tokens": _LONG_OUTPUT_TOKENS}
-    if _takes(partial(endpoint.call, route, Traffic(endpoint, model, {}, route).body(ignore_eos=True))):
+    if _succeeds(partial(endpoint.call, route, Traffic(endpoint, model, {}, route).body(ignore_eos=True))):
         long_output["ignore_eos"] = True
     traffic = Traffic(endpoint, model, long_output, route)
     return traffic.generation() | traffic.images() | (traffic.unknown_routes() if target.command else {})
 
 
 def _first_model(endpoint: Endpoint) -> str:
-    """No other is tried, since some servers load whichever is asked for."""
+    """Returns the first listed model. No other is tried, since some servers load whichever is asked for."""
     try:
         return str(endpoint.get("/v1/models")["data"][0]["id"])
     except RefusedError as error:
@@ -123,26 +168,28 @@ def _first_model(endpoint: Endpoint) -> str:
     return "default"
 
 
-def _controls(target: Target, options: own_server.Options, rest: Request) -> dict[str, Request]:
-    """Finds the server's routes by calling them, and so tries only those that --only allows."""
+def _control_requests(
+    target: Target, options: CheckOptions, wait_until_idle: Callable[[], None]
+) -> dict[str, Request]:
+    """Returns the server's flush and pause. It finds them by calling them, so only if --only allows."""
     controls: dict[str, Request] = {}
     for name, choices in (("flush", [(route,) for route in _FLUSHES]), ("pause", _PAUSES)):
         for routes in choices if is_selected(name, options.only) else ():
-            rest()
-            if name not in controls and _takes(call := partial(_call_each, target, options, routes)):
+            wait_until_idle()
+            if name not in controls and _succeeds(call := partial(_call_each, target, options, routes)):
                 controls[name] = call
     return controls
 
 
-def _call_each(target: Target, options: own_server.Options, routes: Sequence[str]) -> None:
-    """A pause is never left without its resume: Ctrl-C waits for the thread, which has its own deadline."""
+def _call_each(target: Target, options: CheckOptions, routes: Sequence[str]) -> None:
+    """Calls the routes on a thread with its own deadline, so that Ctrl-C cannot leave the server paused."""
     time.sleep(1 / target.rate)
     endpoint = Endpoint(target.url, options.key, target.rate, deadline=Deadline(_CONTROL_SECONDS))
     with ThreadPoolExecutor(1) as pool:
         pool.submit(lambda: [endpoint.call(route, {}) for route in routes]).result()
 
 
-def _takes(request: Request) -> bool:
+def _succeeds(request: Request) -> bool:
     try:
         request()
     except (RefusedError, ConnectionResetError):
@@ -150,67 +197,42 @@ def _takes(request: Request) -> bool:
     return True
 
 
-def _silence(target: Target, options: own_server.Options, deadline: Deadline) -> str | None:
-    """Why the server is not ready, or None."""
-    try:
-        Endpoint(target.url, options.key, deadline=Deadline(deadline.timeout(10))).call(
-            "/v1/models", method="GET"
-        )
-    except FAILURES as error:
-        return None if isinstance(error, RefusedError) and error.status < 502 else str(error)
-    return None
+class _StartedServer:
+    """The target's command, with an agent in each of its Python processes."""
 
+    def __init__(
+        self, target: Target, run_dir: Path, why_not_ready: Callable[[], str | None], **options: Any
+    ) -> None:
+        self._run_dir, self._why_not_ready = run_dir, why_not_ready
+        self._command = launch.start(target.command, run_dir, target.watch, start_new_session=True, **options)
+        self._watching = ExitStack()
+        self.watcher = self._watching.enter_context(Watcher(run_dir, self._command.pid, started=True))
 
-@contextmanager
-def _started(
-    target: Target, run_dir: Path, options: own_server.Options, deadline: Deadline, say: Callable[[str], None]
-) -> Iterator[Watcher | None]:
-    """Yields the watcher of its processes once it answers, or None if the deadline came first."""
-    if _silence(target, options, deadline) is None:
-        raise MemwatchError(
-            f"something already answers at {target.url}; stop it, or give --pid and no command"
-        )
-    say(f"Starting the server; its log is {run_dir / own_server.LOG}")
-    with (run_dir / own_server.LOG).open("wb") as log:
-        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-        server = launch.start(
-            target.command,
-            run_dir,
-            target.watch,
-            own_server.precise_environment(),
-            start_new_session=True,
-            **streams,
-        )
-    with Watcher(run_dir, server.pid, started=True) as watcher:
-        try:
-            while (is_silent := _silence(target, options, deadline)) and not deadline.has_passed:
-                launch.reap(server, watcher)
-                # A script that starts the server and ends is fine, as long as something of it is left.
-                if server.returncode or not psutil.Process().children():
-                    raise MemwatchError(
-                        f"the server ended before it answered. Its log is {run_dir / own_server.LOG}"
-                    )
-                time.sleep(0.1)
-            yield None if is_silent else watcher
-        finally:
-            _stop(server, watcher)
+    def is_ready(self) -> bool:
+        return not self._why_not_ready()
 
+    def raise_if_ended(self) -> None:
+        launch.reap(self._command, self.watcher)
+        # The command may be a script that starts the server and exits, so any process that is left will do.
+        if self._command.returncode or not psutil.Process().children():
+            raise MemwatchError(f"the server ended before it answered. Its log is {log_path(self._run_dir)}")
 
-def _stop(server: subprocess.Popen[bytes], watcher: Watcher) -> None:
-    """The command first, and then whatever it has left."""
+    def stop(self) -> None:
+        """Ends the command first, and then any process that it has left."""
+        with self._watching:
+            launch.reap(self._command, self.watcher)
+            descendants = partial(psutil.Process().children, recursive=True)
+            self.watcher.stopping = self._command.returncode in (None, 0)
+            self._end([x for x in descendants() if x.pid == self._command.pid], signal.SIGTERM, _STOP_SECONDS)
+            self._end(descendants(), signal.SIGTERM, 3)
+            self._end(descendants(), signal.SIGKILL, 3)
 
-    def end(processes: list[psutil.Process], number: int, patience: float) -> None:
+    def _end(self, processes: list[psutil.Process], number: int, timeout: float) -> None:
+        """Sends the signal, and waits for the processes to exit."""
         for process in processes:
             with suppress(psutil.Error):
                 process.send_signal(number)
-        deadline = time.monotonic() + patience
-        while any(process.is_running() for process in processes) and time.monotonic() < deadline:
-            launch.reap(server, watcher)
+        until = time.monotonic() + timeout
+        while any(process.is_running() for process in processes) and time.monotonic() < until:
+            launch.reap(self._command, self.watcher)
             time.sleep(0.02)
-
-    launch.reap(server, watcher)
-    everyone = partial(psutil.Process().children, recursive=True)
-    watcher.stopping = server.returncode in (None, 0)
-    end([process for process in everyone() if process.pid == server.pid], signal.SIGTERM, _STOP_SECONDS)
-    end(everyone(), signal.SIGTERM, 3)
-    end(everyone(), signal.SIGKILL, 3)

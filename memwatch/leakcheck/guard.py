@@ -1,4 +1,4 @@
-"""Checks on a piece of code in this process: that it does not leak, pass a peak, or touch another device."""
+"""Checks that code in this process does not leak, exceed a peak, or use the wrong device."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from typing import Any
 
 from memwatch.agent.recorder import Recorder
 from memwatch.analysis import HORIZON
-from memwatch.leakcheck.check import CheckRules, LeakCheck
+from memwatch.leakcheck.check import LeakCheck
 from memwatch.leakcheck.deadline import Deadline, OutOfTimeError
 from memwatch.leakcheck.driver import RequestKind
 from memwatch.leakcheck.processes import this_process
+from memwatch.leakcheck.rules import CheckRules
 from memwatch.leakcheck.verdict import FAILING, Verdict, verdict_of
 from memwatch.ledger import HOST
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe, initialised_torch
@@ -28,6 +29,8 @@ from memwatch.units import format_bytes, parse_bytes
 
 
 class Guard:
+    """The object behind the `memory_guard` fixture. It calls `fail` with a message when a check fails."""
+
     def __init__(self, fail: Callable[[str], object]) -> None:
         self._fail = fail
 
@@ -49,18 +52,20 @@ class Guard:
                 body()
                 _drop_captured_logs()
 
-        # pytest keeps every warning that it sees.
+        # Warnings are dropped, since pytest would keep each one, which looks like a leak.
         with Recorder(None) as recorder, warnings.catch_warnings():
             warnings.showwarning = lambda *_, **__: None
-            hunt = LeakCheck(
+            check = LeakCheck(
                 [this_process(recorder)], lambda: None, CheckRules(horizon, settle), Deadline(time_limit)
             )
             doubts = []
             try:
-                hunt.run([RequestKind("a call", send)])
+                check.run([RequestKind("a call", send)])
             except OutOfTimeError:
-                doubts.append(f"The time limit of {time_limit:g} s came first. Lower `horizon`, or raise it.")
-        verdict = verdict_of(hunt, doubts=doubts)
+                doubts.append(
+                    f"The time limit of {time_limit:g} s came first. Lower `horizon`, or raise `time_limit`."
+                )
+        verdict = verdict_of(check, doubts=doubts)
         if verdict.result != "pass":
             found = [finding.explanation() for finding in verdict.findings if finding.kind in FAILING]
             self._fail("\n\n".join([verdict.sentence, *verdict.doubts, *found]))
@@ -71,7 +76,7 @@ class Guard:
         """Fails if, on any device, memory rose by more than `limit` at some moment of the block."""
         allowed = parse_bytes(limit) if isinstance(limit, str) else limit
         gc.collect()
-        give_back_free_heap()  # Or the block could grow unseen, into freed pages.
+        give_back_free_heap()  # Otherwise the block could grow into freed pages without showing.
         with closing(HostProbe()) as host:
             started = {gpu.index: gpu.stats().allocated_bytes for gpu in _gpus()}
             for gpu in _gpus():
@@ -79,7 +84,8 @@ class Guard:
             host.reset_peak()
             before = host.figures()
             yield
-            code = max(0, host.figures()["RssFile"] - before["RssFile"])  # Libraries, as they are first used.
+            # Libraries are paged in as they are first used, and do not count.
+            code = max(0, host.figures()["RssFile"] - before["RssFile"])
             rises = {HOST: host.resident_and_peak()[1] - before["VmRSS"] - code}
         rises |= {
             f"cuda:{x.index}": x.stats().peak_allocated_bytes - started.get(x.index, 0) for x in _gpus()
@@ -92,7 +98,10 @@ class Guard:
 
     @contextmanager
     def devices(self, *names: str) -> Iterator[None]:
-        """Fails if the block's thread makes a tensor, or any thread a context, but on these and the CPU."""
+        """Fails if the block uses a device other than these and the CPU.
+
+        It sees the tensors that the block's own thread makes, and the CUDA contexts that any thread makes.
+        """
         torch, strays = import_module("torch"), dict[str, str]()
         allowed = {HOST, *(str(torch.device(name)) for name in names)}
         leaves = import_module("torch.utils._pytree").tree_leaves
@@ -113,7 +122,7 @@ class Guard:
 
         contexts = {gpu.index for gpu in _gpus()}
         with Watch():
-            torch.empty(0)  # Its first use imports much, which is no part of the block's peak.
+            torch.empty(0)  # The mode's first use imports much, which must not count as the block's peak.
             yield
         for device in (f"cuda:{gpu.index}" for gpu in _gpus() if gpu.index not in contexts):
             if is_stray(device):
@@ -123,13 +132,14 @@ class Guard:
 
 
 def _gpus() -> list[CudaAllocatorProbe]:
-    """Those on which there is a context."""
+    """Returns a probe for each GPU on which this process has a context."""
     torch = initialised_torch()
     probes = [CudaAllocatorProbe(torch, index) for index in range(torch.cuda.device_count() if torch else 0)]
     return [probe for probe in probes if probe.has_context()]
 
 
 def _drop_captured_logs() -> None:
+    """Empties pytest's log capture, which would otherwise grow with each call."""
     for handler in logging.getLogger().handlers:
         if type(handler).__name__ == "LogCaptureHandler":
             handler.clear()  # type: ignore[attr-defined]

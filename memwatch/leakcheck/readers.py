@@ -1,4 +1,4 @@
-"""The two ways to see another server's memory: through its processes, or through its `/memory`."""
+"""The two ways to see another server's memory: through its processes, or through its `/memory` route."""
 
 from __future__ import annotations
 
@@ -9,62 +9,60 @@ from typing import Any
 
 import psutil
 
+from memwatch.leakcheck import outside
 from memwatch.leakcheck.deadline import Deadline
 from memwatch.leakcheck.endpoint import Endpoint, RefusedError
-from memwatch.leakcheck.own_server import agent_at
-from memwatch.leakcheck.processes import WatchedProcess, machine
+from memwatch.leakcheck.machine import machine
+from memwatch.leakcheck.processes import WatchedProcess, other_process
 from memwatch.ledger import HOST, LIBRARIES, UNATTRIBUTED
-from memwatch.probes.identity import cpu_ns
-from memwatch.probes.levels import RESIDENT
-from memwatch.process_tree import external_recorder
+from memwatch.probes.usage import ResourceUsage
 from memwatch.process_tree.watcher import TreeMember, Watcher
 from memwatch.recording.records import ProcessInfo
 
-#: It is at rest once its processes have used no more than a clock tick in a moment of this length.
-_MOMENT_SECONDS, _TICK_SECONDS = 0.08, 0.011
-_PATIENCE_SECONDS, _BUSY_PATIENCE_SECONDS = 20, 0.4
-_MOST_SUBJECTS = 256
+#: A server is idle once its processes have used no more than one clock tick in an interval of this length.
+_INTERVAL_SECONDS, _TICK_SECONDS = 0.08, 0.011
+#: How long to wait for that: at first, once the server has been seen idle, and after a wait has timed out.
+_FIRST_TIMEOUT_SECONDS, _IDLE_TIMEOUT_SECONDS, _BUSY_TIMEOUT_SECONDS = 5.0, 20, 0.4
+_MOST_PROCESSES = 256
 
 
 class ProcessTreeReader:
+    """Reads a server on this machine: each process through its agent if it has one, or else from outside."""
+
     def __init__(self, watcher: Watcher, deadline: Deadline) -> None:
-        self._watcher, self._deadline, self._patience = watcher, deadline, 5.0
+        self._watcher, self._deadline, self._timeout = watcher, deadline, _FIRST_TIMEOUT_SECONDS
         self._known: set[tuple[TreeMember, str | None]] = set()
 
-    def newcomers(self) -> list[WatchedProcess]:
+    def new_processes(self) -> list[WatchedProcess]:
+        """Returns the processes that have started or gained an agent since the last call."""
         found = [] if self._known else [machine(lambda: len(self._watcher.members()))]
         for member in self._watcher.members():
-            if (
-                (info := member.info)
-                and (member, info.agent) not in self._known
-                and len(self._known) < _MOST_SUBJECTS
-            ):
-                self._known.add((member, info.agent))
-                if info.agent is not None:
-                    found.append(WatchedProcess(info, agent_at(info.agent, self._deadline), may_end=True))
-                else:
-                    found.append(
-                        WatchedProcess(
-                            info, partial(self._from_outside, info.pid), is_open=False, may_end=True
-                        )
-                    )
+            info = member.info
+            if info is None or (member, info.agent) in self._known or len(self._known) >= _MOST_PROCESSES:
+                continue
+            self._known.add((member, info.agent))
+            if info.agent is not None:
+                found.append(other_process(info, self._deadline, may_end=True))
+            else:
+                found.append(WatchedProcess(info, partial(self._read_outside, info.pid), may_end=True))
         return found
 
     def doubts(self) -> list[str]:
-        if any(external_recorder.listens(member.process.pid) for member in self._watcher.members()):
+        """Returns any reason to think that these processes are not the server."""
+        if any(outside.listens(member.process.pid) for member in self._watcher.members()):
             return []
         return ["None of these processes listens on a port, so the server is elsewhere: in a container, say."]
 
-    def rest(self) -> None:
-        """A server that spins, or has other clients, is never seen to rest, and gets a fixed time."""
-        deadline, used = time.monotonic() + self._patience, self._cpu_seconds()
-        while time.monotonic() < deadline:
-            time.sleep(_MOMENT_SECONDS)
+    def wait_until_idle(self) -> None:
+        """Waits until the processes use no CPU, or for a fixed time if they spin or have other clients."""
+        until, used = time.monotonic() + self._timeout, self._cpu_seconds()
+        while time.monotonic() < until:
+            time.sleep(_INTERVAL_SECONDS)
             earlier, used = used, self._cpu_seconds()
             if abs(used - earlier) <= _TICK_SECONDS:
-                self._patience = _PATIENCE_SECONDS
+                self._timeout = _IDLE_TIMEOUT_SECONDS
                 return
-        self._patience = _BUSY_PATIENCE_SECONDS
+        self._timeout = _BUSY_TIMEOUT_SECONDS
 
     def _cpu_seconds(self) -> float:
         seconds = 0.0
@@ -73,21 +71,22 @@ class ProcessTreeReader:
                 seconds += sum(member.process.cpu_times()[:2])
         return seconds
 
-    def _from_outside(self, pid: int, command: str, **_: bool) -> dict[str, Any]:
-        vitals = external_recorder.vitals(pid, self._watcher.gpus.table())
-        return vitals | {
-            "hidden_bytes": vitals["levels"][RESIDENT],
-            "cpu_ns": cpu_ns(pid),
-        }
+    def _read_outside(self, pid: int, **_: bool) -> ResourceUsage:
+        return outside.read_usage(pid, self._watcher.gpus.table())
 
 
 class MemoryRouteReader:
+    """Reads a server on any machine, from the ledgers that its `/memory` route returns."""
+
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint, self._ledgers, self._given = endpoint, list[dict[str, Any]](), False
+        self._endpoint = endpoint
+        self._ledgers: list[dict[str, Any]] = []
+        self._has_listed_processes = False
 
     def exists(self) -> bool:
+        """Returns whether the server has the route, in memwatch's shape."""
         try:
-            self.rest()
+            self.wait_until_idle()
             return all(
                 {"pid", "role", "rank", "device", "unattributed_bytes"} <= x.keys() for x in self._ledgers
             )
@@ -98,41 +97,39 @@ class MemoryRouteReader:
             pass
         return False
 
-    def newcomers(self) -> list[WatchedProcess]:
-        processes = {} if self._given else {(x["pid"], x["rank"]): x for x in self._ledgers}
-        self._given = True
+    def new_processes(self) -> list[WatchedProcess]:
+        """Returns every process that has a ledger on the first call, and none after that."""
+        if self._has_listed_processes:
+            return []
+        self._has_listed_processes = True
+        roles = {(ledger["pid"], ledger["rank"]): ledger["role"] for ledger in self._ledgers}
         return [
-            WatchedProcess(
-                ProcessInfo(pid, x["role"], rank, "", 0), partial(self._vitals, pid, rank), is_open=False
-            )
-            for (pid, rank), x in processes.items()
+            WatchedProcess(ProcessInfo(pid, role, rank, "", 0), partial(self._read_ledgers, pid, rank))
+            for (pid, rank), role in roles.items()
         ]
 
     def doubts(self) -> list[str]:
         return []
 
-    def rest(self) -> None:
-        time.sleep(2 * _MOMENT_SECONDS)
+    def wait_until_idle(self) -> None:
+        """Waits for a fixed time, since idleness cannot be seen from here, and fetches the ledgers."""
+        time.sleep(2 * _INTERVAL_SECONDS)
         self._ledgers = self._endpoint.get("/memory")["ledgers"]
 
-    def _vitals(self, pid: int, rank: int | None, command: str, **_: bool) -> dict[str, Any]:
-        ours = [ledger for ledger in self._ledgers if (ledger["pid"], ledger["rank"]) == (pid, rank)]
-        unknown = {"descriptors, threads, lines and holders": "only its ledger was read"}
-        if not ours or any(ledger["unattributed_bytes"] is None for ledger in ours):
+    def _read_ledgers(self, pid: int, rank: int | None, **_: bool) -> ResourceUsage:
+        ledgers = [ledger for ledger in self._ledgers if (ledger["pid"], ledger["rank"]) == (pid, rank)]
+        if not ledgers or any(ledger["unattributed_bytes"] is None for ledger in ledgers):
             raise RefusedError("/memory", 200, f"it has no figures for pid {pid}")
-        room = [x["budget_bytes"] - x["total_bytes"] for x in ours if x.get("budget_bytes")]
-        levels = {UNATTRIBUTED: sum(ledger["unattributed_bytes"] for ledger in ours)}
-        # Memory that was charged at start-up, or to no owner, may since have been freed and used again.
-        hidden = sum(
-            size
-            for ledger in ours
-            for owner, size in [
-                *ledger.get("owners", {}).items(),
-                (UNATTRIBUTED, ledger["unattributed_bytes"]),
-            ]
-            if ledger["device"] == HOST
-            and owner.startswith(("baseline/", UNATTRIBUTED))
-            and owner != LIBRARIES
+        room = [x["budget_bytes"] - x["total_bytes"] for x in ledgers if x.get("budget_bytes")]
+        return ResourceUsage(
+            levels={UNATTRIBUTED: sum(ledger["unattributed_bytes"] for ledger in ledgers)},
+            unknown={"descriptors, threads, lines and holders": "only its ledger was read"},
+            room={HOST: min(room)} if room else {},
+            hidden_bytes=max(0, sum(_reusable_bytes(x) for x in ledgers if x["device"] == HOST)),
         )
-        vitals = {"levels": levels, "unknown": unknown, "room": {HOST: min(room)} if room else {}}
-        return vitals | {"hidden_bytes": max(0, hidden)}
+
+
+def _reusable_bytes(ledger: dict[str, Any]) -> int:
+    """Returns what was charged at start-up or to no owner. It may since have been freed and used again."""
+    owners = [*ledger.get("owners", {}).items(), (UNATTRIBUTED, ledger["unattributed_bytes"])]
+    return sum(size for x, size in owners if x.startswith(("baseline/", UNATTRIBUTED)) and x != LIBRARIES)

@@ -5,59 +5,70 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
-from memwatch.leakcheck.processes import WatchedProcess
+from memwatch.leakcheck.processes import COUNT, WatchedProcess
+from memwatch.leakcheck.suspects import Series
 from memwatch.units import MIB, format_bytes
 
-#: No allocation can be planted from outside, where a leak can hide in all that is already resident. A
-#: process is passed only after so many requests that a leak of this size for each would have outgrown that.
+#: In a process that is read from outside, no allocation can be planted, and a leak can hide in memory that
+#: is already resident. Such a process passes only after enough requests for a leak of this many bytes per
+#: request to have outgrown that memory.
 _COARSEST_BYTES = MIB
 
 
 class Sensitivity:
+    """Collects the noise of a check's windows, from which a pass states the smallest visible leak."""
+
     def __init__(self) -> None:
-        #: By subject and kind, the least growth for each request that its readings would have shown.
+        #: By process and kind, the smallest growth per request that the readings would have shown.
         self._rates: defaultdict[WatchedProcess, dict[str, float]] = defaultdict(dict)
         #: By kind, the requests in each of its screening windows.
         self.windows: dict[str, int] = {}
-        #: By subject that is read from outside, and by kind that it worked on, the growth that could hide.
+        #: By process and kind, the growth per request that could hide from a reading from outside.
         self._hidden: defaultdict[WatchedProcess, dict[str, float]] = defaultdict(dict)
 
-    def note(self, subject: WatchedProcess, kind: str, rate: float) -> None:
-        self._rates[subject][kind] = max(rate, self._rates[subject].get(kind, 0))
+    def note(self, process: WatchedProcess, kind: str, rate: float) -> None:
+        """Records that a leak of less than `rate` bytes per request could have been missed."""
+        self._rates[process][kind] = max(rate, self._rates[process].get(kind, 0))
 
-    def note_hidden(self, subject: WatchedProcess, kind: str, requests: int) -> None:
-        """For a subject that worked on `requests` of that kind before its last window."""
-        if hidden := subject.first_vitals.get("hidden_bytes"):
-            self._hidden[subject][kind] = hidden / requests
+    def note_series(self, process: WatchedProcess, kind: str, series: Series) -> None:
+        """Records the noise of a series of bytes that was found steady."""
+        if series.limits.noise is not COUNT:
+            self.note(process, kind, series.visible_rate)
+
+    def note_hidden(self, process: WatchedProcess, kind: str, requests: int) -> None:
+        """Records how much could hide in a process that served `requests` before its last window."""
+        if hidden := process.first_usage.hidden_bytes:
+            self._hidden[process][kind] = hidden / requests
 
     def smallest_leaks(self) -> dict[str, int]:
-        """Returns the bytes a request for each kind, in the process where that is largest."""
+        """Returns, for each kind, the smallest leak in bytes per request that would show in every process."""
         smallest: dict[str, float] = {}
-        for subject, rates in self._rates.items():
-            planted = max(filter(None, subject.control.values()), default=0)
+        for process, rates in self._rates.items():
+            planted = max(filter(None, process.control.values()), default=0)
             for kind, rate in rates.items():
                 least = max(rate, planted / self.windows.get(kind, math.inf))
-                smallest[kind] = max(least + self._hidden[subject].get(kind, 0), smallest.get(kind, 0))
+                smallest[kind] = max(least + self._hidden[process].get(kind, 0), smallest.get(kind, 0))
         return {kind: math.ceil(rate) for kind, rate in smallest.items()}
 
-    def doubts(self, subjects: list[WatchedProcess]) -> list[str]:
+    def doubts(self, processes: list[WatchedProcess]) -> list[str]:
+        """Returns a sentence for each process in which the check could have missed a large leak."""
         doubts = []
-        for subject in subjects:
-            for planted in (name for name, found in subject.control.items() if found is None):
-                reason = subject.vitals.get("unknown", {}).get(planted, "its readings did not follow them")
+        for process in processes:
+            for planted in (name for name, found in process.control.items() if found is None):
+                reason = process.usage.unknown.get(planted, "its readings did not follow them")
                 doubts.append(
-                    f"The check planted {planted} in {subject.name} and did not find them, so it could "
+                    f"The check planted {planted} in {process.name} and did not find them, so it could "
                     f"have missed a leak there: {reason}."
                 )
-            if (hidden := max(self._hidden[subject].values(), default=0)) > _COARSEST_BYTES:
+            if (hidden := max(self._hidden[process].values(), default=0)) > _COARSEST_BYTES:
                 doubts.append(
-                    f"{subject.name} was read only from outside, where a leak of {format_bytes(int(hidden))} "
+                    f"{process.name} was read only from outside, where a leak of {format_bytes(int(hidden))} "
                     "a request could have hidden in memory that it already had. Give its command after --, "
-                    f"or raise --horizon to {requests_to_outgrow(subject):,}."
+                    f"or raise --horizon to {requests_to_outgrow(process):,}."
                 )
         return doubts
 
 
-def requests_to_outgrow(subject: WatchedProcess) -> int:
-    """Returns after how many requests the coarsest leak could no longer hide. With an agent that is 0."""
-    return math.ceil(int(subject.first_vitals.get("hidden_bytes", 0)) / _COARSEST_BYTES)
+def requests_to_outgrow(process: WatchedProcess) -> int:
+    """Returns after how many requests a leak of `_COARSEST_BYTES` must show. With an agent that is 0."""
+    return math.ceil(process.first_usage.hidden_bytes / _COARSEST_BYTES)

@@ -19,12 +19,15 @@ from memwatch.leakcheck.endpoint import Endpoint, RefusedError, Stage
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 _CLIENTS = 8
-# A fixed few, since a tokenizer keeps each new word in a native cache that takes thousands to fill.
+# Prompts use only these words. A tokenizer caches each new word natively, and takes thousands to fill.
 _WORDS = ("sun", "sea", "red", "oak", "cat", "dog", "day", "ice", "map", "tea", "fox", "sky", "hat", "pen")
+#: Sends one request, and returns when it is answered.
 Request = Callable[[], object]
 
 
 def as_kind(name: str, request: Request, clients: int = _CLIENTS, variants: int = 1) -> RequestKind:
+    """Returns a kind that sends the request from several clients at once."""
+
     def send(count: int) -> None:
         with ThreadPoolExecutor(clients) as pool:
             list(pool.map(lambda _: request(), range(count)))
@@ -33,14 +36,14 @@ def as_kind(name: str, request: Request, clients: int = _CLIENTS, variants: int 
 
 
 def is_selected(name: str, only: Collection[str]) -> bool:
-    """`only` has kinds, or the families before their colons. It is empty for all."""
+    """Returns whether `only` is empty, or has the kind's name or the family before its colon."""
     return not only or name in only or name.partition(":")[0] in only
 
 
-def accepted(
+def try_each_kind(
     requests: dict[str, Request], only: Collection[str], before: Request = lambda: None
 ) -> tuple[dict[str, Request], dict[str, str]]:
-    """Tries each kind once. Returns those that the server takes, and why it does not take the others."""
+    """Sends each selected kind once. Returns those that the server takes, and why it refuses the others."""
     if unknown := [x for x in only if not any(is_selected(name, [x]) for name in requests)]:
         raise MemwatchError(f"--only {min(unknown)}: the kinds here are {', '.join(requests)}")
     taken, refused = {}, {}
@@ -56,15 +59,22 @@ def accepted(
 
 
 class Traffic:
+    """Builds the built-in kinds of request, by name.
+
+    Most go to `route`. `long_output` has the options of a request that lasts long enough to hang up on.
+    """
+
     def __init__(
         self, endpoint: Endpoint, model: str, long_output: dict[str, Any], route: str = COMPLETIONS
     ) -> None:
-        """`long_output` has the options of a request that is hung up on. Most kinds go to `route`."""
         self._endpoint, self._model, self._long, self._route = endpoint, model, long_output, route
         self._random = random.Random()
 
     def generation(self) -> dict[str, Request]:
-        """What any OpenAI-compatible server may take. The plainest come first, since they name a trigger."""
+        """Returns the kinds that any OpenAI-compatible server may take.
+
+        The plainest come first, since the first kind that shows a leak is named as its trigger.
+        """
         call, route = self._endpoint.call, self._route
         repeated, refuse = self.body(), partial(call, route, refusal=True)
         sampling = {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.5, "stop": ["\n\n"]}
@@ -87,23 +97,24 @@ class Traffic:
             ),
             "rejected: bad option": lambda: refuse(self.body(temperature=-1)),
             "rejected: unknown model": lambda: refuse(self.body(model="memwatch: no such model")),
-            # A server that takes it stops at the first word, and is not sent another.
+            # A server that accepts this one stops at the first word, and is not sent it again.
             "rejected: too long": lambda: refuse(self.body(max_tokens=2**30, stop=[" ", "\n", "e", "a"])),
         }
 
     def body(self, **options: Any) -> dict[str, Any]:
+        """Returns the body of a short request to `route`, with a new prompt."""
         return self._completion(**options) if self._route == COMPLETIONS else self._chat(**options)
 
     def images(self) -> dict[str, Request]:
         return {
-            "image": lambda: self._endpoint.call(CHAT, self._with_image(self._picture())),
+            "image": lambda: self._endpoint.call(CHAT, self._with_image(self._random_png())),
             "rejected: bad image": lambda: self._endpoint.call(
-                CHAT, self._with_image(self._picture()[:60]), refusal=True
+                CHAT, self._with_image(self._random_png()[:60]), refusal=True
             ),
         }
 
     def unknown_routes(self) -> dict[str, Request]:
-        """These are not for a server in production, whose metrics may gain a series for each path."""
+        """Returns a kind that must not go to production, where metrics may gain a series for each path."""
 
         def send() -> None:
             self._endpoint.call(f"/v1/{self._random.getrandbits(64):x}", method="GET", refusal=True)
@@ -111,6 +122,7 @@ class Traffic:
         return {"rejected: unknown route": send}
 
     def memwatch_only(self) -> dict[str, Request]:
+        """Returns the kinds that are sent only to a memwatch server."""
         call = self._endpoint.call
         scored = {"sampling_params": {"max_new_tokens": 1}, "return_logprob": True, "logprob_start_len": 0}
         return {
@@ -119,7 +131,7 @@ class Traffic:
         }
 
     def _prompt(self, words: int = 17) -> str:
-        """Unique, and by default long enough to fill a page of KV."""
+        """Returns a random prompt, which by default is long enough to fill a page of KV."""
         return " ".join(self._random.choices(_WORDS, k=words))
 
     def _completion(self, **options: Any) -> dict[str, Any]:
@@ -136,7 +148,7 @@ class Traffic:
             self._route, self.body(**self._long, stream=stage in ("head", "stream")), stage
         )
 
-    def _picture(self) -> bytes:
+    def _random_png(self) -> bytes:
         size = self._random.randint(32, 320), self._random.randint(32, 320)
         image = Image.frombytes("RGB", (8, 8), self._random.randbytes(192)).resize(
             size, Image.Resampling.NEAREST

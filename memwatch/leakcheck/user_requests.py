@@ -1,4 +1,4 @@
-"""A user's own requests, from a file of JSON lines."""
+"""Reads a user's own requests from a file of JSON lines."""
 
 from __future__ import annotations
 
@@ -15,18 +15,21 @@ from memwatch.leakcheck.traffic import CHAT, COMPLETIONS, Request
 from memwatch.units import MIB, format_bytes
 
 _ROUTES = {"messages": CHAT, "prompt": COMPLETIONS, "text": "/generate", "input_ids": "/generate"}
-#: A line may name no other, so that a file cannot reach a control route.
+#: A line may name only these routes, so that a file cannot reach a control route.
 _ALLOWED = (*dict.fromkeys(_ROUTES.values()), "/v1/responses", "/v1/messages", "/v1/embeddings")
 _MAX_BYTES, _MAX_KINDS = 256 * MIB, 32
 
 
-class Line(NamedTuple):
+class UserRequest(NamedTuple):
+    """One line of the file."""
+
     kind: str
     route: str
     body: dict[str, Any]
 
 
-def read_lines(path: Path) -> list[Line]:
+def read_user_requests(path: Path) -> list[UserRequest]:
+    """Returns the file's requests. Raises `MemwatchError`, with the line's number, if one is malformed."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
@@ -50,10 +53,10 @@ def read_lines(path: Path) -> list[Line]:
     return lines
 
 
-def as_requests(lines: list[Line], endpoint: Endpoint, model: str) -> dict[str, Request]:
-    """Each kind goes round its lines."""
+def as_requests(lines: list[UserRequest], endpoint: Endpoint, model: str) -> dict[str, Request]:
+    """Returns a sender for each kind, which cycles through that kind's lines."""
 
-    def send(turns: itertools.cycle[Line]) -> None:
+    def send(turns: itertools.cycle[UserRequest]) -> None:
         line = next(turns)
         body = json.dumps({"model": model} | line.body if line.route != "/generate" else line.body)
         unique = body.replace("{unique}", str(random.getrandbits(48)))
@@ -63,14 +66,19 @@ def as_requests(lines: list[Line], endpoint: Endpoint, model: str) -> dict[str, 
     return {kind: partial(send, itertools.cycle([x for x in lines if x.kind == kind])) for kind in kinds}
 
 
-def _parse(said: Any) -> Line:
-    """A body; or one under `body`, beside a `url`, as in OpenAI's batch files. Either may have a `kind`."""
-    if not isinstance(said, dict) or not isinstance(body := said.get("body", said), dict):
+def _parse(entry: Any) -> UserRequest:
+    """Parses a request's body, or an object with a `url` and a `body` as in OpenAI's batch files.
+
+    Either may also have a `kind`.
+    """
+    if not isinstance(entry, dict) or not isinstance(body := entry.get("body", entry), dict):
         raise ValueError("it is not an object")
-    route = said.get("url") or next((route for name, route in _ROUTES.items() if name in body), None)
+    route = entry.get("url") or next((route for name, route in _ROUTES.items() if name in body), None)
     if route is None:
         raise ValueError(f"it has none of {', '.join(_ROUTES)}, and no url")
     if route not in _ALLOWED:
         raise ValueError(f"its url is none of {', '.join(_ALLOWED)}")
-    kind = said.get("kind") or {CHAT: "chat", COMPLETIONS: "completion"}.get(route, route)
-    return Line(str(kind)[:60], route, {name: x for name, x in body.items() if name not in ("kind", "url")})
+    kind = entry.get("kind") or {CHAT: "chat", COMPLETIONS: "completion"}.get(route, route)
+    return UserRequest(
+        str(kind)[:60], route, {name: x for name, x in body.items() if name not in ("kind", "url")}
+    )

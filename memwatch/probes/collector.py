@@ -16,11 +16,15 @@ _MOST_GARBAGE_BYTES = 256 * MIB
 
 
 def thresholds_are_raised() -> bool:
+    """Returns whether the program collects some generation less often than Python does by default."""
     return any(period > usual for period, usual in zip(_periods(), _USUAL_PERIODS, strict=True))
 
 
 class Collector:
-    """Leaves a starved generation alone, so that its garbage shows as the growth that it is in production."""
+    """Runs the garbage collector, but not on a starved generation.
+
+    That generation's garbage then shows as growth, as it does in production.
+    """
 
     def __init__(self, heap_bytes: Callable[[], int]) -> None:
         self._heap_bytes = heap_bytes
@@ -42,4 +46,5 @@ class Collector:
 
 
 def _periods() -> list[int]:
+    """Returns after how many new objects each generation is collected."""
     return list(accumulate(gc.get_threshold(), mul))

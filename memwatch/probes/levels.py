@@ -6,5 +6,5 @@ HEAP_FREE, DESCRIPTORS, THREADS, KV = "heap free", "descriptors", "threads", "kv
 GPU, GPU_OUTSIDE, GPU_POOLS = "GPU tensors", "GPU memory outside PyTorch", "CUDA graph pools"
 #: These are read from outside the process, or from its ledger.
 RESIDENT, ON_GPUS = "resident memory", "GPU memory"
-#: These belong to the machine, and not to any process.
+#: These belong to the machine rather than to one process.
 SEGMENTS, PROCESSES = "files in /dev/shm", "processes"

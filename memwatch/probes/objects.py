@@ -1,4 +1,4 @@
-"""Every live Python object, in a tree of shortest paths from the roots that keep it alive.
+"""Lists every live Python object, in a tree of shortest paths from the roots that keep it alive.
 
 It follows references, and not the collector's lists, so it also sees what `gc.freeze()` hides.
 """
@@ -23,42 +23,45 @@ from memwatch.errors import NoRoomError
 from memwatch.probes.payloads import Payload, Payloads
 from memwatch.probes.tensors import tensor_types
 
+#: The kinds of root.
 MODULE, FRAME, NATIVE, CYCLE, PROFILER = "module", "frame", "native", "cycle", "profiler"
 
 
 @dataclass(eq=False)
 class Root:
+    """The top of a path: a module, a running function, native code, a cycle, or the profiler itself."""
+
     kind: str
     name: str
-    #: What it holds, by name where that has one.
+    #: The objects that it holds: by name where they have one, and otherwise in a list.
     named: dict[str, Any] = field(default_factory=dict)
     unnamed: list[Any] = field(default_factory=list)
 
 
 class Tally(NamedTuple):
-    """A tree as numbers, which keep nothing alive."""
+    """An `ObjectTree` reduced to numbers, which keep no object alive."""
 
-    #: They mean the same in a later tree.
+    #: A hash of each object's address and type, which is the same in a later tree.
     identities: array[int]
     sizes: array[int]
     parents: array[int]
 
 
 class ObjectTree:
-    """Objects are numbered so that each comes after its parent, and a parent's children are consecutive.
+    """All live objects, numbered so that each follows its parent and a parent's children are consecutive.
 
-    It keeps all of them alive, and is among them, so `close` it at once.
+    The tree keeps every object alive, itself included, so `close` it as soon as possible.
     """
 
     def __init__(self, profiler: Iterable[object], most_objects: int, *, thaw: bool = False) -> None:
-        """What only the `profiler` objects hold goes under a root of its own. `thaw` finds frozen garbage.
+        """Walks the heap. What only the `profiler` objects hold goes under a root of its own.
 
-        Raises `NoRoomError` on finding more than `most_objects`.
+        With `thaw`, it also finds frozen garbage. Raises `NoRoomError` on finding more than `most_objects`.
         """
         self._most_objects = most_objects
         if thaw:
             gc.unfreeze()
-        tracked = tracked_objects(partial(is_not, tuple))  # Before any of our own lists exists.
+        tracked = tracked_objects(partial(is_not, tuple))  # This must precede the tree's own lists.
         if thaw:
             gc.freeze()
         self.objects: list[Any] = []
@@ -78,7 +81,7 @@ class ObjectTree:
             self.close()
             raise
         finally:
-            tracked.clear()  # It is in itself.
+            tracked.clear()  # The list contains itself.
         del self._seen, self._finder
 
     def close(self) -> None:
@@ -91,7 +94,7 @@ class ObjectTree:
         return range(first, end)
 
     def held_by(self, index: int) -> set[int]:
-        """Returns the `key_of` all that an object refers to, also of what is another's child in the tree."""
+        """Returns the keys of all that an object refers to, including the children of other parents."""
         each = self.objects[index]
         if type(each) is Root:
             return set(map(id, [*each.named.values(), *each.unnamed]))
@@ -107,18 +110,18 @@ class ObjectTree:
         return keys
 
     def key_of(self, index: int, identity: int) -> int:
-        """For an entry of the `tally`, which is an object or a storage."""
+        """Returns the key by which `held_by` lists an entry of the tally, which is an object or a storage."""
         return id(self.objects[index]) if index < len(self.objects) else identity
 
     def path(self, index: int) -> list[int]:
-        """From its root."""
+        """Returns the indices from an object's root down to the object."""
         path = [index]
         while self.parents[path[-1]] >= 0:
             path.append(self.parents[path[-1]])
         return path[::-1]
 
     def tally(self) -> Tally:
-        """Storages follow the objects, each beneath the first tensor that holds it."""
+        """Returns the tree as numbers. Storages come last, each beneath the first tensor that holds it."""
         places = [hash((x.kind, x.name)) if type(x) is Root else id(x) for x in self.objects]
         identities = array("q", map(hash, zip(places, map(id, map(type, self.objects)), strict=True)))
         tally = Tally(identities, array("q", self.sizes), array("q", self.parents))
@@ -143,7 +146,7 @@ class ObjectTree:
                         yield Root(MODULE, name, dict(names))
 
     def _grow(self, roots: list[Root]) -> None:
-        """Breadth first. This loop runs for a million objects, so it names nothing twice."""
+        """Adds the roots and all that they reach, breadth first. The loop may run for a million objects."""
         objects, parents, sizes, firsts = self.objects, self.parents, self.sizes, self.first_children
         seen, readers, referents, size_of = self._seen, self._readers, gc.get_referents, sys.getsizeof
         index = len(objects)
@@ -177,12 +180,12 @@ class ObjectTree:
             index += 1
 
     def _grow_unreachable(self, rest: list[Any]) -> None:
-        """What nothing in Python refers to is held by native code. What is left then is cycles."""
+        """Adds what no root reaches. Native code holds what has no referrer, and the rest is cycles."""
         # PyTorch keeps the Python object of each storage that was ever looked at, as this tree does.
         rest = [x for x in rest if type(x).__name__ != "UntypedStorage"]
         referred = set(map(id, gc.get_referents(*rest)))
         for kind, found in ((NATIVE, [x for x in rest if id(x) not in referred]), (CYCLE, rest)):
-            # Instances first: they name a cycle better than their dictionaries and lists do.
+            # Instances go first: they name a cycle better than their dictionaries and lists do.
             for builtin in (False, True):
                 roots: dict[str, Root] = {}
                 for each in found:
@@ -195,6 +198,7 @@ class ObjectTree:
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Returns a function's local variables, without making its frame keep them alive."""
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return {}
     snapshot = frame.f_locals
@@ -206,7 +210,7 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
 
 
 def _frames(own: Root) -> Iterable[Root]:
-    """Threads that run the same function share a root."""
+    """Returns a root for each running function. Threads that run the same function share one."""
     roots: dict[str, Root] = {}
     frame: FrameType | None
     for frame in sys._current_frames().values():
@@ -224,18 +228,19 @@ def _frames(own: Root) -> Iterable[Root]:
 
 
 def _is_profiler(module: object) -> bool:
-    return str(module).partition(".")[0] in ("memwatch", "_memwatch")  # The latter as a guest.
+    return str(module).partition(".")[0] == "memwatch"
 
 
 def live_tensors() -> list[Any]:
-    """Those that the garbage collector tracks, and so none that `gc.freeze()` has hidden."""
+    """Returns the tensors that the garbage collector tracks, which leaves out any that `gc.freeze()` hid."""
     return tracked_objects(types.__contains__) if (types := tensor_types()) else []
 
 
 def tracked_objects(wanted: Callable[[type], bool]) -> list[Any]:
-    """In one call into C, since a tuple that another thread is still filling must not be shared.
+    """Returns the objects that the garbage collector tracks and whose types are `wanted`.
 
-    So `wanted` must be built in, and must refuse tuples.
+    It makes one call into C, since a tuple that another thread is still filling must not be shared. For the
+    same reason, `wanted` must be a built-in function that refuses tuples.
     """
     every: list[Any] = []
     kept: list[Any] = []

@@ -1,4 +1,4 @@
-"""What an object holds that `sys.getsizeof` and the garbage collector do not tell."""
+"""Measures the memory and references of tensors, arrays and images, which Python itself does not report."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from memwatch.probes.tensors import Extent, extent, storage_of
 
 
 class Payload(NamedTuple):
+    """What one object holds beyond what `sys.getsizeof` and the garbage collector show."""
+
     size: int = 0
     device: str = "cpu"
-    #: How many tensors and nodes of autograd it is, each of which has some native memory too.
+    #: How many tensors and autograd nodes it consists of. Each also has some native memory.
     parts: int = 0
     #: Objects that it keeps alive.
     references: tuple[Any, ...] = ()
@@ -23,14 +25,17 @@ class Payload(NamedTuple):
 
 
 class Payloads:
-    """Each storage is counted for the first object that is found to hold it."""
+    """Reads payloads for one census. Each storage counts for the first object that is found to hold it."""
 
     def __init__(self) -> None:
         self._storages: set[Extent] = set()
         self._nodes: set[Any] = set()
 
     def reader(self, kind: type) -> Callable[[Any], Payload] | None:
-        """Libraries are recognised if the program has imported them, and never imported."""
+        """Returns the function that reads the payload of objects of this type, or None if they have none.
+
+        A library's types are recognised only if the program has imported it.
+        """
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
         readers: list[tuple[Any, Callable[[Any], Payload]]] = [
             (getattr(torch, "Tensor", ()), self._tensor),
@@ -38,7 +43,7 @@ class Payloads:
             (getattr(numpy, "ndarray", ()), _array),
             (mmap.mmap, lambda mapping: Payload(0 if mapping.closed else len(mapping))),
         ]
-        if kind.__name__ == "ImagingCore":  # Pillow's pixels.
+        if kind.__name__ == "ImagingCore":  # This type holds a Pillow image's pixels.
             return lambda core: Payload(core.size[0] * core.size[1] * (1 if core.mode in "1LP" else 4))
         return next((read for base, read in readers if issubclass(kind, base)), None)
 
@@ -65,7 +70,7 @@ class Payloads:
         return Payload(sum(each.size for each in found), device, parts, base, storages)
 
     def _saved(self, last: Any) -> Iterator[Any]:
-        """What the graph behind a tensor keeps for its backward pass, apart from parameters."""
+        """Yields the tensors that an autograd graph keeps for its backward pass, apart from parameters."""
         pending = [last]
         while pending:
             if (node := pending.pop()) is None or node in self._nodes:
@@ -76,7 +81,7 @@ class Payloads:
                 if name.startswith("_raw_saved_"):
                     with suppress(RuntimeError):  # Backward has run, and freed it.
                         raw = getattr(node, name)
-                        # Not `_saved_*`, which would run hooks, and so recompute a checkpointed block.
+                        # Reading `_saved_*` would run hooks, and so recompute a checkpointed block.
                         kept = [
                             getattr(each, "data", None) for each in (raw if isinstance(raw, tuple) else [raw])
                         ]
@@ -91,6 +96,6 @@ class Payloads:
 
 
 def _array(array: Any) -> Payload:
-    """Its size has its data if it owns them."""
+    """Returns a NumPy array's references. `sys.getsizeof` already counts the data that it owns."""
     items = tuple(array.flat) if array.dtype.kind == "O" else ()
     return Payload(references=items if array.base is None else (array.base, *items))

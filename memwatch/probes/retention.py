@@ -45,9 +45,12 @@ _PREFIX_CACHES = (
 
 
 def describe(path: Sequence[Any]) -> str:
-    """As in `app.cache.RECENT[*].pixels`. No key of a dictionary is shown, since it may be a user's data."""
+    """Returns a path of objects as text, such as `app.cache.RECENT[*].pixels`.
+
+    No key of a dictionary is shown, since it may be a user's data.
+    """
     root, steps = path[0], []
-    # A linked list is as long as its leak. Its middle says nothing new.
+    # The path through a leaking linked list is as long as the list, so its middle is left out.
     for at in (at for at in range(1, len(path)) if at < _LONGEST_PATH or at > len(path) - 8):
         steps.append(_step(path[at - 2] if at > 1 else None, path[at - 1], path[at]))
     named = root.name if root.kind in (MODULE, FRAME) else f"<{root.kind}: {root.name}>"
@@ -55,7 +58,7 @@ def describe(path: Sequence[Any]) -> str:
 
 
 def reasons(path: Sequence[Any], holder: int) -> list[str]:
-    """Why this path keeps memory. `path[holder]` is what grows."""
+    """Returns sentences that say why the path keeps memory alive. `path[holder]` is the object that grows."""
     found = list(_reasons(path))
     grows = path[holder]
     if any(map(_is_lru_cache, path[max(0, holder - 1) : holder + 1])) and bound_of(path, holder) is None:
@@ -68,7 +71,7 @@ def reasons(path: Sequence[Any], holder: int) -> list[str]:
 
 
 def bound_of(path: Sequence[Any], holder: int) -> tuple[int, int] | None:
-    """The entries and the limit of the growing container, if it declares a limit and is still below it."""
+    """Returns the entries and the limit of the growing container, if it declares a limit and is below it."""
     grows = path[holder]
     for owner in (grows, path[holder - 1], path[max(0, holder - 2)]):
         entries = limit = None
@@ -104,14 +107,14 @@ def is_prefix_cache(path: Sequence[Any], holder: int) -> bool:
 
 
 def handles(values: Sequence[Any]) -> Counter[str]:
-    """How many of the objects stand for each resource, beyond their size. Closed ones stand for none."""
+    """Counts the objects that stand for each resource, such as descriptors. Closed ones do not count."""
     one_of_each = {type(value): value for value in values}
     by_type = {kind: handle_of(value) for kind, value in one_of_each.items()}
     return Counter(handle for x in values if (handle := by_type[type(x)]) and not _is_closed(x))
 
 
 def _is_closed(value: Any) -> bool:
-    """Asked of the base classes, so that none of the program's code runs."""
+    """Returns whether a handle is closed. It asks the base class, so none of the program's code runs."""
     if issubclass(type(value), socket.socket):
         return socket.socket.fileno(value) < 0
     bases = (base for base in (io.FileIO, mmap.mmap) if issubclass(type(value), base))
@@ -119,7 +122,7 @@ def _is_closed(value: Any) -> bool:
 
 
 def handle_of(value: Any) -> str | None:
-    """The resource that objects of this one's type stand for."""
+    """Returns the resource that objects of this one's type stand for, if any."""
     kind = type(value)
     if issubclass(kind, threading.Thread):
         return "threads"
@@ -165,6 +168,7 @@ def _reasons(path: Sequence[Any]) -> Iterator[str]:
 
 
 def _step(before: Any, parent: Any, child: Any) -> str:
+    """Returns the text for the step from `parent` to `child`. `before` is the object above `parent`."""
     kind = type(parent)
     if kind is Root:
         name = _name_in(parent.named, child)
@@ -183,9 +187,8 @@ def _step(before: Any, parent: Any, child: Any) -> str:
         return ".<cache>" + _ITEM * (type(child) is not dict or len(child) != parent.cache_info().currsize)
     frame = getattr(parent, _SUSPENDED[kind]) if kind in _SUSPENDED else parent
     if type(frame) is FrameType and child is not frame.f_back:
-        value = (
-            next(iter(gc.get_referents(child)), child) if type(child) is CellType else child
-        )  # May be empty.
+        # A cell may be empty.
+        value = next(iter(gc.get_referents(child)), child) if type(child) is CellType else child
         return f".<{frame.f_code.co_name}>.{_name_in(locals_of(frame), value) or '*'}"
     if kind not in _CONTAINERS and (name := _attribute(parent, child)):
         return f".{name}"
@@ -193,7 +196,10 @@ def _step(before: Any, parent: Any, child: Any) -> str:
 
 
 def _attribute(parent: Any, child: Any) -> str | None:
-    """Reads only slots and dictionaries, so that none of the program's own code runs."""
+    """Returns the name of the attribute of `parent` that holds `child`.
+
+    It reads only slots and dictionaries, so that none of the program's own code runs.
+    """
     if name := _name_in(_namespace(parent) or {}, child):
         return name
     for base in type(parent).__mro__:
@@ -220,7 +226,10 @@ def _is_namespace(owner: Any, value: Any) -> bool:
 
 
 def _name_in(names: dict[str, Any], value: Any) -> str | None:
-    """A name with a long number in it was made up at run time, and each of its kind has another."""
+    """Returns the name under which `names` has the value.
+
+    A long number in it becomes `*`, since such a name was made at run time and differs for each object.
+    """
     found = next((str(name) for name, each in list(names.items()) if each is value), None)
     return found and re.sub(r"(?<! )(?<!\d)\d{3,}", "*", found)[:80]
 

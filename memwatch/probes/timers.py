@@ -1,4 +1,4 @@
-"""The program's pending timers, which may be about to free what looks like a leak."""
+"""Lists the program's pending timers, which may be about to free what looks like a leak."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MOST_LISTED = 100_000
 
 
 def seconds_until_due() -> list[float]:
-    """Returns the time left on each of asyncio's timers, and at most on each `threading.Timer`."""
+    """Returns the seconds left on each asyncio timer, and the whole interval of each `threading.Timer`."""
     handles: set[Any] = {getattr(sys.modules.get(name), "TimerHandle", None) for name in _LOOP_TIMERS}
     thread_timer = getattr(sys.modules.get("threading"), "Timer", None)
     now, left = time.monotonic(), []

@@ -1,4 +1,4 @@
-"""What `memwatch check` prints: text, JSON, or JUnit XML."""
+"""Renders the verdict of `memwatch check` as text, JSON or JUnit XML."""
 
 import json
 from dataclasses import asdict
@@ -26,14 +26,15 @@ def as_text(verdict: Verdict, run: Run | None) -> RenderableType:
 
 
 def as_json(verdict: Verdict, run: Run | None) -> str:
-    said = asdict(verdict) | {"verdict": verdict.result, "smallest_leak_bytes": verdict.smallest_leak_bytes}
-    said["watched"] = said.pop("processes")
-    del said["result"]
-    return json.dumps((summary(run) if run else {"format": 1, "ledgers": []}) | said, indent=2) + "\n"
+    """Returns the JSON of the run's report, with the verdict's fields added."""
+    fields = asdict(verdict) | {"verdict": verdict.result, "smallest_leak_bytes": verdict.smallest_leak_bytes}
+    fields["watched"] = fields.pop("processes")
+    del fields["result"]
+    return json.dumps((summary(run) if run else {"format": 1, "ledgers": []}) | fields, indent=2) + "\n"
 
 
 def as_junit(verdict: Verdict, run: Run | None) -> str:
-    """A case for each process, and one for the check as a whole."""
+    """Returns a test suite with a case for each process, and one for the check as a whole."""
     suite = ElementTree.Element("testsuite", name="memwatch check")
 
     def case(name: str, outcome: str | None, message: str = "", text: str = "") -> None:
@@ -43,7 +44,7 @@ def as_junit(verdict: Verdict, run: Run | None) -> str:
 
     for process in verdict.processes:
         found = [x for x in verdict.findings if x.kind in FAILING and process.endswith(f"(pid {x.pid})")]
-        # Without the PID, so that CI can follow a case from run to run.
+        # The name has no PID, so that CI can follow a case from run to run.
         name, text = process.rpartition(" (pid")[0], "\n\n".join(finding.explanation() for finding in found)
         outcome = "failure" if found else "skipped" if verdict.doubts else None
         case(name, outcome, found[0].message if found else "undecided", text)
@@ -68,6 +69,7 @@ def as_junit(verdict: Verdict, run: Run | None) -> str:
 
 
 def _coverage(verdict: Verdict, run: Run | None) -> list[str]:
+    """Returns the lines that say what the check watched, sent and left out."""
     kinds = ", ".join(f"{kind} ({count:,})" for kind, count in verdict.requests.items())
     return [
         f"Watched: {', '.join(verdict.processes) or 'no process'}.",

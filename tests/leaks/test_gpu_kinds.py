@@ -10,10 +10,11 @@ import sys
 import pytest
 
 from memwatch import Recorder
-from memwatch.leakcheck.check import CheckRules, LeakCheck
+from memwatch.leakcheck.check import LeakCheck
 from memwatch.leakcheck.deadline import Deadline
 from memwatch.leakcheck.driver import RequestKind
 from memwatch.leakcheck.processes import WatchedProcess
+from memwatch.leakcheck.rules import CheckRules
 from memwatch.leakcheck.verdict import verdict_of
 from memwatch.probes.levels import GPU, GPU_OUTSIDE, GPU_POOLS, HEAP, HEAP_FREE, KV, PINNED
 from memwatch.units import GIB, KIB, MIB
@@ -34,7 +35,7 @@ def verdict_on(level, after, seed=0):
     def send(count):
         sent[0] += count
 
-    subject = WatchedProcess(process([], rank=3, device="cuda:3").info, ask)
+    subject = WatchedProcess.with_agent(process([], rank=3, device="cuda:3").info, ask)
     hunt = LeakCheck([subject], lambda: None, CheckRules(settle_seconds=0.01), Deadline(60))
     hunt.run([RequestKind(name, send) for name in ("completion", "chat", "repeated prompt", *"abcdefghijkl")])
     return verdict_of(hunt)

@@ -16,10 +16,12 @@ FOLDER = Path(planted.__file__).parent
 _HUNT = """
     import dataclasses, json, os, sys, planted
     from memwatch import Recorder
-    from memwatch.leakcheck.check import LeakCheck, CheckRules
+    from memwatch.leakcheck.check import LeakCheck
     from memwatch.leakcheck.deadline import Deadline
     from memwatch.leakcheck.driver import RequestKind
-    from memwatch.leakcheck.processes import machine, this_process
+    from memwatch.leakcheck.machine import machine
+    from memwatch.leakcheck.processes import this_process
+    from memwatch.leakcheck.rules import CheckRules
     from memwatch.leakcheck.verdict import verdict_of
 
     def kind(name):
