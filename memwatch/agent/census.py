@@ -12,7 +12,7 @@ from collections.abc import Container, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 from memwatch.errors import NoRoomError
@@ -101,29 +101,33 @@ def _growth(tree: ObjectTree, before: Tally, now: Tally) -> tuple[Counter[int], 
     """
     growth: Counter[int] = Counter()
     earlier = dict(zip(before.identities, range(len(before.identities)), strict=True))
+    old_indices = list(map(earlier.get, now.identities))
+    del earlier
     stayed, anchors = array("q", [-1]) * len(before.identities), dict[int, int]()
     # Where each earlier object is now, if anything has its address and type.
     found = array("q", [-1]) * len(before.identities)
-    for index, identity in enumerate(now.identities):
-        if (old := earlier.get(identity)) is not None:
+    for index, old in enumerate(old_indices):
+        if old is not None:
             found[old] = index
     held_by = cache(tree.held_by)
-    for index, (identity, size, parent) in enumerate(zip(*now, strict=True)):
-        old = earlier.get(identity)
-        if old is not None and parent >= 0 and (holder := found[before.parents[old]]) != parent:
+    _, old_sizes, old_parents = before
+    for index, old, size, parent in zip(count(), old_indices, now.sizes, now.parents):
+        if old is not None and parent >= 0 and (holder := found[old_parents[old]]) != parent:
             # If its old parent still holds it, only a shorter path to it has appeared, which is not growth.
-            old = old if holder >= 0 and tree.key_of(index, identity) in held_by(holder) else None
+            old = (
+                old if holder >= 0 and tree.key_of(index, now.identities[index]) in held_by(holder) else None
+            )
         if old is not None:
             stayed[old] = index
-            if size != before.sizes[old]:
-                growth[index] += size - before.sizes[old]
+            if size != old_sizes[old]:
+                growth[index] += size - old_sizes[old]
         elif parent >= 0:
             anchors[index] = anchor = anchors.get(parent, parent)
             growth[anchor] += size
-    for old, (size, parent) in enumerate(zip(before.sizes, before.parents, strict=True)):
-        if stayed[old] < 0 and parent >= 0:
-            stayed[old] = stayed[parent]
-            growth[stayed[old]] -= size
+    for old in [old for old, index in enumerate(stayed) if index < 0]:
+        if old_parents[old] >= 0:
+            stayed[old] = stayed[old_parents[old]]
+            growth[stayed[old]] -= old_sizes[old]
     del growth[-1]
     return growth, anchors
 
@@ -242,7 +246,7 @@ def _examine(tree: ObjectTree, counted: Container[int], path: list[int], size: i
         reasons=retention.reasons(objects, holder_at),
         bound=retention.bound_of(objects, holder_at),
         is_prefix_cache=retention.is_prefix_cache(objects, holder_at),
-        handles={name: round(share * count) for name, count in handles.items()},
+        handles={name: round(share * number) for name, number in handles.items()},
         stack=_usual_stack(tree, new, objects[holder_at + 1 :]),
     )
 

@@ -102,8 +102,10 @@ class LeakCheck:
         self.sensitivity.windows[kind.name] = size = self.driver.affordable(size, 10 * kinds_left)
         if growing := self._screen(kind, size):
             self.follower.follow(kind, growing, size)
-        self.driver.send(kind, kind.variants - self.driver.sent[kind.name])
-        self.driver.read(self.processes)
+        unsent_variants = kind.variants - self.driver.sent[kind.name]
+        if growing or unsent_variants > 0:  # Otherwise the last screening window's reading is still current.
+            self.driver.send(kind, unsent_variants)
+            self.driver.read(self.processes)
         for process in working:
             self.sensitivity.note_hidden(process, kind.name, self.driver.sent[kind.name] - size)
 

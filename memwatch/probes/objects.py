@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, compress, starmap
+from itertools import chain, compress, islice, starmap
 from operator import is_not
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
@@ -149,11 +149,18 @@ class ObjectTree:
         """Adds the roots and all that they reach, breadth first. The loop may run for a million objects."""
         objects, parents, sizes, firsts = self.objects, self.parents, self.sizes, self.first_children
         seen, readers, referents, size_of = self._seen, self._readers, gc.get_referents, sys.getsizeof
-        index = len(objects)
+        first = len(objects)
+        if not roots:
+            return
         objects += roots
         parents.extend([-1] * len(roots))
-        while index < len(objects):
-            kind = type(each := objects[index])
+        # The list grows while it is iterated over.
+        for index, each in enumerate(islice(objects, first, None), first):
+            if (kind := type(each)) is str or kind is int or kind is bytes:
+                # These common types refer to nothing, and have no header for `getsizeof` to add.
+                sizes.append(each.__sizeof__())
+                firsts.append(len(objects))
+                continue
             if kind not in readers:
                 readers[kind] = self._finder.reader(kind)
             children, size = [*each.named.values(), *each.unnamed] if kind is Root else referents(each), 0
@@ -169,15 +176,14 @@ class ObjectTree:
             except Exception:  # The program's own `__sizeof__` or tensor subclass ran.
                 size = object.__sizeof__(each)
             sizes.append(size)
-            firsts.append(len(objects))
-            if firsts[-1] + len(children) > self._most_objects:
+            firsts.append(count := len(objects))
+            if count + len(children) > self._most_objects:
                 raise NoRoomError(f"there is room to count only {self._most_objects:,} objects")
             for child in children:
-                if id(child) not in seen:
-                    seen.add(id(child))
+                if (address := id(child)) not in seen:
+                    seen.add(address)
                     objects.append(child)
                     parents.append(index)
-            index += 1
 
     def _grow_unreachable(self, rest: list[Any]) -> None:
         """Adds what no root reaches. Native code holds what has no referrer, and the rest is cycles."""
