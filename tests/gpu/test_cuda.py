@@ -1,4 +1,4 @@
-"""What only a GPU can show. Offline, on random weights. Run by `make gpu-check`."""
+"""Attention, graphs and the ledger on a real GPU, offline and on random weights. Run by `make gpu-check`."""
 
 from importlib.util import find_spec
 
@@ -23,7 +23,7 @@ both_backends = pytest.mark.parametrize(
 PROMPTS = random_prompts(3, 70, 18, 40, 9, shared=35)
 
 
-# One head size and one type: FlashInfer compiles anew, for a minute or so, for each.
+# These use one head size and one type, since FlashInfer takes about a minute to compile for each.
 @both_backends
 @pytest.mark.parametrize("shape", [AttentionShape(9, 3, 64), AttentionShape(7, 1, 64, window=21)], ids=str)
 @pytest.mark.parametrize("batch", BATCHES)

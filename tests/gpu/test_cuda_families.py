@@ -1,4 +1,4 @@
-"""Each family on a GPU, with graphs. Run by `make gpu-check-families`."""
+"""Each model family on a real GPU, with graphs. Run by `make gpu-check-families`."""
 
 import pytest
 import torch

@@ -21,8 +21,9 @@ PLACEMENT = ("--device=cuda", "--attention-backend=triton", f"--gpu-id-step={GPU
 
 
 def used():
-    """Reads what all processes hold on the GPUs in use, from outside: the tests' servers are the only
-    ones.
+    """Returns a function that reads, through NVML, what all processes hold on the GPUs in use.
+
+    The tests' servers must be the only processes there.
     """
     probes = [NvmlProbe(f"GPU-{torch.cuda.get_device_properties(index).uuid}") for index in range(GPUS)]
     return lambda: sum(probe.used_bytes() for probe in probes)
@@ -64,11 +65,9 @@ def test_every_rank_frees_its_weights_and_kv_and_its_graphs_still_work(tmp_path,
         answer = generate(server, input_ids=prompt)["output_ids"]
         held = [sum(x["plan"][item] for item in ("weights", "kv")) for x in on_gpus(server)]
         awake = level()
-        accounts = call(server, "sleep?level=1")["ranks"]
+        reports = call(server, "sleep?level=1")["ranks"]
         assert awake - level() >= 0.98 * sum(held)
-        assert all(
-            account["freed_bytes"] >= 0.98 * size for account, size in zip(accounts, held, strict=True)
-        )
+        assert all(report["freed_bytes"] >= 0.98 * size for report, size in zip(reports, held, strict=True))
         assert all(abs(x["unattributed_bytes"]) <= 64 * MIB for x in on_gpus(server))
         call(server, "wake_up")
         assert not any("backup" in ledger["owners"] for ledger in workers(server))

@@ -1,4 +1,4 @@
-"""Case 1: pickled image tensors were rebuilt on GPU 0 by every rank."""
+"""Case 1: a rank allocates on another rank's GPU, as when each rebuilds a pickled CUDA tensor on GPU 0."""
 
 import io
 import sys
@@ -23,7 +23,10 @@ from tests.standins.cuda import CONTEXT_BYTES, Gpu, torch_with
 
 @pytest.fixture
 def eight_ranks(nvml, monkeypatch):
-    """Runs a pattern on each rank in turn. CUDA_VISIBLE_DEVICES has the driver's GPUs in reverse."""
+    """Returns a function that records a run of eight ranks, calling `pattern` on each in turn.
+
+    CUDA's ordinals are the reverse of the driver's indices, as CUDA_VISIBLE_DEVICES can make them.
+    """
 
     def run(pattern, host_pids=False, denied=False):
         processes, others = [], [[] for _ in range(8)]
@@ -51,6 +54,7 @@ def eight_ranks(nvml, monkeypatch):
 
 
 def pickled_on_gpu_0(gpus, rank):
+    """Allocates on GPU 0 from `app/images.py`, as unpickling a tensor that was sent from there does."""
     frames = [
         {"filename": "/env/site-packages/torch/storage.py", "line": 1},
         {"filename": "app/images.py", "line": 41},
@@ -60,7 +64,7 @@ def pickled_on_gpu_0(gpus, rank):
 
 
 @pytest.mark.parametrize("host_pids", [False, True])
-def test_the_pattern_is_wrong_device_for_ranks_1_to_7(eight_ranks, host_pids):
+def test_a_tensor_rebuilt_on_gpu_0_is_wrong_device_for_ranks_1_to_7(eight_ranks, host_pids):
     run = eight_ranks(pickled_on_gpu_0, host_pids)
     expected = [("wrong_device", rank, CONTEXT_BYTES + 50 * MIB, "app/images.py:41") for rank in range(1, 8)]
     assert [(f.kind, f.rank, f.bytes, f.site) for f in analyse(run)] == expected
@@ -71,7 +75,7 @@ def test_the_pattern_is_wrong_device_for_ranks_1_to_7(eight_ranks, host_pids):
 
 
 @pytest.mark.parametrize("host_pids", [False, True])
-def test_uploading_to_one_s_own_device_yields_nothing(eight_ranks, host_pids):
+def test_an_upload_to_the_rank_s_own_gpu_is_no_finding(eight_ranks, host_pids):
     assert analyse(eight_ranks(lambda gpus, rank: gpus[rank].allocate(50 * MIB), host_pids)) == []
 
 
@@ -92,7 +96,8 @@ def test_a_rank_far_above_its_peers_is_flagged(eight_ranks):
 def test_no_message_can_carry_a_tensor_or_its_device():
     with pytest.raises(TypeError, match="Tensor"):
         messages.frame(messages.Pixels(b"key", torch.zeros(1)))
-    # Whatever a peer sends, decoding builds only these. An extension type is how msgspec would pass more.
+    # Decoding builds only the types that these contain, whatever a peer sends. The end of the test rules out
+    # msgspec's hooks, which could build others.
     roots = (
         messages.ToWorker,
         messages.FromWorker,
@@ -114,7 +119,7 @@ def test_no_message_can_carry_a_tensor_or_its_device():
     assert {messages.Pixels, messages.ImageRef, messages.ScheduledRequest} <= seen
     assert msgspec.structs.fields(messages.Pixels)[1].type == bytes | None
     source = "".join(path.read_text() for path in Path(memwatch_runtime.__file__).parent.rglob("*.py"))
-    for way_round in (
+    for forbidden in (
         "import pickle",
         "multiprocessing",
         "_object(",
@@ -123,4 +128,4 @@ def test_no_message_can_carry_a_tensor_or_its_device():
         "ext_hook",
         "enc_hook",
     ):
-        assert way_round not in source
+        assert forbidden not in source

@@ -1,4 +1,7 @@
-"""Case 3: one failed allocation in a prefill took eight GPUs down, and nobody could say why."""
+"""Case 3: a failed allocation on one rank must not end the server, and must be explained.
+
+All the tests share one server, and the last one ends it.
+"""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -43,8 +46,8 @@ def test_only_the_request_that_always_fails_is_given_up(server):
         replies = list(
             pool.map(lambda ids: post(server, "generate", input_ids=ids, sampling_params=params), prompts)
         )
-    guilty = replies.pop(2)
-    assert (guilty.status_code, guilty.json()["error"]["code"]) == (503, "out_of_memory")
+    failed = replies.pop(2)
+    assert (failed.status_code, failed.json()["error"]["code"]) == (503, "out_of_memory")
     assert [reply.json()["output_ids"] for reply in replies] == expected[:2] + expected[3:]
 
 
@@ -52,12 +55,9 @@ def test_an_image_that_can_never_be_encoded_fails_only_its_own_request(server):
     inject(server, 1, "encode", "Processor.normalise", times=10**6)
     with ThreadPoolExecutor(1) as pool:
         beside = pool.submit(generate, server, 200, text="a")
-        guilty = post(server, "generate", text="<image>", image_data=as_base64(noise(30, 30)))
-    assert (guilty.status_code, "encode" in guilty.text, len(beside.result()["output_ids"])) == (
-        503,
-        True,
-        200,
-    )
+        failed = post(server, "generate", text="<image>", image_data=as_base64(noise(30, 30)))
+    assert (failed.status_code, "encode" in failed.text) == (503, True)
+    assert len(beside.result()["output_ids"]) == 200
     assert [x["owners"].get("multimodal/pixels", 0) for x in server.memory()["ledgers"]] == [0] * 3
 
 

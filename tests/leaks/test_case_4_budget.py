@@ -1,8 +1,6 @@
-"""Case 4: a server that was given half of the card climbed to all of it under images."""
+"""Case 4: a server that is given a share of the device must keep to it, even under many large images."""
 
-import os
 import re
-import signal
 
 import pytest
 
@@ -17,25 +15,23 @@ from tests.support.heavy import VOCABULARY, heavy_kimi, heavy_vision_model
 from tests.support.programs import memwatch, plant, wait_for
 from tests.support.vision import as_base64, noise
 
-# After SIGUSR1 scoring a prompt needs more than it did at start-up, and the encoder far more.
-GREEDY = """
-    import signal
-    def switch_on(*_):
-        import torch
-        from memwatch_runtime.worker.vision import Vision
-        encode = Vision.encode
-        Vision.encode = lambda *arguments: (torch.ones(200 << 20, dtype=torch.uint8), encode(*arguments))[1]
-        from memwatch_runtime.worker import engine
-        score = engine.score
-        engine.score = lambda *arguments: (torch.ones(120 << 20, dtype=torch.uint8), score(*arguments))[1]
-        open("planted", "w").close()
-    signal.signal(signal.SIGUSR1, switch_on)
+# Once the file `hungry` exists, scoring a prompt needs more than in the profile run, and encoding far more.
+HUNGRY = """
+    import os, torch
+    from memwatch_runtime.worker import engine
+    from memwatch_runtime.worker.vision import VisionEncoder
+    def hungry(healthy, mib):
+        def call(*arguments):
+            held = os.path.exists("hungry") and torch.ones(mib << 20, dtype=torch.uint8)
+            return healthy(*arguments)
+        return call
+    VisionEncoder.encode, engine.score = hungry(VisionEncoder.encode, 200), hungry(engine.score, 120)
 """
 
 
 @pytest.fixture(scope="module")
 def server(vision_checkpoint, tmp_path_factory):
-    """Under the very budget that a refusal advises."""
+    """Starts a server with the budget that the refusal of a smaller one advises."""
     folder = tmp_path_factory.mktemp("heavy")
     options = [
         heavy_vision_model(vision_checkpoint(), folder / "model"),
@@ -45,7 +41,7 @@ def server(vision_checkpoint, tmp_path_factory):
     refused = memwatch("serve", *options, "--port=0", "--memory-budget=300MiB", cwd=folder)
     assert (refused.returncode, "Traceback" in refused.stderr) == (2, False)
     advised = re.search(r"(?s)too small.*baseline.*--memory-budget (\w+)", refused.stderr)[1]
-    with serving(*options, f"--memory-budget={advised}", env=plant(folder, GREEDY)) as server:
+    with serving(*options, f"--memory-budget={advised}", env=plant(folder, HUNGRY)) as server:
         assert workers(server)[0]["budget_bytes"] == parse_bytes(advised)
         yield server
 
@@ -55,9 +51,8 @@ def test_the_budget_holds_under_images_and_scored_prompts_and_is_not_wasted(serv
     assert "The budget is --memory-budget" in server.log
     with highest(resident(worker["pid"])) as peak:
         fill_the_pool(server, 200, VOCABULARY)
-        assert (
-            images_beside_scored_prompts(server, 900, VOCABULARY) == 16
-        )  # Unsliced, 140 MiB of logits each.
+        # Computed whole, the logits of each prompt would take 140 MiB.
+        assert images_beside_scored_prompts(server, 900, VOCABULARY) == 16
     assert 0.85 * worker["budget_bytes"] <= peak[0]
     assert max(peak[0], workers(server)[0]["peak_bytes"]) <= worker["budget_bytes"]
     assert {finding.kind for finding in analyse(open_run(server.folder / "memwatch-runs"))} <= {
@@ -66,11 +61,9 @@ def test_the_budget_holds_under_images_and_scored_prompts_and_is_not_wasted(serv
 
 
 def test_kimi_keeps_to_its_fraction_under_eight_clients_with_images(vision_checkpoint, tmp_path):
-    """With the options of the report, but for a fraction that a small model can fill."""
-    model, fraction = (
-        heavy_kimi(vision_checkpoint("kimi_k25"), tmp_path / "model"),
-        780 * MIB / Machine().capacity().size,
-    )
+    """Uses SGLang's options for Kimi, with a fraction that a small model can fill."""
+    model = heavy_kimi(vision_checkpoint("kimi_k25"), tmp_path / "model")
+    fraction = 780 * MIB / Machine().capacity().size
     options = "--trust-remote-code", "--reasoning-parser=kimi", f"--mem-fraction-static={fraction}"
     with serving(model, "--device=cpu", "--load-format=dummy", *options) as server:
         (worker,) = workers(server)
@@ -84,14 +77,13 @@ def test_kimi_keeps_to_its_fraction_under_eight_clients_with_images(vision_check
 
 
 def test_logits_and_an_encoder_above_the_plan_are_named(server):
-    os.kill(workers(server)[0]["pid"], signal.SIGUSR1)
-    wait_for((server.folder / "planted").exists)
+    (server.folder / "hungry").touch()
 
-    def excess():
+    def excess_bytes():
         findings = analyse(open_run(server.folder / "memwatch-runs"))
         return sum(x.bytes for x in findings if (x.kind, x.owner) == ("over_budget", "activations"))
 
     generate(server, input_ids=[7, 8, 9], logprob_start_len=0)
-    assert wait_for(excess) < 100 * MIB
+    assert wait_for(excess_bytes) < 100 * MIB
     generate(server, text="<image>", image_data=as_base64(noise(20, 20)))
-    wait_for(lambda: excess() > 100 * MIB)
+    wait_for(lambda: excess_bytes() > 100 * MIB)

@@ -6,46 +6,45 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.support.clients import assert_scores_match, generate, post
 from tests.support.vision import as_base64, noise, reference_logprobs
 
+#: A fault with `poison` fails only the steps in which some request's tokens begin with this one.
 POISON = 77
-# The file `fault` says where a rank fails, and either how many times or whenever the poison is in the step.
+#: Source to plant in every worker. Before each step it reads the fault that `inject` last wrote.
 FAILING = f"""
     import json, os, torch
     from memwatch_models.layers import GatedMlp, SelfAttention
     from memwatch_models.decoder import Decoder
     from memwatch_models.vision.base import Processor
-    from memwatch_runtime.worker import engine
-    from memwatch_runtime.worker import executor
-    from memwatch_runtime.worker import tp_group
-    from memwatch_runtime.worker import vision
-    rank, now = next(int(x[7:]) for x in sys.orig_argv if x.startswith("--rank=")), {{}}
-    execute = executor.Executor.execute
-    def noting(self, plan, *rest):
-        fault = json.load(open("fault")) if os.path.exists("fault") else {{}}
-        if fault.get("id") != now.get("id"):
-            now.clear()
-            now.update(fault)
-        now["phase_now"], now["device"] = "decode" if plan.is_decode else "prefill", self.runner.logits.device
-        now["poisoned"] = any(piece.tokens[:1] == [{POISON}] for piece in plan.requests)
+    from memwatch_runtime.worker import engine, tp_group
+    from memwatch_runtime.worker.executor import Executor
+    from memwatch_runtime.worker.vision import VisionEncoder
+    rank = next(int(x.removeprefix("--rank=")) for x in sys.orig_argv if x.startswith("--rank="))
+    fault, step, execute = {{}}, {{}}, Executor.execute
+    def execute_with_fault(self, plan, *rest):
+        written = json.load(open("fault")) if os.path.exists("fault") else {{}}
+        if written.get("id") != fault.get("id"):
+            fault.update(written)
+        step["phase"], step["device"] = "decode" if plan.is_decode else "prefill", self.runner.logits.device
+        step["poisoned"] = any(x.tokens[:1] == [{POISON}] for x in plan.requests)
         return execute(self, plan, *rest)
-    executor.Executor.execute = noting
-    def failing(owner, name):
+    Executor.execute = execute_with_fault
+    def make_failing(owner, name):
         healthy, site = getattr(owner, name), f"{{owner.__name__.rpartition('.')[2]}}.{{name}}"
         def call(*arguments, **options):
-            here = (now.get("site"), now.get("rank")) == (site, rank)
-            if here and now["phase"] in ("encode", now["phase_now"]):
-                now["times"] -= 1
-                if now["times"] >= 0 and (now["poisoned"] or not now["poison"]):
-                    torch.empty(1 << 46, dtype=torch.uint8, device=now["device"])
+            here = (fault.get("site"), fault.get("rank")) == (site, rank)
+            if here and fault["phase"] in ("encode", step["phase"]):
+                fault["times"] -= 1
+                if fault["times"] >= 0 and (step["poisoned"] or not fault["poison"]):
+                    torch.empty(1 << 46, dtype=torch.uint8, device=step["device"])
             return healthy(*arguments, **options)
         setattr(owner, name, call)
     for owner, name in [
         (Decoder, "embed"), (Decoder, "logits"), (GatedMlp, "__call__"), (SelfAttention, "__call__"),
-        (vision.Vision, "_upload"), (Processor, "normalise"), (engine, "sample"), (engine, "score"),
+        (VisionEncoder, "_upload"), (Processor, "normalise"), (engine, "sample"), (engine, "score"),
         (tp_group.dist, "all_reduce"),
     ]:
-        failing(owner, name)
+        make_failing(owner, name)
 """
-#: (rank, phase, where). Between them they lie before, between and after a step's collectives.
+#: Places to fail, as (rank, phase, function). They lie before, between and after a step's collectives.
 SITES = [
     (1, "prefill", "Decoder.embed"),
     (1, "prefill", "GatedMlp.__call__"),
@@ -54,25 +53,26 @@ SITES = [
     (0, "prefill", "engine.score"),
     (1, "decode", "GatedMlp.__call__"),
     (0, "decode", "engine.sample"),
-    (1, "encode", "Vision._upload"),
-    (0, "encode", "Vision._upload"),
+    (1, "encode", "VisionEncoder._upload"),
+    (0, "encode", "VisionEncoder._upload"),
     (1, "encode", "Processor.normalise"),
 ]
 
 
 def inject(server, rank, phase, site, times=1, poison=False):
+    """Makes the next `times` calls of `site` in that phase, on that rank, fail to allocate."""
     fault = {"rank": rank, "phase": phase, "site": site, "times": times, "poison": poison}
     (server.folder / "next").write_text(json.dumps(fault | {"id": str(fault)}))
     (server.folder / "next").replace(server.folder / "fault")
 
 
-def failures(server, rank):
-    events = server.memory()["processes"][rank]["events"]
+def failure_count(memory, rank):
+    events = memory["processes"][rank]["events"]
     return sum(event["count"] for event in events if event["kind"] == "out_of_memory")
 
 
 def assert_answers_are_right(server, folder, tolerance=2e-4):
-    """Three requests at once, with images that are in no cache."""
+    """Sends three requests at once, with images that are in no cache, and compares with transformers."""
     assert post(server, "flush_cache").status_code == 200
     asked = [(f" sun {'moon ' * 9 * n}<image> and", noise(70, 50, n)) for n in range(3)]
 
@@ -86,11 +86,12 @@ def assert_answers_are_right(server, folder, tolerance=2e-4):
 
 
 def assert_survives(server, folder, rank, phase, site, tolerance=2e-4):
-    before = failures(server, rank)
+    """Fails one allocation, and checks that it is recorded, changes no answer and leaks no page."""
+    before = failure_count(server.memory(), rank)
     inject(server, rank, phase, site)
     assert_answers_are_right(server, folder, tolerance)
-    assert failures(server, rank) == before + 1
     memory = server.memory()
+    assert failure_count(memory, rank) == before + 1
     assert [x["owners"]["kv/active"] for x in memory["ledgers"] if "kv/active" in x["owners"]] == [0, 0]
     assert ("oversized_allocation", rank, phase) in [
         (x["kind"], x["rank"], x["trigger"]) for x in memory["findings"]

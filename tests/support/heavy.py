@@ -1,4 +1,4 @@
-"""A model that is quick to run, but has memory worth budgeting. Its weights are dummies."""
+"""Configs of models that are quick to run but take enough memory to test a budget, with dummy weights."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ VOCABULARY = 40_000
 
 
 def heavy_vision_model(tiny, folder):
-    """A token has 32 KiB of KV and 156 KiB of logits, and a tile's encoding takes some 50 MiB."""
+    """Writes an Idefics3 with 32 KiB of KV and 156 KiB of logits a token, and about 50 MiB for an encode."""
     shutil.copytree(tiny, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     config = json.loads((folder / "config.json").read_text())
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64}
@@ -19,7 +19,7 @@ def heavy_vision_model(tiny, folder):
 
 
 def heavy_kimi(tiny, folder):
-    """A token has 34 KiB of KV, the experts have over 20 MiB, and an image takes up to some 50 MiB."""
+    """Writes a Kimi with 34 KiB of KV a token, over 20 MiB for experts, and up to 50 MiB for an encode."""
     shutil.copytree(tiny, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     config = json.loads((folder / "config.json").read_text())
     text = {"hidden_size": 32, "num_hidden_layers": 16, "first_k_dense_replace": 15, "vocab_size": VOCABULARY}

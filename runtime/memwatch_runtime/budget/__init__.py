@@ -1,1 +1,4 @@
-"""How each process's budget is divided. `memwatch serve` measures the parts; `plan` estimates them."""
+"""Chooses each process's memory budget, and divides it among its uses.
+
+`memwatch serve` measures what the model needs, and `memwatch plan` estimates it.
+"""

@@ -1,4 +1,4 @@
-"""What a rank will need, from the model's config alone."""
+"""Estimates the memory that a rank will need from the model's config, without loading it."""
 
 import torch
 
@@ -13,66 +13,71 @@ from memwatch_models.weights import RandomWeights, Source
 from memwatch_runtime.budget.layout import MemoryNeeds
 from memwatch_runtime.budget.shapes import BROADCAST_BYTES, Shapes, graph_sizes
 
-# On the CPU, as measured with the CPU build of torch: the
-# interpreter and libraries; transformers' towers; gloo.
+# These were measured with the CPU build of torch: the interpreter and libraries, transformers' vision towers,
+# and gloo.
 _HOST_BASELINE, _HOST_VISION, _GLOO = 264 * MIB, 140 * MIB, MIB
-# On CUDA, usual figures that memwatch has not measured: context and kernels; NCCL; FlashInfer; one graph.
+# These are typical CUDA figures that memwatch has not measured: the context and kernels, NCCL, FlashInfer's
+# workspace, and one graph.
 _CUDA_BASELINE, _NCCL, _WORKSPACE, _GRAPH = 800 * MIB, 1024 * MIB, 160 * MIB, 16 * MIB
 # Sampling holds about this many float32 copies of the logits at once.
 _SAMPLING_COPIES = 7
 
 
 def with_slack(measured: int) -> int:
-    """An allocator does not pack every batch as tightly as the one that was measured."""
+    """Adds a margin to a peak, since an allocator packs some batches less tightly than the measured one."""
     return measured * 5 // 4 + 2 * MIB
 
 
 def pixel_bytes(bounds: Bounds) -> int:
-    """A leader holds two images' pixels, and one more copy while they arrive."""
+    """Returns the most that a leader holds in pixels: two images, and one more copy while they arrive."""
     return 3 * bounds.image_bytes
 
 
 def estimate(shapes: Shapes, family: VisionFamily | None, source: Source | None = None) -> MemoryNeeds:
-    """With no `source`, weights are taken to be stored in the type that the config names."""
+    """Returns what a rank needs apart from its caches.
+
+    `source` gives the types in which the weights are stored. Without it they have the config's type.
+    """
     config, dtypes, host = shapes.config, shapes.dtypes, shapes.defaults.is_host
     source = source or RandomWeights(getattr(torch, config.dtype))
 
-    def size_of(tally: SizeCounter) -> int:
-        return sum(size + -size % shapes.defaults.alignment for size in tally.sizes)
+    def size_of(counter: SizeCounter) -> int:
+        return sum(size + -size % shapes.defaults.alignment for size in counter.sizes)
 
-    Decoder(
-        LayerContext(config, shapes.shard, TorchOps(), decoder := SizeCounter(source, dtypes.weights)),
-        dtypes.compute,
-    )
+    decoder = SizeCounter(source, dtypes.weights)
+    Decoder(LayerContext(config, shapes.shard, TorchOps(), decoder), dtypes.compute)
     exact = {"weights": size_of(decoder), "logits": shapes.max_running * config.vocab_size * 4}
-    guessed = {"baseline": _HOST_BASELINE if host else _CUDA_BASELINE}
+    approximate = {"baseline": _HOST_BASELINE if host else _CUDA_BASELINE}
     temporaries, image_tokens = _step_bytes(shapes, shapes.step_tokens), 0
     if experts := shapes.expert_values * dtypes.compute.itemsize:
         exact["workspace"] = experts
     elif not host:
-        guessed["workspace"] = _WORKSPACE
+        approximate["workspace"] = _WORKSPACE
     if shapes.graphs:
         sizes = graph_sizes(shapes.max_running)
-        guessed["graphs"] = len(sizes) * _GRAPH + sizes[-1] * _token_values(shapes) * dtypes.compute.itemsize
+        pool_bytes = sizes[-1] * _token_values(shapes) * dtypes.compute.itemsize
+        approximate["graphs"] = len(sizes) * _GRAPH + pool_bytes
     if shapes.shard.size > 1:
-        guessed["communication"] = shapes.spare_bytes + (_GLOO if host else _NCCL)
+        approximate["communication"] = shapes.collective_buffer_bytes + (_GLOO if host else _NCCL)
     if family is not None:
         bounds = family.bounds()
-        load_tower(
-            family.build_tower, TorchOps(), tower := SizeCounter(source, dtypes.weights), dtypes.compute
-        )
+        tower = SizeCounter(source, dtypes.weights)
+        load_tower(family.build_tower, TorchOps(), tower, dtypes.compute)
         exact["vision/weights"], image_tokens = size_of(tower), bounds.tiles * bounds.tokens
-        pieces = min(bounds.tiles, shapes.defaults.image_tiles)
-        temporaries = max(temporaries, pieces * bounds.temporaries * dtypes.compute.itemsize)
+        tiles = min(bounds.tiles, shapes.defaults.image_tiles)
+        temporaries = max(temporaries, tiles * bounds.temporaries * dtypes.compute.itemsize)
         if host:
             exact["multimodal"] = BROADCAST_BYTES + pixel_bytes(bounds)
-            guessed["baseline"] += _HOST_VISION
-    guessed["activations"] = with_slack(temporaries)
-    return MemoryNeeds(guessed | exact, list(guessed), image_tokens)
+            approximate["baseline"] += _HOST_VISION
+    approximate["activations"] = with_slack(temporaries)
+    return MemoryNeeds(approximate | exact, list(approximate), image_tokens)
 
 
 def _token_values(shapes: Shapes) -> int:
-    """At a layer's peak: gate, up and product, or the queries thrice; and a few hidden states."""
+    """Returns how many values one token has alive at a layer's peak.
+
+    They are the MLP's gate, up and product, or three copies of the queries, plus a few hidden states.
+    """
     config, shard = shapes.config, shapes.shard
     return (
         3 * max(len(shard.inner(config.intermediate_size)), len(shard.heads) * config.head_size)

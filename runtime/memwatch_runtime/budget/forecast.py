@@ -1,4 +1,4 @@
-"""`memwatch plan`: the division of a device that need not be here."""
+"""Predicts a server's memory layout for `memwatch plan`, on a device that need not be present."""
 
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from memwatch_reports.forecast import Forecast
 from memwatch_runtime.budget.encoder import encoder_tokens
 from memwatch_runtime.budget.estimate import estimate
 from memwatch_runtime.budget.frontend import FrontEndLimits
-from memwatch_runtime.budget.layout import divide
+from memwatch_runtime.budget.layout import plan_layout
 from memwatch_runtime.budget.limit import choose_budget
 from memwatch_runtime.budget.shapes import Shapes
 from memwatch_runtime.devices import cpu, cuda
@@ -25,43 +25,49 @@ from memwatch_runtime.settings import EngineSettings, ServerSettings, check_fits
 
 
 def forecast(server: ServerSettings, device_bytes: int | None) -> Forecast:
-    """For the front end, and for a replica's first rank, which has the largest share of an empty device."""
+    """Plans for the front end, and for a replica's first rank, which has the largest shard.
+
+    The device is taken to be empty. `device_bytes` is its size, if that is not this machine's.
+    """
     model, settings, topology = server.model, server.engine, server.topology
-    config = read_config(folder := locate(model, weights=False))
+    folder = locate(model, weights=False)
+    config = read_config(folder)
     check_fits(settings, topology, config)
     on_cuda = settings.device == "cuda" or (
         settings.device == "auto" and (device_bytes is not None or torch.cuda.is_available())
     )
-    kind: Any = cuda if on_cuda else cpu
+    device_module: Any = cuda if on_cuda else cpu
     capacity = _capacity(on_cuda, device_bytes, settings)
-    ceiling = choose_budget(settings, capacity, capacity, 0, 1 if on_cuda else topology.ranks_a_node)
+    budget = choose_budget(settings, capacity, capacity, 0, 1 if on_cuda else topology.ranks_a_node)
     shard = shard_of(config, 0, topology.tp_size)
-    shapes = Shapes(config, settings, shard, kind.DEFAULTS, kind.dtypes(settings.dtype, config.dtype))
+    dtypes = device_module.dtypes(settings.dtype, config.dtype)
+    shapes = Shapes(config, settings, shard, device_module.DEFAULTS, dtypes)
     family, tokens = None, None
     if config.vision is not None:
         family_for = partial(vision_family, _with_processor(folder), config.vision)
-        family = family_for(tokens := encoder_tokens(ceiling, shapes, family_for))
+        tokens = encoder_tokens(budget, shapes, family_for)
+        family = family_for(tokens)
         tokens = tokens if family.bounds() != family_for(None).bounds() else None
-    division = divide(ceiling, needs := estimate(shapes, family), shapes)
+    needs = estimate(shapes, family)
+    layout = plan_layout(budget, needs, shapes)
     groups = list(zip(shapes.page_bytes, config.groups, strict=False))
-    context = min(shapes.context, division.pages * PAGE_TOKENS)
+    context = min(shapes.context, layout.pages * PAGE_TOKENS)
+    cross_pages = pages_for(needs.image_tokens) if config.cross_layers else 0
     return Forecast(
         model=model,
         device="cuda" if on_cuda else "cpu",
         tp_size=topology.tp_size,
         dp_size=topology.dp_size,
-        plan=division.plan,
+        plan=layout.plan,
         frontend_plan=FrontEndLimits.of(server, family, context, shapes.max_running).estimated_plan(),
         images_scaled_to=tokens,
         kv_bytes_per_token=sum(size for size, _ in groups) // PAGE_TOKENS,
         window_bytes_per_token=sum(size for size, group in groups if group.window) // PAGE_TOKENS,
         window=max((group.window for _, group in groups if group.window), default=None),
-        cross_bytes_per_image=pages_for(needs.image_tokens)
-        * shapes.page_bytes[-1]
-        * bool(config.cross_layers),
-        kv_tokens=division.pages * PAGE_TOKENS,
+        cross_bytes_per_image=cross_pages * shapes.page_bytes[-1],
+        kv_tokens=layout.pages * PAGE_TOKENS,
         context_length=context,
-        concurrent_requests=min(shapes.max_running, division.pages // _pages_held(shapes, context)),
+        concurrent_requests=min(shapes.max_running, layout.pages // _pages_held(shapes, context)),
     )
 
 
@@ -78,10 +84,11 @@ def _capacity(on_cuda: bool, given: int | None, settings: EngineSettings) -> Amo
 
 
 def _with_processor(folder: Path) -> Path | None:
+    """Returns the folder if it has an image processor's config, and otherwise None."""
     return folder if any(folder.glob("*processor_config.json")) else None
 
 
 def _pages_held(shapes: Shapes, context: int) -> int:
-    """By a request at the end of its context, in the layer group where it holds most."""
+    """Returns the pages that a request of full length holds, in the layer group where it holds most."""
     windows = [group.window or context for group in shapes.config.groups]
     return min(pages_for(context), pages_for(max(windows)) + 1)

@@ -9,9 +9,10 @@ from memwatch.plans import HEADROOM
 from memwatch.units import MIB
 from memwatch_runtime.settings import ServerSettings
 
-if TYPE_CHECKING:  # It imports torch, which the front end of a text model does without.
+if TYPE_CHECKING:  # That module imports torch, which a text model's front end does without.
     from memwatch_models.vision.base import VisionFamily
 
+#: The ledger's owners for the front end's buffers.
 BODIES, PROMPTS, IMAGES = "requests/bodies", "requests/prompts", "requests/images"
 OUTPUT, SOCKETS = "replies/output", "replies/sockets"
 
@@ -23,18 +24,19 @@ MAX_PIXELS = 50_000_000
 PARSED_BYTES = 5
 #: A long text is counted this many characters at a time before it is tokenised whole.
 PIECE_CHARACTERS = 16 << 10
-#: What tokenising takes for each byte of a text, and for each token that comes of it.
+#: The memory that tokenising takes for each byte of text, and for each token that it produces.
 TEXT_BYTES, TOKEN_BYTES = 128, 256
 
-# What decoding and resizing take for each pixel, and a processor for each byte that it gives the encoder.
+# The memory that decoding and resizing take for each pixel, and a processor for each byte of its output.
 _PIXEL_BYTES, _PROCESSED_BYTES = 25, 12
-# What a front end holds at rest with the CPU build of torch, and what its census takes.
+# The memory that an idle front end holds with the CPU build of torch, and that a census of it takes.
 _USUAL_BASELINE = {"text": 135 * MIB, "vision": 470 * MIB}
 _USUAL_CENSUS = {"text": 240 * MIB, "vision": 540 * MIB}
 # Libraries are paged in as they are first used, and the live page imports more.
 _LATE_BASELINE, _LATE_CENSUS = 64 * MIB, 16 * MIB
 _CONNECTION_BYTES = 32 << 10
-# The messages on their way to and from each replica, and each rank's recording while the live page is drawn.
+# The memory for messages to and from each replica, and for each rank's recording while the live page is
+# drawn.
 _MESSAGE_BYTES, _RECORDING_BYTES = 32 * MIB, 4 * MIB
 # A replica asks for two images at once, and each is copied twice on its way.
 _IMAGE_COPIES = 6
@@ -42,7 +44,9 @@ _IMAGE_COPIES = 6
 
 @dataclass(frozen=True)
 class FrontEndLimits:
-    #: The most that one image gives the encoder. It is 0 for a text model.
+    """The limits on the front end's buffers and connections, and the budget that they add up to."""
+
+    #: The largest size of one image's processed pixels. It is 0 for a text model.
     image_bytes: int
     context_length: int
     output_bytes: int
@@ -54,6 +58,7 @@ class FrontEndLimits:
     def of(
         cls, settings: ServerSettings, family: "VisionFamily | None", context_length: int, max_running: int
     ) -> "FrontEndLimits":
+        """Returns the limits of a server with these settings. `family` is None for a text model."""
         topology = settings.topology
         return cls(
             image_bytes=family.bounds().image_bytes if family else 0,
@@ -70,12 +75,12 @@ class FrontEndLimits:
 
     @property
     def body_bytes(self) -> int:
-        """The size of the largest body."""
+        """The size of the largest request body that is accepted."""
         return (32 if self.vision else 8) * MIB
 
     @property
     def parsing_bytes(self) -> int:
-        """What all the bodies that have been parsed, and are not yet prompts, may take."""
+        """The most memory for bodies that have been parsed and are not yet prompts."""
         return 96 * MIB + PARSED_BYTES * self.body_bytes
 
     @property
@@ -86,16 +91,17 @@ class FrontEndLimits:
         return sizes | {OUTPUT: self.output_bytes, SOCKETS: 64 * MIB}
 
     def plan(self, baseline_bytes: int, census_bytes: int, estimated: tuple[str, ...] = ()) -> Plan:
-        """The budget is the sum of the limits, since they could all be reached at once."""
+        """Returns the front end's plan. Its budget is the sum of the limits, since all can be hit at once."""
         items = {
             "baseline": baseline_bytes + _LATE_BASELINE,
             **self.buffers,
+            PROFILER: census_bytes + _LATE_CENSUS,
+            HEADROOM: self._working_bytes(),
         }
-        items[PROFILER] = census_bytes + _LATE_CENSUS
-        items[HEADROOM] = self._working_bytes()
         return Plan(sum(items.values()), "the sum of the front end's limits", items, list(estimated))
 
     def estimated_plan(self) -> Plan:
+        """Returns the plan with typical figures in place of those that a running server measures."""
         return self.plan(_USUAL_BASELINE[self._kind], _USUAL_CENSUS[self._kind], ("baseline", PROFILER))
 
     @property
@@ -103,6 +109,7 @@ class FrontEndLimits:
         return "vision" if self.vision else "text"
 
     def _working_bytes(self) -> int:
+        """Returns the headroom for work in progress, which has no owner in the ledger."""
         tokenising = TEXT_BYTES * max_text_bytes(self.context_length)
         tokenising += TOKEN_BYTES * (self.context_length + 4 * PIECE_CHARACTERS)
         decoding = decoding_bytes(MAX_PIXELS, self.image_bytes) * self.vision
@@ -112,10 +119,10 @@ class FrontEndLimits:
 
 
 def max_text_bytes(context_length: int) -> int:
-    """Returns the most UTF-8 that a prompt may have. English has about 4 bytes a token."""
+    """Returns the most bytes of UTF-8 that a prompt may have. English has about 4 bytes a token."""
     return max(256 << 10, 16 * context_length)
 
 
 def decoding_bytes(pixels: int, image_bytes: int) -> int:
-    """Returns what it may take to make an image of that many pixels into `image_bytes` for the encoder."""
+    """Returns the most memory that decoding that many pixels, and processing them to `image_bytes`, takes."""
     return _PIXEL_BYTES * min(pixels, MAX_PIXELS) + _PROCESSED_BYTES * image_bytes

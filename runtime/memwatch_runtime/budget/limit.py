@@ -1,4 +1,4 @@
-"""The most that one worker may hold on its device."""
+"""Chooses a worker's budget from the options and the device's free memory."""
 
 from typing import NamedTuple
 
@@ -7,25 +7,31 @@ from memwatch.probes.machine import Amount
 from memwatch.units import format_bytes
 from memwatch_runtime.settings import EngineSettings
 
-#: Of what is free at start, the part that the workers take between them unless told otherwise.
+#: By default the workers on a device together take this share of the memory that is free at start.
 DEFAULT_SHARE = 0.9
 
 
 class Budget(NamedTuple):
+    """The most memory that one worker may hold on its device."""
+
     size: int
+    #: Where the size came from, in words for the user.
     source: str
-    #: Whether the user chose it.
-    chosen: bool
+    #: Whether the user set the budget with an option.
+    is_explicit: bool
     #: The size of this rank's share of the device.
     capacity: int
 
 
 def choose_budget(
-    settings: EngineSettings, capacity: Amount, available: Amount, held: int, sharers: int = 1
+    settings: EngineSettings, capacity: Amount, available: Amount, held: int, ranks_on_device: int = 1
 ) -> Budget:
-    """`capacity` and `available` are the whole device's, and `held` is what the worker has already."""
-    each = "" if sharers == 1 else f", divided among {sharers} ranks"
-    share = capacity.size // sharers
+    """Returns the worker's budget. Raises `MemwatchError` if the device cannot back the one asked for.
+
+    `capacity` and `available` are those of the whole device, and `held` is what the worker already has.
+    """
+    each = "" if ranks_on_device == 1 else f", divided among {ranks_on_device} ranks"
+    share = capacity.size // ranks_on_device
     if settings.memory_budget is not None:
         size, source = settings.memory_budget, "--memory-budget"
     elif (fraction := settings.mem_fraction_static) is not None:
@@ -35,11 +41,11 @@ def choose_budget(
         )
     else:
         source = f"{DEFAULT_SHARE:.0%} of {available.source}, {format_bytes(available.size)}{each}"
-        size = min(share, held + int(available.size * DEFAULT_SHARE) // sharers)
-        return Budget(
-            size, f"{source}, plus the {format_bytes(held)} held at start" if held else source, False, share
-        )
-    for most, limit in ((share, capacity), (held + available.size // sharers, available)):
+        size = min(share, held + int(available.size * DEFAULT_SHARE) // ranks_on_device)
+        if held:
+            source += f", plus the {format_bytes(held)} held at start"
+        return Budget(size, source, False, share)
+    for most, limit in ((share, capacity), (held + available.size // ranks_on_device, available)):
         if size > most:
             raise MemwatchError(
                 f"the budget of {format_bytes(size)} ({source}) is more than {limit.source}, "

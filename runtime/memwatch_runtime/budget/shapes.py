@@ -18,17 +18,20 @@ _MOST_EXPERT_BYTES = 256 * MIB
 
 #: An image's pixels reach the other ranks through a buffer of this size.
 BROADCAST_BYTES = 4 * MIB
-# Few, because FlashInfer needs 8 MiB for each. A larger batch runs without a graph.
+# There are few sizes, because FlashInfer needs 8 MiB for each. A larger batch runs without a graph.
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 
 
 def graph_sizes(max_running: int) -> list[int]:
+    """Returns the batch sizes for which decode graphs are captured, smallest first."""
     largest = min(max_running, _GRAPH_SIZES[-1])
     return [*(size for size in _GRAPH_SIZES if size < largest), largest]
 
 
 @dataclass(frozen=True)
 class Shapes:
+    """One rank's batch limits and tensor shapes, with the device's defaults filled in for unset options."""
+
     config: ModelConfig
     settings: EngineSettings
     shard: Shard
@@ -49,24 +52,25 @@ class Shapes:
 
     @property
     def step_tokens(self) -> int:
-        """The most in one step: a chunk of prompts, and a token for every other request."""
+        """The most tokens in one step: a chunk of a prompt, and one token for every other request."""
         chunk = max(self.chunk, self._block_tokens)
         most = min(chunk + self.max_running - 1, self.max_running * self.context)
-        return min(most, max(self.max_running, self.most_kv_tokens))
+        return min(most, max(self.max_running, self.max_kv_tokens))
 
     @property
-    def most_kv_tokens(self) -> int:
-        """Whatever the budget."""
+    def max_kv_tokens(self) -> int:
+        """The most tokens that the KV pool can have, however large the budget is."""
         asked = self.settings.max_total_tokens
         return PAGE_TOKENS * (pages_for(asked) if asked else self.max_running * pages_for(self.context))
 
     @property
     def graphs(self) -> bool:
+        """Whether decode steps run as captured graphs."""
         return self.defaults.graphs and not self.settings.disable_cuda_graph
 
     @property
     def attention(self) -> list[AttentionShape]:
-        """For each layer group, and then for any cross-attention."""
+        """The shape of attention for each layer group, and then for any cross-attention."""
         config = self.config
         sizes = len(self.shard.heads), len(self.shard.kv_heads), config.head_size
         latent = config.latent.rank if config.latent else None
@@ -76,19 +80,19 @@ class Shapes:
 
     @property
     def pages(self) -> list[tuple[int, ...]]:
-        """In the same order. A page's layers lie together, so that it is one range of memory."""
+        """The shape of a page for each entry of `attention`. Its layers lie together, in one range."""
         layers = filter(None, [*(group.layers for group in self.config.groups), self.config.cross_layers])
         return [(len(x), *shape.page_shape()) for x, shape in zip(layers, self.attention, strict=True)]
 
     @cached_property
     def page_bytes(self) -> list[int]:
-        """In the same order."""
+        """The size of a page for each entry of `attention`."""
         return [math.prod(page) * self.dtypes.kv.itemsize for page in self.pages]
 
     def page_counts(self, pages: int) -> list[int]:
-        """For each layer group.
+        """Returns each layer group's number of pages, in a pool for `pages` pages of tokens.
 
-        Beside full attention, a window gets no more than a batch can hold at once.
+        If the model also has full attention, a sliding group gets no more than a batch can hold at once.
         """
         groups = self.config.groups
         if all(group.window for group in groups):
@@ -100,27 +104,29 @@ class Shapes:
         ]
 
     def kv_bytes(self, pages: int) -> int:
-        """Of a pool for that many pages of tokens, with each group's null page."""
+        """Returns the size of a pool for `pages` pages of tokens, including each group's null page."""
         return sum(
             (count + 1) * size for count, size in zip(self.page_counts(pages), self.page_bytes, strict=False)
         )
 
     def image_bytes(self, image_tokens: int, rows: int) -> int:
-        """What keeps `rows` embeddings, of which an image has at most `image_tokens`."""
+        """Returns the size of a vision cache of `rows` embeddings, for images of up to `image_tokens`."""
         if not self.config.cross_layers:
             return rows * self.embedding_bytes
         return (rows // image_tokens * pages_for(image_tokens) + 1) * self.page_bytes[-1]
 
     @property
     def expert_values(self) -> int:
-        """The size of the experts' workspace: a step's tokens, or as many as fit under its limit."""
+        """The number of values in the experts' workspace: enough for a step's tokens, up to a limit."""
         each = workspace_values(self.config, self.shard)
-        return each and each * min(
-            self.step_tokens, max(1, _MOST_EXPERT_BYTES // (each * self.dtypes.compute.itemsize))
-        )
+        if not each:
+            return 0
+        fitting_tokens = max(1, _MOST_EXPERT_BYTES // (each * self.dtypes.compute.itemsize))
+        return each * min(self.step_tokens, fitting_tokens)
 
     @property
     def _block_tokens(self) -> int:
+        """The tokens of an image that no step may split, or 0 if the model has no such images."""
         return self.config.vision.block_tokens if self.config.vision else 0
 
     @property
@@ -128,8 +134,8 @@ class Shapes:
         return self.config.hidden_size * self.dtypes.compute.itemsize
 
     @property
-    def spare_bytes(self) -> int:
-        """Enough for the largest collective, in which a rank must take part even when it has no memory."""
+    def collective_buffer_bytes(self) -> int:
+        """The size of the largest collective, which a rank must join even when it is out of memory."""
         if (size := self.shard.size) == 1:
             return 0
         gathered = (size + 1) * self.max_running * vocab_widths(self.config, size)[0]

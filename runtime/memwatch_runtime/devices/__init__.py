@@ -1,1 +1,1 @@
-"""The CPU and CUDA behind one interface, which is in `base`."""
+"""The CPU and CUDA devices. Both implement `base.Device`, and `select.open_device` chooses one."""

@@ -1,4 +1,4 @@
-"""What the worker needs of a device."""
+"""The interface through which a worker allocates, measures and releases its device's memory."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,8 +13,9 @@ from memwatch_kernels.ops import Ops
 from memwatch_runtime.ipc.messages import Tag
 from memwatch_runtime.settings import BackendName, DtypeName
 
+#: A class of long-lived tensors. Each is an owner in the ledger.
 Region = Literal["weights", "kv", "logits", "graphs", "workspace", "vision/weights", "communication"]
-#: What pausing each tag releases.
+#: The regions that pausing each tag releases.
 REGIONS: dict[Tag, tuple[Region, ...]] = {
     "weights": ("weights", "vision/weights"),
     "kv_cache": ("kv",),
@@ -24,7 +25,9 @@ REGIONS: dict[Tag, tuple[Region, ...]] = {
 
 @dataclass(frozen=True)
 class Dtypes:
-    #: None keeps each weight as it is stored.
+    """The types of the weights, of the arithmetic and of the KV pool."""
+
+    #: The type to convert weights to. None keeps each weight as it is stored.
     weights: torch.dtype | None
     compute: torch.dtype
     kv: torch.dtype
@@ -32,85 +35,93 @@ class Dtypes:
 
 @dataclass(frozen=True)
 class Defaults:
+    """What a kind of device uses for unset options, and what the budget must know about it."""
+
     max_running_requests: int
     chunked_prefill_size: int
-    #: If set, and no budget was chosen, the KV pool is at most this, unless one whole context needs more,
-    #: and at most half of what is left.
+    #: The default size of the KV pool when the user sets no budget, or None for all the spare memory. The
+    #: pool is larger if one whole context needs more, but takes at most half of the spare memory.
     kv_bytes: int | None
+    #: Whether decode steps run as captured graphs.
     graphs: bool
     #: How many of an image's tiles are encoded in one step.
     image_tiles: int
-    #: Left unplanned, for libraries that load late and for the allocator's slack.
+    #: The memory that the plan leaves for libraries that load late and for the allocator's slack.
     headroom_bytes: int
-    #: Whether Python's objects and the pixels count against the budget too.
+    #: Whether the device is the host, so that Python's objects and pixels count against the budget too.
     is_host: bool
     #: A tensor's size in the ledger is a multiple of this.
     alignment: int
 
 
 class Device(Protocol):
+    """The device that one worker computes on."""
+
     torch_device: torch.device
     description: str
     #: The `torch.distributed` back end for its tensors.
     collectives: str
     defaults: Defaults
     ops: Ops
-    #: How many ranks use this device, and how many this machine's memory.
-    sharers: int
-    host_sharers: int
-    #: Why `release` cannot work, if that is so.
+    #: How many ranks use this device.
+    ranks_on_device: int
+    #: How many ranks use this machine's memory.
+    ranks_on_host: int
+    #: The reason why `release` cannot work, or None if it can.
     cannot_pause: str | None
 
-    def dtypes(self, asked: DtypeName, stored: str) -> Dtypes: ...
+    def dtypes(self, asked: DtypeName, stored: str) -> Dtypes:
+        """Returns the types to use, given `--dtype` and the type that the checkpoint's config names."""
 
     def allocate(self, region: Region, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Zeros that live as long as the worker."""
+        """Returns a tensor of zeros in `region`. It lives as long as the worker."""
 
     def staging_buffer(self, size: int) -> Tensor:
-        """Host bytes from which this device can be uploaded to quickly."""
+        """Returns `size` bytes on the host, from which uploads to this device are fast."""
 
     def tensors(self, region: Region) -> list[Tensor]:
-        """Tensors that between them cover all that the region has handed out."""
+        """Returns tensors that together cover all that has been allocated in the region."""
 
-    def capacity(self) -> Amount: ...
+    def capacity(self) -> Amount:
+        """Returns the size of the device's memory."""
 
     def available(self) -> Amount:
-        """What all processes together could still take."""
+        """Returns the device's free memory, which all processes compete for."""
 
     def held_bytes(self) -> int:
-        """This process's total, which the budget caps."""
+        """Returns this process's total on the device, which is what the budget limits."""
 
-    def limit(self, budget: int) -> None:
-        """Sets the budget. Where the allocator can enforce it, it does."""
+    def set_budget(self, budget: int) -> None:
+        """Sets the budget, and has the allocator enforce it if it can."""
 
     def room_bytes(self) -> int:
-        """What is left under the budget, or less until `settle`. Cheap enough for every step."""
+        """Returns what is left of the budget. It is cheap enough to call at every step.
+
+        Until `empty_cache` is called, the result may be too low.
+        """
 
     def tagged_bytes(self, tag: Tag) -> int:
-        """The most that the tag's regions can hold, and so what `restore` needs."""
+        """Returns the most that the tag's regions can hold, which is what `restore` needs."""
 
     def release(self, tag: Tag) -> None:
-        """Gives the tag's memory back. Its tensors keep their addresses, but must not be used."""
+        """Returns the tag's memory to the system. Its tensors keep their addresses, but must not be used."""
 
     def restore(self, tag: Tag) -> None:
-        """Makes them usable again, as zeros. The caller has checked that there is room."""
+        """Makes a released tag's tensors usable again, as zeros. The caller has checked for room."""
 
     def discard(self, rows: Tensor) -> None:
-        """Part of a region is no longer needed.
-
-        A device that can, gives its memory back until it is written.
-        """
+        """Returns the memory of these rows to the system until they are next written, if the device can."""
 
     def attention(
         self, asked: BackendName, shapes: Sequence[AttentionShape], dtypes: Dtypes, max_batch: int
     ) -> tuple[str, list[Attention]]:
-        """The back end's name, and an instance of it for each layer group."""
+        """Chooses an attention back end, and returns its name and an instance for each shape."""
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        """Returns a function that repeats `step`, which reads and writes only fixed tensors."""
+        """Returns a function that replays `step`, which must read and write only fixed tensors."""
 
-    def forget_captures(self) -> None:
-        """Frees the graphs' pool. No function that `capture` returned may be left."""
+    def free_graph_pool(self) -> None:
+        """Frees the graphs' memory. The caller must have dropped every function that `capture` returned."""
 
-    def settle(self) -> None:
-        """Waits for the device, and gives back the memory that its allocator has cached."""
+    def empty_cache(self) -> None:
+        """Waits for the device, and returns the memory that its allocator has cached to the system."""

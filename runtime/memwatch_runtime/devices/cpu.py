@@ -1,4 +1,4 @@
-"""The CPU as a device: regions are private mappings, and arithmetic is float32."""
+"""The CPU as a worker's device."""
 
 import ctypes
 import math
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from memwatch.errors import MemwatchError
+from memwatch.probes.heap import give_back_free_heap
 from memwatch.probes.host import PAGE, ProcFile
 from memwatch.probes.machine import Amount, Machine
 from memwatch.units import GIB, MIB
@@ -44,16 +45,17 @@ DEFAULTS = Defaults(
 
 
 def dtypes(asked: DtypeName, stored: str) -> Dtypes:
+    """Returns the types for `--dtype` on the CPU, where arithmetic is always float32."""
     # Widening a 16-bit weight as it is read is exact, so float32 needs no wider storage.
     narrow = None if asked in ("auto", "float32") else getattr(torch, asked)
     return Dtypes(weights=narrow, compute=torch.float32, kv=narrow or torch.float32)
 
 
 class _Mappings:
-    """A region's tensors, end to end in mappings of its own. Untouched pages cost nothing."""
+    """Lays one region's tensors end to end in private mappings. Untouched pages cost nothing."""
 
     def __init__(self) -> None:
-        #: The used part of each mapping, as bytes: far fewer for the ledger to read than the tensors.
+        #: The used part of each mapping, as bytes. The ledger reads these few in place of every tensor.
         self.used: list[Tensor] = []
         self._slabs: list[mmap.mmap] = []
 
@@ -77,17 +79,21 @@ class _Mappings:
 
 
 class CpuDevice:
+    """Implements `Device` with anonymous mappings, which a pause releases with `madvise`.
+
+    `ranks_on_device` ranks share this machine's cores and memory.
+    """
+
     torch_device = torch.device("cpu")
     collectives = "gloo"
     defaults = DEFAULTS
     cannot_pause: str | None = None
 
-    def __init__(self, sharers: int) -> None:
-        """`sharers` ranks divide this machine's cores and memory."""
-        self.sharers = self.host_sharers = sharers
+    def __init__(self, ranks_on_device: int) -> None:
+        self.ranks_on_device = self.ranks_on_host = ranks_on_device
         self._budget, self._statm = 0, ProcFile("statm")
-        if "OMP_NUM_THREADS" not in os.environ and sharers > 1:
-            torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
+        if "OMP_NUM_THREADS" not in os.environ and ranks_on_device > 1:
+            torch.set_num_threads(max(1, torch.get_num_threads() // ranks_on_device))
         # oneDNN would keep a compiled kernel for every size of image that it has seen.
         torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         path = library.best_library()
@@ -124,7 +130,7 @@ class CpuDevice:
     def held_bytes(self) -> int:
         return int(self._statm.read(256).split()[1]) * PAGE
 
-    def limit(self, budget: int) -> None:
+    def set_budget(self, budget: int) -> None:
         self._budget = budget
 
     def room_bytes(self) -> int:
@@ -138,7 +144,7 @@ class CpuDevice:
             self._regions[region].release()
 
     def restore(self, tag: Tag) -> None:
-        """The kernel supplies each page again when it is touched."""
+        """Does nothing, since the kernel supplies each page again when it is touched."""
 
     def discard(self, rows: Tensor) -> None:
         start, end = rows.data_ptr() + -rows.data_ptr() % PAGE, (rows.data_ptr() + rows.nbytes) // PAGE * PAGE
@@ -156,18 +162,16 @@ class CpuDevice:
             from memwatch_kernels.attention.triton import TritonAttention
 
             return "triton", [TritonAttention(shape) for shape in shapes]
-        needs = (
-            "the compiled kernels, and a head size that divides by 16, of at most 576"
-            if asked == "cpu"
-            else "a GPU"
-        )
+        needs = "a GPU"
+        if asked == "cpu":
+            needs = "the compiled kernels, and a head size that divides by 16, of at most 576"
         raise MemwatchError(f"--attention-backend {asked} needs {needs}")
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return step
 
-    def forget_captures(self) -> None:
+    def free_graph_pool(self) -> None:
         pass
 
-    def settle(self) -> None:
-        self._libc.malloc_trim(0)
+    def empty_cache(self) -> None:
+        give_back_free_heap()

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU as a device. Every call names its index: the current device is per thread."""
+"""An NVIDIA GPU as a worker's device. Every call names the GPU, since CUDA's current device is per thread."""
 
 import math
 import os
@@ -26,9 +26,9 @@ from memwatch_runtime.ipc.messages import Tag
 from memwatch_runtime.settings import BackendName, DtypeName
 
 _FLASHINFER_HEAD_SIZES = (64, 128, 256)
-# Taken for the context where the driver gives no figure at all.
+# The size that is assumed for the CUDA context when the driver reports nothing.
 _CONTEXT_BYTES = 640 * MIB
-# How often the allocator's cap follows what has grown outside it.
+# The allocator's cap is recomputed this often, to follow growth outside the allocator.
 _RECAP_SECONDS = 5
 
 DEFAULTS = Defaults(
@@ -44,12 +44,13 @@ DEFAULTS = Defaults(
 
 
 def dtypes(asked: DtypeName, stored: str) -> Dtypes:
+    """Returns the types for `--dtype` on a GPU, where weights, arithmetic and KV all have the same one."""
     name = asked if asked != "auto" else stored if stored in ("bfloat16", "float16") else "bfloat16"
     return Dtypes(weights=getattr(torch, name), compute=getattr(torch, name), kv=getattr(torch, name))
 
 
 def choose_backend(asked: BackendName, shape: AttentionShape, dtype: torch.dtype) -> str:
-    """FlashInfer where it is installed and can do the job, and otherwise Triton."""
+    """Returns the back end to use. The default is FlashInfer if it can run the model, or else Triton."""
     obstacle = None
     if find_spec("flashinfer") is None:
         obstacle = "it is not installed; install memwatch's `cuda` extra"
@@ -76,20 +77,27 @@ def _has_nvcc() -> bool:
 
 
 class CudaDevice:
-    def __init__(self, index: int, sharers: int, host_sharers: int, recorder: Recorder) -> None:
-        """`sharers` ranks use this GPU. NCCL allows only one, and gloo's collectives cannot be captured."""
+    """Implements `Device` with PyTorch's CUDA allocator, and pauses through torch-memory-saver.
+
+    NCCL allows only one rank on a GPU. Ranks that share one use gloo, and run without graphs, since gloo's
+    collectives cannot be captured.
+    """
+
+    def __init__(self, index: int, ranks_on_device: int, ranks_on_host: int, recorder: Recorder) -> None:
         if index >= torch.cuda.device_count():
             raise MemwatchError(
                 f"a rank needs GPU {index}, but only {torch.cuda.device_count()} are visible; "
                 "see --tp-size, --dp-size, --base-gpu-id and CUDA_VISIBLE_DEVICES"
             )
-        self.sharers, self.host_sharers, self._recorder = sharers, host_sharers, recorder
-        self.collectives = "nccl" if sharers == 1 else "gloo"
-        self.defaults = replace(DEFAULTS, graphs=sharers == 1)
+        self.ranks_on_device, self.ranks_on_host, self._recorder = ranks_on_device, ranks_on_host, recorder
+        self.collectives = "nccl" if ranks_on_device == 1 else "gloo"
+        self.defaults = replace(DEFAULTS, graphs=ranks_on_device == 1)
         self.torch_device = torch.device("cuda", index)
-        recorder.watch_cuda(index)  # Which also makes it this thread's device.
-        torch.backends.cudnn.allow_tf32 = False  # Or a float32 tower's convolutions would keep only 10 bits.
-        torch.backends.cuda.enable_cudnn_sdp(False)  # It keeps a plan for every size of image, for good.
+        recorder.watch_cuda(index)  # This also makes it the thread's current device.
+        # With TF32, a float32 vision tower's convolutions would keep only 10 bits.
+        torch.backends.cudnn.allow_tf32 = False
+        # cuDNN's attention keeps a plan for every size of image, and never frees one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self._properties = torch.cuda.get_device_properties(index)
         self.description = f"cuda:{index}, {self._properties.name}"
         from memwatch_kernels.triton_ops import TritonOps  # Every CUDA build of torch brings Triton.
@@ -101,7 +109,7 @@ class CudaDevice:
         self._free_at_start = self.available().size
         self._budget, self._cap, self._capped_at = 0, 0, 0.0
         self._graph_pool, self._captured_bytes = torch.cuda.graph_pool_handle(), 0
-        # One stream for all captures, because cuBLAS keeps a workspace for each stream that it sees.
+        # All captures use one stream, because cuBLAS keeps a workspace for each stream that it sees.
         self._capture_stream = torch.cuda.Stream(self.torch_device)
 
     def dtypes(self, asked: DtypeName, stored: str) -> Dtypes:
@@ -134,11 +142,11 @@ class CudaDevice:
             return ledger.total_bytes
         return _CONTEXT_BYTES + max(self._free_at_start - self.available().size, self._mapped_bytes())
 
-    def limit(self, budget: int) -> None:
-        """PyTorch caps only what it reserves, so what lies outside it is taken off first."""
+    def set_budget(self, budget: int) -> None:
+        """Caps PyTorch's allocator at the budget, less what the process holds outside that allocator."""
         outside = max(0, self.held_bytes() - self._mapped_bytes())
         self._budget, self._cap, self._capped_at = budget, max(0, budget - outside), time.monotonic()
-        # Without a figure of our own, a neighbour's growth would later be taken for ours.
+        # Without a per-process total the cap stays fixed, or a neighbour's growth would be taken for ours.
         ledger = self._recorder.ledger(str(self.torch_device))
         if ledger.total_bytes is None or ledger.estimated:
             self._capped_at = math.inf
@@ -147,7 +155,7 @@ class CudaDevice:
 
     def room_bytes(self) -> int:
         if time.monotonic() - self._capped_at > _RECAP_SECONDS:
-            self.limit(self._budget)
+            self.set_budget(self._budget)
         return self._cap - self._allocator.stats().allocated_bytes
 
     def tagged_bytes(self, tag: Tag) -> int:
@@ -165,7 +173,7 @@ class CudaDevice:
                 tensor.zero_()
 
     def discard(self, rows: Tensor) -> None:
-        """A segment can only be unmapped whole."""
+        """Does nothing, since a CUDA segment can only be unmapped whole."""
 
     def attention(
         self, asked: BackendName, shapes: Sequence[AttentionShape], dtypes: Dtypes, max_batch: int
@@ -195,18 +203,20 @@ class CudaDevice:
         self._captured_bytes += self._saver.reserved["cuda_graph"] - before
         return graph.replay
 
-    def forget_captures(self) -> None:
-        self.settle()
+    def free_graph_pool(self) -> None:
+        self.empty_cache()
         self._saver.reserved["cuda_graph"] -= self._captured_bytes
         self._graph_pool, self._captured_bytes = torch.cuda.graph_pool_handle(), 0
 
-    def settle(self) -> None:
+    def empty_cache(self) -> None:
         torch.cuda.synchronize(self.torch_device)
         torch.cuda.empty_cache()
 
     def _mapped_bytes(self) -> int:
+        """Returns what PyTorch has reserved, less the segments that a pause has unmapped."""
         return self._allocator.stats().reserved_bytes - sum(map(self.tagged_bytes, self._saver.paused))
 
     def _remapping(self, paused: set[Tag]) -> AbstractContextManager[None]:
+        """Tells the recorder which regions will be unmapped once the block ends."""
         owners = [region for tag in paused for region in REGIONS[tag]]
         return self._recorder.remapping(str(self.torch_device), owners, sum(map(self.tagged_bytes, paused)))

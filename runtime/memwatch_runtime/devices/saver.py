@@ -1,8 +1,4 @@
-"""torch-memory-saver, which unmaps a GPU's memory and keeps its addresses.
-
-It ends the process on a second pause, on resuming what is not paused, and on resuming without enough
-memory, and it ignores a misspelt tag. So the state is kept here, and callers check for room first.
-"""
+"""A guard around torch-memory-saver, the library that unmaps GPU memory and keeps its addresses."""
 
 import os
 from collections import Counter
@@ -17,10 +13,17 @@ from memwatch_runtime.ipc.messages import Tag
 
 
 class MemorySaver:
+    """Allocates, pauses and resumes tagged GPU memory, and tracks each tag's size and state.
+
+    The library ends the process on a second pause, on resuming what is not paused, and on resuming without
+    enough memory, and it ignores a misspelt tag. This class therefore skips repeated calls, and its callers
+    check for room before they resume.
+    """
+
     def __init__(self, index: int) -> None:
         self._index = index
         self._library: Any = None
-        #: Why nothing can be paused, if that is so. The server then runs without the library.
+        #: The reason why nothing can be paused, or None. With a reason, the server runs without the library.
         self.obstacle = None
         if SAVER in os.environ.get("LD_PRELOAD", ""):
             from torch_memory_saver import torch_memory_saver
@@ -34,7 +37,7 @@ class MemorySaver:
 
     @contextmanager
     def region(self, tag: Tag) -> Iterator[None]:
-        """Allocate no temporary in here: a region's pool never gives a freed block back."""
+        """Tags what the block allocates. Allocate no temporary in it: its pool never frees a block."""
         if self._library is None:
             yield
             return
@@ -45,18 +48,20 @@ class MemorySaver:
 
     @contextmanager
     def capture(self, graph: Any, pool: Any, stream: Any) -> Iterator[None]:
-        # "thread_local": the recorder's thread goes on reading the allocator meanwhile.
+        """Captures the block into `graph`, and tags the graph's memory as "cuda_graph"."""
+        # The mode is "thread_local" because the recorder's thread reads the allocator during a capture.
         options = {"pool": pool, "stream": stream, "capture_error_mode": "thread_local"}
         if self._library is None:
             capturing = torch.cuda.graph(graph, **options)
         else:
             capturing = self._library.cuda_graph(graph, **options, tag="cuda_graph")
-        with capturing, self._counting("cuda_graph"):  # Counted inside, since entering empties the cache.
+        # Counting starts second, since beginning a capture empties the allocator's cache.
+        with capturing, self._counting("cuda_graph"):
             yield
 
     def pause(self, tag: Tag) -> None:
         if tag not in self.paused:
-            torch.cuda.synchronize(self._index)  # It would unmap under running kernels.
+            torch.cuda.synchronize(self._index)  # The library would otherwise unmap under running kernels.
             self._library.pause(tag)
             self.paused.add(tag)
 

@@ -1,6 +1,7 @@
-"""Everything that passes between our processes: typed structs of numbers, text and host bytes.
+"""The messages between the front end and the workers, and between the ranks of a replica.
 
-Nothing is pickled, and no field can hold a tensor: a pickled CUDA tensor is rebuilt on the sender's GPU.
+Each is a typed struct of numbers, text and host bytes. Nothing is pickled, and no field can hold a tensor,
+because a pickled CUDA tensor is rebuilt on the sender's GPU.
 """
 
 import struct
@@ -16,17 +17,21 @@ from memwatch_runtime.settings import EngineSettings, Topology
 LENGTH = struct.Struct("<I")
 
 FinishReason = Literal["stop", "length", "error"]
+#: A part of a worker's memory that can be paused on its own.
 Tag = Literal["weights", "kv_cache", "cuda_graph"]
+#: The stages of a pause, a resume or an update. `worker.control` describes them.
 Stage = Literal["check", "apply", "commit", "undo"]
-#: (time, height, width). All three are equal for text.
+#: A token's position as (time, height, width). All three are equal for text.
 Position = tuple[int, int, int]
 
 
 class SamplingParams(Struct, frozen=True):
+    """A request's options for sampling and stopping. The front end sends them in `Submit`."""
+
     max_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
-    #: 0 for no limit.
+    #: Sampling keeps this many of the likeliest tokens, or all if it is 0.
     top_k: int = 0
     min_p: float = 0.0
     frequency_penalty: float = 0.0
@@ -34,82 +39,101 @@ class SamplingParams(Struct, frozen=True):
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
     seed: int = 0
-    #: How many alternatives to give beside each token's log-probability. None for neither.
+    #: How many alternatives to return with each token's log-probability. None returns no log-probabilities.
     logprobs: int | None = None
-    #: Also score each of the prompt's tokens after the one at this index.
+    #: If set, the prompt's tokens after this index get log-probabilities too.
     score_prompt_after: int | None = None
     stop_token_ids: frozenset[int] = frozenset()
 
     @property
     def reads_history(self) -> bool:
+        """Whether a penalty is set, so that sampling needs every earlier token on the host."""
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
 
 
 class ImageRef(Struct, frozen=True):
-    """An image in a prompt. Its pixels follow only if a worker asks for them."""
+    """Describes an image in a prompt. The front end sends its pixels only when the leader asks for them."""
 
-    #: The SHA-256 of its size and pixels.
+    #: The SHA-256 of the image's size and pixels.
     key: bytes
-    #: For each of its embeddings, the index in the prompt of the token that it replaces. With
-    #: cross-attention, the index of its one token.
+    #: The indices of the prompt tokens that the image's embeddings replace. With cross-attention, the index
+    #: of the image's one token.
     slots: list[int]
+    #: The shape of the processed pixels, at one byte a value.
     shape: tuple[int, ...]
+    #: How many parts of the image can be encoded separately.
     tiles: int
+    #: The height and width in patches, for an encoder that takes the image whole.
     grid: tuple[int, int] | None
-    #: With cross-attention: how many of its keys show the image, and how many it has with padding.
+    #: With cross-attention, the number of keys that show the image, and the number with padding.
     keys: tuple[int, int] | None = None
-    #: Its tokens all see one another, so a step that computes any must compute the rest.
+    #: Whether the image's tokens attend to one another in both directions, so that no step may split them.
     together: bool = False
 
     @property
     def rows(self) -> int:
-        """The room that it takes in the vision cache."""
+        """How many rows the image takes in the vision cache."""
         return len(self.slots) if self.keys is None else self.keys[1]
 
 
 class Prompt(Struct, frozen=True):
+    """A tokenised prompt with its images. The front end sends it in `Submit`."""
+
     tokens: list[int]
     images: list[ImageRef] = []
-    #: For M-RoPE. Otherwise a token's position is its index.
+    #: Each token's position under M-RoPE. If this is None, a token's position is its index.
     positions: list[Position] | None = None
 
 
-# From the front end to a worker. Only the first rank of each replica, its leader, gets any once it serves.
+# From the front end to a worker. After start-up only the leader, the first rank of a replica, gets any.
 
 
 class LoadModel(Struct, frozen=True, tag=True):
+    """Front end to every worker, as its first message: the model to load, and how to serve it."""
+
     config: ModelConfig
     settings: EngineSettings
     topology: Topology
-    #: Where ranks find one another: a file's path, or HOST:PORT. None if they need not.
+    #: Where the ranks rendezvous: a file's path, or HOST:PORT. None if each replica has one rank.
     store: str | None = None
 
 
 class MinReduce(Struct, frozen=True, tag=True):
-    """During start-up each rank offers a size, and all are then sent the least."""
+    """Worker to front end and back, during start-up, so that all ranks choose the same size.
+
+    Each rank sends a value. Once all have, the front end sends each of them the minimum.
+    """
 
     value: int
 
 
 class Submit(Struct, frozen=True, tag=True):
+    """Front end to leader: a request to queue and run."""
+
     request_id: int
     prompt: Prompt
     sampling: SamplingParams
-    #: What it had generated when it was held back for a slow client.
+    #: The tokens that the request has already generated, if it was held back for a slow client.
     output: list[int] = []
 
 
 class Abort(Struct, frozen=True, tag=True):
+    """Front end to leader: drop this request and release its pages. There is no reply."""
+
     request_id: int
 
 
 class Pixels(Struct, frozen=True, tag=True):
+    """Front end to leader: the processed pixels that `NeedPixels` asked for."""
+
     key: bytes
-    #: None if no request that has this image is left.
+    #: The pixels, or None if every request with this image has ended.
     data: bytes | None
 
 
 class Flush(Struct, frozen=True, tag=True):
+    """Front end to leader: empty the prefix cache and the vision cache."""
+
     call: int
 
     @property
@@ -118,9 +142,12 @@ class Flush(Struct, frozen=True, tag=True):
 
 
 class Pause(Struct, frozen=True, tag=True):
+    """Front end to leader: carry out one stage of releasing the memory that `tags` name."""
+
     call: int
     stage: Stage
     tags: list[Tag]
+    #: Whether to copy the weights to the host first, if they are on a GPU and there is room.
     backup: bool = False
 
     @property
@@ -129,6 +156,8 @@ class Pause(Struct, frozen=True, tag=True):
 
 
 class Resume(Struct, frozen=True, tag=True):
+    """Front end to leader: carry out one stage of bringing back the memory that `tags` name."""
+
     call: int
     stage: Stage
     tags: list[Tag]
@@ -139,9 +168,11 @@ class Resume(Struct, frozen=True, tag=True):
 
 
 class Update(Struct, frozen=True, tag=True):
+    """Front end to leader: carry out one stage of replacing the weights in place."""
+
     call: int
     stage: Stage
-    #: None for dummy weights.
+    #: The folder of the new checkpoint, or None for dummy weights.
     folder: str | None
 
     @property
@@ -149,12 +180,13 @@ class Update(Struct, frozen=True, tag=True):
         return self.stage == "apply"
 
 
-#: Sent only to a leader that has no request. It passes it on, and every rank answers `ControlResult`.
+#: The front end sends these only to an idle leader, which passes them on to its followers. Every rank answers
+#: with a `ControlResult` that has the same `call`.
 Control = Flush | Pause | Resume | Update
 
 
 class AskStatus(Struct, frozen=True, tag=True):
-    pass
+    """Front end to leader: the watchdog asks what each request waits for. The reply is `Status`."""
 
 
 ToWorker = LoadModel | MinReduce | Submit | Abort | Pixels | Control | AskStatus
@@ -163,64 +195,77 @@ ToWorker = LoadModel | MinReduce | Submit | Abort | Pixels | Control | AskStatus
 
 
 class Started(Struct, frozen=True, tag=True):
-    """Where the worker's agent can be reached, and the file that it writes."""
+    """Worker to front end, as its first message: where to read the worker's memory figures."""
 
+    #: The address of the worker's agent.
     agent: str
+    #: The path of the worker's recording, or None if it writes none.
     recording: str | None
 
 
 class Progress(Struct, frozen=True, tag=True):
+    """Worker to front end: the step of start-up that it has reached, for the progress bar."""
+
     step: str
     done: int = 0
     total: int = 0
 
 
 class Ready(Struct, frozen=True, tag=True):
+    """Worker to front end: start-up is over, and these are the limits that requests must keep to."""
+
     #: The most tokens that one request can have, prompt and output together.
     context_length: int
     max_running_requests: int
     max_total_tokens: int
-    #: The most embeddings that one image can have; with cross-attention, all of a request's.
+    #: The most embeddings that one image can have. With cross-attention, the limit is on a request's total.
     max_image_tokens: int
+    #: A line for the console that describes the device, the attention back end and the KV pool.
     summary: str
-    #: Beyond this many embeddings, an image that is encoded whole is scaled down. None for a text model.
+    #: An image that is encoded whole is scaled down to this many embeddings. None for a text model.
     max_encoder_tokens: int | None = None
 
 
 class Failed(Struct, frozen=True, tag=True):
-    """The worker's last message."""
+    """Worker to front end, as its last message: why it is exiting."""
 
     reason: str
-    #: It lost another rank, which has the real story.
+    #: Whether this worker failed only because another rank went away. That rank has the real cause.
     collateral: bool = False
 
 
 class Scored(Struct, frozen=True, array_like=True):
+    """A token with its log-probability, and the likeliest tokens at its position. `Scores` carries it."""
+
     token_id: int
     logprob: float
     alternatives: list[tuple[int, float]]
 
 
 class Token(Struct, frozen=True, array_like=True):
+    """One generated token of one request. `Tokens` carries it."""
+
     request_id: int
     token_id: int
     finish: FinishReason | None = None
     logprob: float | None = None
     alternatives: list[tuple[int, float]] = []
-    #: Its place in the output, so that a lost one is noticed.
+    #: The token's index in the output, by which the front end notices a lost token.
     index: int = 0
     #: How many of the prompt's tokens the prefix cache supplied.
     cached_tokens: int = 0
 
 
 class Tokens(Struct, frozen=True, tag=True):
+    """Leader to front end: the tokens that one step generated, for all its requests."""
+
     tokens: list[Token]
 
 
 class Scores(Struct, frozen=True, tag=True):
-    """The next of a prompt's scores.
+    """Leader to front end: the log-probabilities of a request's next prompt tokens.
 
-    Each step sends its own, so that a worker never holds a prompt's worth.
+    Each step sends its own, so that a worker never holds those of a whole prompt.
     """
 
     request_id: int
@@ -228,34 +273,41 @@ class Scores(Struct, frozen=True, tag=True):
 
 
 class OutOfMemory(Struct, frozen=True, tag=True):
-    """The request has been given up."""
+    """Leader to front end: the request was dropped, because even its smallest step ran out of memory."""
 
     request_id: int
     phase: str
 
 
 class NeedPixels(Struct, frozen=True, tag=True):
+    """Leader to front end: the vision cache has room for this image, so send its `Pixels`."""
+
     key: bytes
 
 
 class PauseReport(Struct, frozen=True):
-    """A rank's account of a pause. None where its device gives no total."""
+    """What a pause freed on one rank. The rank sends it to the front end in `ControlResult`.
+
+    `freed_bytes` and `total_bytes` are None if the device reports no total.
+    """
 
     rank: int
     device: str
     expected_bytes: int
-    #: How far the driver's or the kernel's figure fell.
+    #: How far the total that the driver or the kernel reports has fallen.
     freed_bytes: int | None
     total_bytes: int | None
-    #: By owner.
+    #: The bytes that the rank still holds, by owner.
     remaining: dict[str, int]
 
 
 class ControlResult(Struct, frozen=True, tag=True):
+    """Every worker to front end: the outcome of one stage of a `Control` on that rank."""
+
     call: int
     error: str | None = None
     freed: PauseReport | None = None
-    #: Of the checkpoint that an update would load.
+    #: The fingerprint of the checkpoint that an update would load, to compare between machines.
     fingerprint: str | None = None
 
 
@@ -263,13 +315,15 @@ Wait = Literal["its turn", "pages", "the vision cache", "pixels", "the encoder"]
 
 
 class Waiting(Struct, frozen=True):
+    """What one request waits for, and for how long it has. `Status` carries it."""
+
     waits_for: Wait
-    #: Since the request, or what it waits behind, last moved.
+    #: The time since the request, or the batch that it waits behind, last made progress.
     seconds: float
 
 
 class Status(Struct, frozen=True, tag=True):
-    """Every request that the leader has."""
+    """Leader to front end, in reply to `AskStatus`: the state of every request that it has, by ID."""
 
     requests: dict[int, Waiting]
 
@@ -292,87 +346,97 @@ FromWorker = (
 
 
 class Embeddings(Struct, frozen=True, array_like=True):
-    """Consecutive embeddings of one image, and which of a piece's tokens they replace."""
+    """Consecutive embeddings of one image, and the tokens of a `ScheduledRequest` that they replace."""
 
     key: bytes
+    #: The index of the first of them among the image's embeddings.
     first: int
+    #: For each embedding, the index in `ScheduledRequest.tokens` of the token that it replaces.
     offsets: list[int]
     together: bool = False
 
 
 class CrossAttentionSpan(Struct, frozen=True, array_like=True):
-    """Consecutive tokens of a piece, and what their cross-attention sees."""
+    """Consecutive tokens of a `ScheduledRequest` that cross-attend to the same images."""
 
     tokens: int
+    #: Whether an image comes before these tokens in the prompt.
     after_image: bool
-    #: For each image, its pages and how many of their keys are seen.
+    #: For each image, its pages and the number of keys that the tokens attend to.
     images: list[tuple[list[int], int]]
 
 
 class ScheduledRequest(Struct, frozen=True, array_like=True):
-    """One request's share of a step."""
+    """The tokens that one step computes for one request. `StepPlan` carries it."""
 
     request_id: int
-    #: The index of the first of `tokens`. The KV of all before it is in place.
+    #: The index in the request of the first of `tokens`. Every earlier token has its KV in the pool.
     start: int
     tokens: list[int]
-    #: For each layer group, the pages of indices 0 to the last of `tokens`.
+    #: For each layer group, the request's pages from its first token to the last of `tokens`.
     page_tables: list[list[int]]
     #: Whether these are the request's last known tokens, so that the next must be sampled.
     samples: bool
     positions: list[Position] | None = None
     embeddings: list[Embeddings] = []
-    #: The tokens, from and to, whose logits are needed to score the prompt.
-    scored: tuple[int, int] = (0, 0)
+    #: The start and end of the slice of `tokens` whose logits are needed to score the prompt.
+    score_range: tuple[int, int] = (0, 0)
     cross_spans: list[CrossAttentionSpan] = []
 
     @property
     def is_indivisible(self) -> bool:
+        """Whether no smaller step is possible: this is one token, or one image that cannot be split."""
         return len(self.tokens) == 1 or any(
             x.together and len(x.offsets) == len(self.tokens) for x in self.embeddings
         )
 
 
 class EncoderStep(Struct, frozen=True):
-    """Some consecutive pieces of an image, whose pixels the leader then broadcasts."""
+    """Consecutive tiles of one image to encode. The leader broadcasts their pixels after the plan."""
 
     image: ImageRef
+    #: The index of the first tile, and the number of tiles.
     first: int
     count: int
-    #: With cross-attention, where its keys and values go.
+    #: With cross-attention, the pages in which the image's keys and values are stored.
     pages: list[int] = []
 
 
 class StepPlan(Struct, frozen=True):
+    """The scheduler's output: all that the ranks of a replica compute in one step."""
+
     requests: list[ScheduledRequest]
-    #: Images to drop from the vision cache, first of all.
-    forget: list[bytes] = []
+    #: The images to drop from the vision cache before anything is computed.
+    evicted_images: list[bytes] = []
     encode: EncoderStep | None = None
-    #: Give back the memory of free pages, before computing.
-    relieve: bool = False
-    #: Its tokens are still being sampled, by the step before it. The leader has them on its device.
-    ahead: bool = False
+    #: Whether to return the memory of free KV pages to the system first, as after a failed allocation.
+    release_free_pages: bool = False
+    #: Whether the step was planned while the previous one was still sampling. Its tokens are then
+    #: placeholders, and the leader has the real ones on its device.
+    overlapped: bool = False
 
     @property
     def token_count(self) -> int:
-        return sum(len(piece.tokens) for piece in self.requests)
+        return sum(len(scheduled.tokens) for scheduled in self.requests)
 
     @property
     def is_decode(self) -> bool:
-        return all(
-            piece.samples and len(piece.tokens) == 1 and not piece.embeddings for piece in self.requests
-        )
+        return all(x.samples and len(x.tokens) == 1 and not x.embeddings for x in self.requests)
 
 
 class StepBroadcast(Struct, frozen=True):
+    """Leader to followers, before each step: what to compute, and what their ledgers need to know."""
+
     plan: StepPlan
-    #: For each layer group, the pages whose state has changed and their states, for the ledger.
+    #: For each layer group, the pages whose state has changed and their new states, for the ledger.
     page_changes: list[tuple[list[int], bytes]]
-    #: How many requests the replica has been given since the last order.
+    #: How many requests the replica has received since the last broadcast.
     served: int = 0
+    #: A control operation to carry out after the plan.
     control: Control | None = None
 
 
 def frame(message: Struct) -> bytes:
+    """Returns the message as it travels on a socket."""
     body = msgspec.msgpack.encode(message)
     return LENGTH.pack(len(body)) + body

@@ -26,7 +26,10 @@ _UNLIMITED = StepLimits()
 
 
 class Scheduler:
-    """First come, first served. The oldest request is never preempted, so one always progresses."""
+    """Runs requests first come, first served. Each step calls `plan` before it runs and `commit` after.
+
+    When pages run out the youngest request is preempted. The oldest never is, so it always makes progress.
+    """
 
     def __init__(
         self,
@@ -41,6 +44,7 @@ class Scheduler:
         self.waiting: OrderedDict[int, Request] = OrderedDict()
         self._max_running, self.chunk_tokens, self._on_preempt = max_running, chunk_tokens, on_preempt
         self._max_length = max(group.pages for group in pool.groups) * PAGE_TOKENS
+        #: Whether the last plan preempted a request, or had no room to admit one.
         self._short_of_pages = False
         self._stepped_at = 0.0
 
@@ -50,13 +54,14 @@ class Scheduler:
 
     @property
     def page_states(self) -> list[bytearray]:
-        """Of each layer group, and then of any cross-attention."""
+        """The state of every page: an array for each layer group, then one for any cross-attention."""
         return [x.states for x in (*self.pool.allocators, self.images.cross) if x is not None]
 
     def submit(
         self, request_id: int, prompt: Prompt, sampling: SamplingParams, output: Sequence[int] = ()
     ) -> None:
-        # Such a request would wait at the head of the queue for ever.
+        """Queues a request, which may already have some `output`. Raises `ValueError` if it can never fit."""
+        # A request that can never fit would wait at the head of the queue for ever.
         if not prompt.tokens or len(prompt.tokens) + sampling.max_tokens > self._max_length:
             raise ValueError(
                 f"request {request_id} is empty, or longer than the pool's {self._max_length} tokens"
@@ -64,75 +69,88 @@ class Scheduler:
         request = Request(request_id, prompt, sampling)
         for token in output:
             request.append(token)
-        if not all(map(self.images.could_hold, [request.attended, *([image] for image in prompt.images)])):
+        needed_at_once = [request.cross_images, *([image] for image in prompt.images)]
+        if not all(map(self.images.could_hold, needed_at_once)):
             raise ValueError(f"request {request_id} needs more than the vision cache at once")
         self.waiting[request_id] = request
 
     def abort(self, request_id: int) -> bool:
-        """Returns whether the request was still here: it may have finished while the abort was on its way."""
+        """Drops a request, and returns whether it was here. It may have finished just before the abort."""
         if request_id in self.running:
             self._release(self.running[request_id])
             return True
-        self._short_of_pages = False  # Those behind it may fit.
+        self._short_of_pages = False  # The requests that were queued behind it may fit.
         return self.waiting.pop(request_id, None) is not None
 
     def plan(self, limits: StepLimits = _UNLIMITED) -> tuple[StepPlan, list[bytes]]:
-        """Every decode, a chunk of prompt tokens and a piece of an image; and the pixels to ask for.
+        """Returns the next step, and the keys of the images whose pixels the front end must be asked for.
 
-        A plan with nothing to compute means that nothing can move until the next message.
+        A step has every decode, up to a chunk of prompt tokens, and some tiles of one image. A plan with
+        nothing to compute means that no request can make progress until the next message.
         """
-        pieces: list[ScheduledRequest] = []
-        budget = whole = limits.tokens or self.chunk_tokens
+        batch: list[ScheduledRequest] = []
+        tokens_left = chunk = limits.tokens or self.chunk_tokens
         running_before = len(self.running)
-        if limits.relieve:
+        if limits.drop_caches:
             self.pool.flush()
+        # Running requests go first. Only prompt tokens count against the chunk.
         for request in [r for r in self.running.values() if limits.only is None or r.id in limits.only]:
-            count = self._computable(request, 1 if request.pending == 1 else budget, budget == whole)
-            if count and self._make_room(request, count):
-                pieces.append(self._piece(request, count))
-                budget -= min(budget, count) if request.pending > 1 else 0
+            limit = 1 if request.pending == 1 else tokens_left
+            count = self._computable_tokens(request, limit, tokens_left == chunk)
+            if count and self._extend_or_preempt(request, count):
+                batch.append(self._schedule(request, count))
+                tokens_left -= min(tokens_left, count) if request.pending > 1 else 0
+        # Waiting requests get the rest of the chunk, unless a request has just been preempted.
         self._short_of_pages = len(self.running) < running_before
         if self.waiting and not self._short_of_pages and limits.only is None:
-            self._admit(budget, whole, pieces)
+            self._admit(tokens_left, chunk, batch)
+        # The encoder works on the next image that a running request needs.
         needed = [
-            x for request in self.running.values() for x in request.attended or request.images_ahead()[:1]
+            image
+            for request in self.running.values()
+            for image in request.cross_images or request.remaining_images()[:1]
         ]
-        work = self.images.plan(needed, (part.key for piece in pieces for part in piece.embeddings), limits)
-        return StepPlan(pieces, work.forget, work.encode, limits.relieve), work.fetch
+        work = self.images.plan(needed, (part.key for x in batch for part in x.embeddings), limits)
+        return StepPlan(batch, work.evicted, work.encode, limits.drop_caches), work.fetch
 
     def plan_ahead(self, current: StepPlan) -> StepPlan | None:
-        """The decode after `current`, which is not yet committed. None unless it is sure to be a plain one.
+        """Plans the decode that follows `current`, before `current` has been committed.
 
-        A request that `current` stops is then computed once too often, and that token is dropped.
+        Returns None unless the next step is sure to be a plain decode of the same requests. A request that
+        samples a stop token in `current` is computed once more, and that extra token is dropped.
         """
         requests = [self.running[x.request_id] for x in current.requests if x.request_id in self.running]
-        going_on = [x for x in requests if x.output_length + 1 < x.sampling.max_tokens]
-        is_full = len(going_on) == (len(current.requests) if self._short_of_pages else self._max_running)
+        continuing = [x for x in requests if x.output_length + 1 < x.sampling.max_tokens]
+        is_full = len(continuing) == (len(current.requests) if self._short_of_pages else self._max_running)
         if (
-            not going_on
+            not continuing
             or len(requests) < len(self.running)
             or (self.waiting and not is_full)
-            or any(request.sampling.reads_history for request in going_on)
-            or not all(self.pool.extend(request.id, len(request.tokens) + 1) for request in going_on)
+            or any(request.sampling.reads_history for request in continuing)
+            or not all(self.pool.extend(request.id, len(request.tokens) + 1) for request in continuing)
         ):
             return None
         cross = self.images.cross.tables if self.images.cross else {}
-        return StepPlan([x.piece_ahead(self.pool.tables(x.id), cross) for x in going_on], ahead=True)
+        batch = [x.schedule_overlapped(self.pool.tables(x.id), cross) for x in continuing]
+        return StepPlan(batch, overlapped=True)
 
     def commit(self, plan: StepPlan, sampled: Mapping[int, int | None]) -> dict[int, FinishReason]:
-        """Takes in a step's tokens, None where sampling failed. Returns the requests that finished."""
+        """Applies a finished step to its requests, and returns those that have ended.
+
+        `sampled` has each new token by request ID, or None where the model's output was not finite.
+        """
         finished: dict[int, FinishReason] = {}
         self._stepped_at = time.monotonic()
-        for piece in plan.requests:
-            if (request := self.running.get(piece.request_id)) is None:
-                continue  # It ended while the step was on the device.
-            request.moved_at = self._stepped_at
-            token = sampled[request.id] if piece.samples else None
-            if piece.samples and token is None:
-                finished[request.id] = "error"  # And its KV is suspect, so it is not shared.
+        for scheduled in plan.requests:
+            if (request := self.running.get(scheduled.request_id)) is None:
+                continue  # The request ended while the step was on the device.
+            request.progressed_at = self._stepped_at
+            token = sampled[request.id] if scheduled.samples else None
+            if scheduled.samples and token is None:
+                finished[request.id] = "error"  # Its KV may be corrupt, so it is not cached.
             else:
-                request.computed += len(piece.tokens)
-                self.pool.commit(request.id, request.keys, request.computed)
+                request.computed += len(scheduled.tokens)
+                self.pool.commit(request.id, request.cache_keys, request.computed)
             if token is not None:
                 request.append(token)
                 if token in request.sampling.stop_token_ids:
@@ -145,56 +163,61 @@ class Scheduler:
         return finished
 
     def status(self) -> dict[int, Waiting]:
-        """What each request waits for. One behind others counts as moving while steps are taken."""
+        """Returns what each request waits for. A queued request counts as progressing while steps run."""
         now, status = time.monotonic(), {}
         for request in self.running.values():
             wait: Wait = "its turn"
-            moved_at = max(request.moved_at, self._stepped_at)
-            if not self._computable(request, 1, True) and (image := self._unready(request)):
-                wait = self.images.awaited(image.key)
+            progressed_at = max(request.progressed_at, self._stepped_at)
+            is_blocked = not self._computable_tokens(request, 1, True)
+            if is_blocked and (image := self._first_unready_image(request)):
+                wait = self.images.wait_reason(image.key)
                 if wait == "pixels":
-                    moved_at = max(request.moved_at, self.images.asked_at(image.key))
-            status[request.id] = Waiting(wait, now - moved_at)
+                    progressed_at = max(request.progressed_at, self.images.asked_at(image.key))
+            status[request.id] = Waiting(wait, now - progressed_at)
         for request in self.waiting.values():
-            moved_at = max(request.moved_at, self._stepped_at)
-            status[request.id] = Waiting("pages" if self._short_of_pages else "its turn", now - moved_at)
+            progressed_at = max(request.progressed_at, self._stepped_at)
+            status[request.id] = Waiting("pages" if self._short_of_pages else "its turn", now - progressed_at)
         return status
 
     def _release(self, request: Request) -> int:
-        """The one way out of the batch, for finish, failure, abort and preemption alike."""
+        """Removes a request from the batch, and returns the bytes of KV that it held.
+
+        Finishing, failure, abort and preemption all go through here.
+        """
         del self.running[request.id]
         request.computed = 0
         return self.pool.close(request.id)
 
-    def _piece(self, request: Request, count: int) -> ScheduledRequest:
+    def _schedule(self, request: Request, count: int) -> ScheduledRequest:
         cross = self.images.cross
-        return request.piece(count, self.pool.tables(request.id), cross.tables if cross else {})
+        return request.schedule(count, self.pool.tables(request.id), cross.tables if cross else {})
 
-    def _unready(self, request: Request) -> ImageRef | None:
-        return next((x for x in request.images_ahead() if not self.images.is_ready(x.key)), None)
+    def _first_unready_image(self, request: Request) -> ImageRef | None:
+        return next((x for x in request.remaining_images() if not self.images.is_ready(x.key)), None)
 
-    def _computable(self, request: Request, limit: int, is_first: bool) -> int:
-        """Up to `limit` tokens, stopping short of an image that is not yet encoded, or that must not be cut.
+    def _computable_tokens(self, request: Request, limit: int, is_first: bool) -> int:
+        """Returns how many of the request's tokens, up to `limit`, this step can compute.
 
-        The first prompt of a step may pass the limit, to take such an image whole.
+        It stops before an image that is not yet encoded, or that cannot be split. The first prompt of a step
+        may exceed the limit, to take such an image whole.
         """
         start = request.computed
         end = start + min(request.pending, limit)
         if not request.prompt.images:
             return end - start
-        for image in request.images_ahead():
+        for image in request.remaining_images():
             if image.together and image.slots[0] < end <= image.slots[-1]:
-                end = (
-                    image.slots[-1] + 1
-                    if is_first and image.slots[0] <= start
-                    else max(start, image.slots[0])
-                )
-        if unready := self._unready(request):
+                take_whole = is_first and image.slots[0] <= start
+                end = image.slots[-1] + 1 if take_whole else max(start, image.slots[0])
+        if unready := self._first_unready_image(request):
             end = start if unready.keys else min(end, unready.slots[bisect_left(unready.slots, start)])
         return end - start
 
-    def _make_room(self, request: Request, count: int) -> bool:
-        """Preempts the youngest requests until this one fits, or is itself preempted."""
+    def _extend_or_preempt(self, request: Request, count: int) -> bool:
+        """Gets pages for `count` more tokens by preempting the youngest requests, if need be.
+
+        Returns False if this request was itself preempted.
+        """
         while request.id in self.running:
             if self.pool.extend(request.id, request.computed + count):
                 return True
@@ -204,36 +227,38 @@ class Scheduler:
             self.waiting.move_to_end(youngest.id, last=False)
         return False
 
-    def _admit(self, budget: int, whole: int, pieces: list[ScheduledRequest]) -> None:
+    def _admit(self, tokens_left: int, chunk: int, batch: list[ScheduledRequest]) -> None:
+        """Starts waiting requests in order, and adds them to `batch`, while there are tokens and pages."""
         prefilling = [request for request in self.running.values() if request.pending > 1]
-        promised = sum(map(self._pages_to_come, prefilling))
-        being_filled = {self.pool.next_page(request.id, request.keys) for request in prefilling}
-        attended = {x.key: x for request in self.running.values() for x in request.attended}
+        # Admitted prompts take their pages chunk by chunk, so what they still need is set aside.
+        reserved = sum(map(self._pages_still_needed, prefilling))
+        being_filled = {self.pool.next_page(request.id, request.cache_keys) for request in prefilling}
+        cross_images = {x.key: x for request in self.running.values() for x in request.cross_images}
         for request in list(islice(self.waiting.values(), self._max_running)):
-            if not budget or len(self.running) >= self._max_running:
+            if not tokens_left or len(self.running) >= self._max_running:
                 return
-            prefix = self.pool.match(request.keys, request.cacheable)
-            start, page = len(prefix) * PAGE_TOKENS, self.pool.page_after(prefix, request.keys)
+            prefix = self.pool.match(request.cache_keys, request.cacheable)
+            start, page = len(prefix) * PAGE_TOKENS, self.pool.page_after(prefix, request.cache_keys)
             if start + PAGE_TOKENS <= request.cacheable and page in being_filled:
-                continue  # It can share that page in a step or two.
-            chunk = max([self.chunk_tokens, *(x.rows for x in request.prompt.images if x.together)])
-            attended |= {image.key: image for image in request.attended}
-            if not self.pool.has_room(prefix, len(request.tokens), chunk, promised) or (
-                request.attended and not self.images.could_hold(attended.values())
+                continue  # Another request is computing that page, and this one can share it soon.
+            largest_step = max([self.chunk_tokens, *(x.rows for x in request.prompt.images if x.together)])
+            cross_images |= {image.key: image for image in request.cross_images}
+            if not self.pool.has_room(prefix, len(request.tokens), largest_step, reserved) or (
+                request.cross_images and not self.images.could_hold(cross_images.values())
             ):
                 self._short_of_pages = True
                 return
             self.running[request.id] = self.waiting.pop(request.id)
             self.pool.open(request.id, prefix)
-            request.computed, request.moved_at = start, time.monotonic()
+            request.computed, request.progressed_at = start, time.monotonic()
             if request.cached_tokens is None:
                 request.cached_tokens = start
-            if count := self._computable(request, budget, budget == whole):
+            if count := self._computable_tokens(request, tokens_left, tokens_left == chunk):
                 self.pool.extend(request.id, start + count)
-                pieces.append(self._piece(request, count))
-                budget -= min(budget, count)
-            promised += self._pages_to_come(request)
+                batch.append(self._schedule(request, count))
+                tokens_left -= min(tokens_left, count)
+            reserved += self._pages_still_needed(request)
             being_filled.add(page)
 
-    def _pages_to_come(self, request: Request) -> int:
-        return pages_for(len(request.tokens)) - self.pool.span(request.id)
+    def _pages_still_needed(self, request: Request) -> int:
+        return pages_for(len(request.tokens)) - self.pool.table_length(request.id)

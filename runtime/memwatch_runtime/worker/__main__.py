@@ -1,4 +1,4 @@
-"""A worker's life. Its node starts it, and the front end closes the connection to end it."""
+"""A worker's entry point and main loop. Its node starts it, and it ends when the front end disconnects."""
 
 import argparse
 import ctypes
@@ -16,10 +16,11 @@ from memwatch.analysis.oom import is_out_of_memory
 from memwatch_runtime.ipc.link import Link
 from memwatch_runtime.ipc.messages import Failed, LoadModel, MinReduce, Progress, Started, ToWorker
 from memwatch_runtime.scheduler.kv.pages import PageError
-from memwatch_runtime.worker.activity import Activity, PeerLostError
+from memwatch_runtime.worker.activity import Activity
+from memwatch_runtime.worker.errors import PeerLostError
 
 _PR_SET_PDEATHSIG = 1
-# How long a rank that has lost a peer waits to learn that the server is merely stopping.
+# A rank that has lost a peer waits this long to learn whether the server is just stopping.
 _STOPPING_SECONDS = 0.5
 Message = TypeVar("Message")
 
@@ -31,7 +32,7 @@ def main() -> int:
     for name in ("--model", "--run-dir"):
         parser.add_argument(name, type=Path)
     options = parser.parse_args()
-    # SIGKILL, because a worker that is stuck in a kernel would not notice anything gentler.
+    # The worker dies with its parent, by SIGKILL, since one that is stuck in a kernel handles no signal.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != options.parent:
         return 1
@@ -53,9 +54,9 @@ def main() -> int:
             link.send(Started(recorder.address, str(recorder.path) if recorder.path else None))
             _serve(options, link, recorder, activity)
         except Exception as error:
-            # Closed here, while the traceback still holds the engine, so that the last ledger has it.
-            lost = isinstance(error, PeerLostError)
-            if isinstance(error, ConnectionError) or (lost and link.closes_within(_STOPPING_SECONDS)):
+            # The recorder closes here, while the traceback holds the engine, so the last ledger has it.
+            peer_lost = isinstance(error, PeerLostError)
+            if isinstance(error, ConnectionError) or (peer_lost and link.closes_within(_STOPPING_SECONDS)):
                 recorder.close()
                 return 0
             _fail(error, link, recorder)
@@ -63,6 +64,7 @@ def main() -> int:
 
 
 def _fail(error: Exception, link: Link[ToWorker], recorder: Recorder) -> None:
+    """Closes the recording, and tells the front end why this worker is exiting."""
     if isinstance(error, PageError):
         recorder.event("kv_miscount", str(error))
     if not isinstance(error, MemwatchError | PeerLostError) and not is_out_of_memory(error):
@@ -80,32 +82,34 @@ def _expect(link: Link[ToWorker], kind: type[Message]) -> Message:
 
 
 def _serve(options: argparse.Namespace, link: Link[ToWorker], recorder: Recorder, activity: Activity) -> None:
-    """Ends only with an exception."""
-    # Imported here so that their cost is measured, and while the front end reads the model's config.
+    """Starts the rank, and then serves as a leader or a follower. It ends only with an exception."""
+    # These are imported here so that their memory is measured, and while the front end reads the config.
     with recorder.startup("imports", "baseline/imports"):
         import torch
 
         from memwatch_runtime.devices.select import open_device
-        from memwatch_runtime.worker.engine import Leader, follow
+        from memwatch_runtime.worker.engine import Leader
+        from memwatch_runtime.worker.replica import follow
         from memwatch_runtime.worker.startup import Startup
         from memwatch_runtime.worker.tp_group import TPGroup
 
     load = _expect(link, LoadModel)
     link.send(Progress("context"))
     with recorder.startup("context", "baseline/context"):
-        here = load.topology.ranks_a_node
-        device = open_device(load.settings, recorder, options.rank % here, here)
+        local_ranks = load.topology.ranks_a_node
+        device = open_device(load.settings, recorder, options.rank % local_ranks, local_ranks)
     with recorder.startup("ranks", "communication"):
         group = TPGroup.join(
             options.rank, load.topology, load.store, options.store_listener, device, activity
         )
 
-    def agree(offer: int) -> int:
-        link.send(MinReduce(offer))
+    def min_over_ranks(value: int) -> int:
+        link.send(MinReduce(value))
         return _expect(link, MinReduce).value
 
     with torch.inference_mode():
-        rank = Startup(load, options.model, device, group, recorder, activity, link.send, agree).run()
+        startup = Startup(load, options.model, device, group, recorder, activity, link.send, min_over_ranks)
+        rank = startup.run()
         link.send(rank.ready)
         if group.rank > 0:
             follow(rank, group, recorder, activity, link.send)

@@ -1,4 +1,4 @@
-"""What a worker's main thread is doing, for the watchdog, which asks through the agent's thread."""
+"""Tracks what a worker's main thread is doing, so that the watchdog can say where it has stalled."""
 
 import sys
 import threading
@@ -8,36 +8,43 @@ from itertools import islice
 from typing import Any
 
 
-class PeerLostError(Exception):
-    """A collective failed, which means that another rank has gone."""
-
-
-class StrandedError(Exception):
-    """This rank ran out of memory at a point from which it cannot follow the others through the step."""
-
-
 class Activity:
-    def __init__(self) -> None:
-        self.doing = "start-up"
-        #: How many it has entered. The ranks of a replica all enter the same ones, in the same order.
-        self.collectives = 0
-        self._moved_at = time.monotonic()
+    """The main thread's current task and last progress. The agent's thread reads them for the watchdog."""
 
-    def moved(self) -> None:
-        """Called at every layer, so that a step that is slow can be told from one that is stuck."""
-        self._moved_at = time.monotonic()
+    def __init__(self) -> None:
+        self._doing = "start-up"
+        #: How many collectives this rank has entered. A replica's ranks all enter the same ones in order.
+        self.collectives = 0
+        self._in_collective = False
+        self._progressed_at = time.monotonic()
+
+    def mark_progress(self) -> None:
+        """Notes that the thread is alive. Every layer calls it, so a slow step is not taken for a stall."""
+        self._progressed_at = time.monotonic()
 
     def begin(self, doing: str) -> None:
-        self.doing = doing
-        self.moved()
+        """Notes the start of a task, in the words that a stall finding will use for it."""
+        self._doing = doing
+        self.mark_progress()
+
+    def end(self) -> None:
+        self._doing = "scheduling"
+
+    def enter_collective(self) -> None:
+        self.collectives += 1
+        self._in_collective = True
+
+    def leave_collective(self) -> None:
+        self._in_collective = False
 
     def describe(self) -> dict[str, Any]:
+        """Returns the task, the seconds since the last progress, and the main thread's stack."""
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         frames = islice(traceback.walk_stack(frame), 30)
         stack = [f"{f.f_code.co_filename}:{line} in {f.f_code.co_name}" for f, line in frames]
         return {
-            "doing": self.doing,
+            "doing": "a collective" if self._in_collective else self._doing,
             "collectives": self.collectives,
-            "still_seconds": time.monotonic() - self._moved_at,
+            "still_seconds": time.monotonic() - self._progressed_at,
             "stack": stack,
         }

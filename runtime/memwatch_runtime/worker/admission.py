@@ -20,28 +20,31 @@ _FREE_RUN = re.compile(bytes([FREE]) + b"+")
 
 @dataclass(frozen=True)
 class Peaks:
-    """The temporaries of the largest steps, and what those were."""
+    """The peak temporary memory of the largest step and the largest encode, with their sizes."""
 
     step_bytes: int
+    #: The largest step's tokens, and its rows of logits.
     tokens: int
     rows: int
     encoder_bytes: int = 0
+    #: The size of the largest encode's pixels.
     pixel_bytes: int = 1
 
 
 class NoRoomError(MemoryError):
-    """On the worker's own device. A plain `MemoryError` is the host's."""
+    """The budget on the worker's own device has no room. A plain `MemoryError` is taken to be the host's."""
 
 
-def require(device: Device, size: int) -> None:
-    """Raises `NoRoomError`, in the words of PyTorch's allocators, unless the budget has this much room."""
+def require_room(device: Device, size: int) -> None:
+    """Raises `NoRoomError`, worded as PyTorch's allocators do, unless the budget has `size` bytes left."""
     if device.room_bytes() < size:
         raise NoRoomError(f"the budget has no room: tried to allocate {size} bytes")
 
 
 class StepAdmission:
-    """The plan leaves room for the largest step, so this refuses one only once something unplanned has
-    grown.
+    """Predicts each step's peak by scaling the profile run's, and refuses a step that would not fit.
+
+    The plan leaves room for the largest step, so a step is refused only after something unplanned has grown.
     """
 
     def __init__(
@@ -54,35 +57,37 @@ class StepAdmission:
     ) -> None:
         self._peaks, self._pools, self._states = peaks, pools, states
         self._device, self._recorder = device, recorder
-        #: What a page adds to the total when it is first written. A GPU's pool is all there from the start.
+        #: The bytes that a page adds to the total when first written. A GPU's pool is resident throughout.
         self._page_bytes = sum(pool[0].nbytes for pool in pools) * device.defaults.is_host
 
     def admit_step(self, plan: StepPlan) -> None:
+        """Raises `NoRoomError` if the plan's prefill or decode would exceed the budget."""
         peaks, tokens = self._peaks, plan.token_count
-        rows = sum(piece.samples + piece.scored[1] - piece.scored[0] for piece in plan.requests)
+        rows = sum(x.samples + x.score_range[1] - x.score_range[0] for x in plan.requests)
         share = max(tokens / peaks.tokens, min(1, rows / peaks.rows))
         pages = tokens // PAGE_TOKENS + len(plan.requests)
         rounding = _HUGE_PAGE_BYTES * len(self._pools) * bool(self._page_bytes)
         self._admit(int(peaks.step_bytes * share), pages * self._page_bytes + rounding)
 
-    def admit_encoding(self, work: EncoderStep) -> None:
-        pixel_bytes = math.prod(work.image.shape) // work.image.tiles * work.count
-        kv_bytes = len(work.pages) * self._pools[-1][0].nbytes * self._device.defaults.is_host
+    def admit_encoding(self, step: EncoderStep) -> None:
+        """Raises `NoRoomError` if encoding these tiles would exceed the budget."""
+        pixel_bytes = math.prod(step.image.shape) // step.image.tiles * step.count
+        kv_bytes = len(step.pages) * self._pools[-1][0].nbytes * self._device.defaults.is_host
         self._admit(self._peaks.encoder_bytes * pixel_bytes // self._peaks.pixel_bytes, kv_bytes)
 
-    def relieve(self) -> None:
-        """Gives back the free pages of the pool, on a device that can."""
+    def release_free_pages(self) -> None:
+        """Returns the memory of the pool's free pages to the system, on a device that can."""
         for pool, states in zip(self._pools, self._states, strict=True):
             for run in _FREE_RUN.finditer(states):
                 self._device.discard(pool[run.start() : run.end()])
-        self._device.settle()
+        self._device.empty_cache()
 
     def _admit(self, temporaries: int, kv_bytes: int) -> None:
         if self._device.room_bytes() >= temporaries + kv_bytes:
             return
-        # That counted the allocator's cache, and pages that are in the
-        # total already. This is exact, but slow.
-        self._device.settle()
+        # That test counts the allocator's cache as used, and every page as new. This one is exact, but slow.
+        self._device.empty_cache()
         ledger = self._recorder.ledger(str(self._device.torch_device))
         held = sum(size for owner, size in ledger.owners.items() if owner.startswith("kv/"))
-        require(self._device, temporaries + min(kv_bytes, sum(pool.nbytes for pool in self._pools) - held))
+        untouched = sum(pool.nbytes for pool in self._pools) - held
+        require_room(self._device, temporaries + min(kv_bytes, untouched))

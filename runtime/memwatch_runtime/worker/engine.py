@@ -1,11 +1,8 @@
-"""A replica's leader, which schedules and samples, and its followers, which do as it says."""
+"""The step loop of a replica's leader: schedule, run, sample, commit. Start at `Leader._step`."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import msgspec
-import numpy as np
 from torch import Tensor
 
 from memwatch import Recorder
@@ -15,7 +12,6 @@ from memwatch_runtime.ipc.messages import (
     AskStatus,
     Control,
     Flush,
-    FromWorker,
     NeedPixels,
     OutOfMemory,
     Pause,
@@ -24,7 +20,6 @@ from memwatch_runtime.ipc.messages import (
     Scored,
     Scores,
     Status,
-    StepBroadcast,
     StepPlan,
     Submit,
     Token,
@@ -34,57 +29,62 @@ from memwatch_runtime.ipc.messages import (
 )
 from memwatch_runtime.scheduler.recovery import OomRecovery
 from memwatch_runtime.worker.activity import Activity
+from memwatch_runtime.worker.executor import OnLogits
+from memwatch_runtime.worker.replica import Broadcaster, Send, run_control
 from memwatch_runtime.worker.sampler import Choice, Sampled, sample, score
 from memwatch_runtime.worker.startup import Rank
 from memwatch_runtime.worker.tp_group import TPGroup
 
-Send = Callable[[FromWorker], None]
-
 
 @dataclass
-class _Results:
-    """Kept apart from the requests until every rank is known to have finished the step."""
+class _StepOutput:
+    """What a step has produced. It is applied to the requests only once every rank has finished the step."""
 
     plan: StepPlan
     sampled: Sampled | None = None
     choices: list[Choice] | None = None
+    #: The scores of prompt tokens, by request ID.
     scores: defaultdict[int, list[Scored]] = field(default_factory=lambda: defaultdict(list))
 
     def wait(self) -> list[Choice]:
+        """Waits for the device, and returns a choice for each request that samples."""
         if self.choices is None:
             self.choices = self.sampled.choices() if self.sampled else []
         return self.choices
 
 
 class Leader:
+    """The first rank of a replica. It takes the front end's messages, schedules every step, and samples.
+
+    The worker's main loop alternates between `step` and `handle`. Replies go out through `send`.
+    """
+
     def __init__(
         self, rank: Rank, group: TPGroup, recorder: Recorder, activity: Activity, send: Send
     ) -> None:
         self.scheduler, self.executor, self._rank = rank.scheduler, rank.executor, rank
         self._group, self._recorder, self._activity, self._send = group, recorder, activity, send
         self._recovery = OomRecovery(self.scheduler.chunk_tokens, self.scheduler.images.tiles_per_step)
-        #: A decode that the device may still be computing. The next is planned and queued meanwhile.
-        self._in_flight: _Results | None = None
-        #: Since the followers were last told.
-        self._served = 0
-        self._states = [np.frombuffer(states, np.uint8) for states in self.scheduler.page_states]
-        self._states_told = [states.copy() for states in self._states]
+        self._followers = Broadcaster(group, self.scheduler.page_states)
+        #: An uncommitted decode that the device may still be computing. The next one is queued meanwhile.
+        self._in_flight: _StepOutput | None = None
 
     def handle(self, message: ToWorker) -> None:
+        """Acts on one message from the front end, between two steps."""
         scheduler, vision = self.scheduler, self.executor.vision
         match message:
             case Submit():
                 scheduler.submit(message.request_id, message.prompt, message.sampling, message.output)
                 self._recorder.count("requests")
                 self._recorder.count("served")
-                self._served += 1
+                self._followers.count_request()
             case Abort():
                 self._recorder.count("aborted_requests", scheduler.abort(message.request_id))
                 scheduler.pool.check(len(scheduler.running))
             case Pixels() if vision is not None:
                 if message.data is None:
-                    scheduler.images.withdraw(message.key)
-                elif scheduler.images.arrived(message.key):
+                    scheduler.images.cancel_fetch(message.key)
+                elif scheduler.images.accept_pixels(message.key):
                     vision.receive(message.key, message.data)
             case AskStatus():
                 self._send(Status(scheduler.status()))
@@ -94,155 +94,133 @@ class Leader:
                 raise TypeError(f"a serving worker cannot take {type(message).__name__}")
 
     def step(self) -> bool:
-        """Returns False if nothing could be computed, and so nothing will until the next message."""
+        """Runs one step. Returns False if there is nothing to compute until the next message comes."""
         evicted_before = self.scheduler.pool.evicted_bytes
-        moved = self._step() if self._in_flight is None else self._step_ahead(self._in_flight)
+        progressed = self._step() if self._in_flight is None else self._step_overlapped(self._in_flight)
         if evicted := self.scheduler.pool.evicted_bytes - evicted_before:
             self._recorder.event("eviction", nbytes=evicted)
-        return moved
+        return progressed
 
     def _step(self) -> bool:
-        searching, graphs = self._recovery.is_searching, self.executor.graphs
-        plan, wanted = self.scheduler.plan(self._recovery.limits())
-        for key in wanted:
+        # Schedule: choose the tokens and image tiles, and give the plan to the other ranks.
+        bisecting, graphs = self._recovery.is_bisecting, self.executor.graphs
+        plan, images_to_fetch = self.scheduler.plan(self._recovery.limits())
+        for key in images_to_fetch:
             self._send(NeedPixels(key))
-        results = _Results(plan)
-        overlaps = self._rank.overlaps and not searching and graphs is not None and graphs.covers(plan)
-        self._tell_followers(plan)
-        if phase := self.executor.execute(plan, self._collector(results, None if overlaps else results)):
-            self._recover(plan, phase)
+        self._followers.broadcast(plan)
+
+        # Run and sample: the executor computes the logits, and hands them to the sampling callback.
+        overlaps = self._rank.overlaps and not bisecting and graphs is not None and graphs.covers(plan)
+        output = _StepOutput(plan)
+        on_logits = self._sampling_callback(output, wait_for=None if overlaps else output)
+        if failed_phase := self.executor.execute(plan, on_logits):
+            self._recover(plan, failed_phase)
             return True
-        self._recovery.passed(plan)
+        self._recovery.step_succeeded(plan)
         if not plan.requests and plan.encode is None:
-            return searching
-        if overlaps and results.sampled:
-            self._in_flight = results
+            return bisecting  # This part of a failed batch had nothing to compute, but the next may.
+
+        # Commit: do it now, or let the next step do it once that step is queued on the device.
+        if overlaps and output.sampled:
+            self._in_flight = output
         else:
-            self._commit(results)
+            self._commit(output)
         return True
 
-    def _step_ahead(self, current: _Results) -> bool:
+    def _step_overlapped(self, previous: _StepOutput) -> bool:
+        """Queues the next decode behind `previous` if the scheduler can plan it, then commits `previous`."""
         self._in_flight = None
-        if current.sampled and (plan := self.scheduler.plan_ahead(current.plan)):
-            tokens, rows = (
-                current.sampled.tokens,
-                {x.request_id: i for i, x in enumerate(current.plan.requests)},
-            )
-            if len(plan.requests) < len(rows):
-                tokens = tokens[upload([rows[piece.request_id] for piece in plan.requests], tokens.device)]
-            results = _Results(plan)
-            self._tell_followers(plan)
-            # If it runs out of memory, an ordinary step computes the same again, and recovers.
-            if self.executor.execute(plan, self._collector(results, current), tokens) is None:
-                self._recovery.passed(plan)
-                self._in_flight = results
-        self._commit(current)
+        if previous.sampled and (plan := self.scheduler.plan_ahead(previous.plan)):
+            tokens = previous.sampled.tokens
+            if len(plan.requests) < len(previous.plan.requests):
+                rows = {x.request_id: row for row, x in enumerate(previous.plan.requests)}
+                tokens = tokens[upload([rows[x.request_id] for x in plan.requests], tokens.device)]
+            self._followers.broadcast(plan)
+            output = _StepOutput(plan)
+            on_logits = self._sampling_callback(output, wait_for=previous)
+            # If this runs out of memory, an ordinary step computes the same tokens again, and recovers.
+            if self.executor.execute(plan, on_logits, tokens) is None:
+                self._recovery.step_succeeded(plan)
+                self._in_flight = output
+        self._commit(previous)
         return True
 
-    def _collector(self, results: _Results, awaited: _Results | None) -> Callable[[Tensor], None]:
-        """It waits for `awaited` too, so that the device's time is counted in the step's."""
-        plan, running = results.plan, self.scheduler.running
+    def _sampling_callback(self, output: _StepOutput, wait_for: _StepOutput | None) -> OnLogits:
+        """Returns a callback that fills `output` from the logits: prompt scores first, then new tokens.
+
+        After sampling it waits for the tokens of `wait_for`, so that the device's time counts in the step's.
+        """
+        plan, running = output.plan, self.scheduler.running
+        # Each row of logits that scores a prompt predicts the token at the following index.
         unscored = deque(
-            (running[piece.request_id], piece.start + offset + 1)
-            for piece in plan.requests
-            for offset in range(*piece.scored)
+            (running[scheduled.request_id], scheduled.start + offset + 1)
+            for scheduled in plan.requests
+            for offset in range(*scheduled.score_range)
         )
 
-        def use(logits: Tensor) -> None:
-            if not unscored:
-                requests = [running[piece.request_id] for piece in plan.requests if piece.samples]
-                results.sampled = sample(logits, requests, plan.ahead)
-                if awaited:
-                    awaited.wait()
-                return
-            rows = [unscored.popleft() for _ in logits]
-            targets = [request.tokens[index] for request, index in rows]
-            scores = score(logits, targets, [request.sampling.logprobs or 0 for request, _ in rows])
-            for (request, _), scored in zip(rows, scores, strict=True):
-                results.scores[request.id].append(scored)
+        def on_logits(logits: Tensor) -> None:
+            if unscored:
+                rows = [unscored.popleft() for _ in logits]
+                targets = [request.tokens[index] for request, index in rows]
+                scores = score(logits, targets, [request.sampling.logprobs or 0 for request, _ in rows])
+                for (request, _), scored in zip(rows, scores, strict=True):
+                    output.scores[request.id].append(scored)
+            else:
+                requests = [running[x.request_id] for x in plan.requests if x.samples]
+                output.sampled = sample(logits, requests, plan.overlapped)
+                if wait_for:
+                    wait_for.wait()
 
-        return use
+        return on_logits
 
-    def _commit(self, results: _Results) -> None:
-        plan, running = results.plan, self.scheduler.running
-        for request_id, scores in results.scores.items():
-            running[request_id].scored += len(scores)
+    def _commit(self, output: _StepOutput) -> None:
+        """Applies a finished step to the requests, and sends its scores and tokens to the front end."""
+        plan, running = output.plan, self.scheduler.running
+        for request_id, scores in output.scores.items():
+            running[request_id].mark_scored(len(scores))
             self._send(Scores(request_id, scores))
-        ids = (piece.request_id for piece in plan.requests if piece.samples)
-        chosen = {running[x]: choice for x, choice in zip(ids, results.wait(), strict=True) if x in running}
+        ids = (x.request_id for x in plan.requests if x.samples)
+        chosen = {running[x]: choice for x, choice in zip(ids, output.wait(), strict=True) if x in running}
         finished = self.scheduler.commit(plan, {x.id: choice.token_id for x, choice in chosen.items()})
         tokens = []
         for request, (token, logprob, alternatives) in chosen.items():
-            place = (request.output_length - (token is not None), request.cached_tokens or 0)
-            tokens.append(
-                Token(request.id, token or 0, finished.get(request.id), logprob, alternatives, *place)
-            )
+            index = request.output_length if token is None else request.output_length - 1
+            finish, cached_tokens = finished.get(request.id), request.cached_tokens or 0
+            tokens.append(Token(request.id, token or 0, finish, logprob, alternatives, index, cached_tokens))
         if tokens:
             self._send(Tokens(tokens))
 
     def _recover(self, plan: StepPlan, phase: str) -> None:
-        scheduler, guilty = self.scheduler, []
+        """Arranges a smaller retry of a step that ran out of memory, or fails the requests that caused it."""
+        scheduler, given_up = self.scheduler, []
         if phase == "encode" and plan.encode is not None:
             scheduler.images.rewind(plan.encode)
-            if self._recovery.failed_to_encode(plan.encode):
-                key = plan.encode.image.key
-                guilty = [
-                    r.id for r in scheduler.running.values() if any(x.key == key for x in r.images_ahead())
+            if self._recovery.encode_failed(plan.encode):
+                given_up = [
+                    request.id
+                    for request in scheduler.running.values()
+                    if any(image.key == plan.encode.image.key for image in request.remaining_images())
                 ]
-        elif (request_id := self._recovery.failed(plan)) is not None:
-            guilty = [request_id]
-        for request_id in guilty:
+        elif (request_id := self._recovery.step_failed(plan)) is not None:
+            given_up = [request_id]
+        for request_id in given_up:
             scheduler.abort(request_id)
             self._recorder.event("request_failed", f"out of memory in {phase}")
             self._send(OutOfMemory(request_id, phase))
-        if not guilty:
+        if not given_up:
             self._recorder.event("retry", f"out of memory in {phase}")
         scheduler.pool.check(len(scheduler.running))
 
     def _control(self, control: Control) -> None:
+        """Has every rank of the replica carry out a flush, or one stage of a pause, resume or update."""
         scheduler, plan = self.scheduler, StepPlan([])
         if not scheduler.idle:
             raise RuntimeError(f"{type(control).__name__} came while requests were open")
         if self._in_flight is not None:
-            self._step_ahead(self._in_flight)
+            self._step_overlapped(self._in_flight)
         if control.empties_caches:
             scheduler.pool.flush()
-            plan = StepPlan([], scheduler.images.clear())
-        self._tell_followers(plan, control)
+            plan = StepPlan([], evicted_images=scheduler.images.clear())
+        self._followers.broadcast(plan, control)
         self.executor.execute(plan)
-        _carry_out(control, self._rank, self._group, self._activity, self._send)
-
-    def _tell_followers(self, plan: StepPlan, control: Control | None = None) -> None:
-        if self._group.size == 1:
-            return
-        changes = []
-        for states, told in zip(self._states, self._states_told, strict=True):
-            pages = np.flatnonzero(states != told)
-            told[pages] = states[pages]
-            changes.append((pages.tolist(), states[pages].tobytes()))
-        order = StepBroadcast(plan, changes, self._served, control)
-        self._served = 0
-        if order != StepBroadcast(StepPlan([]), [([], b"")] * len(changes)):
-            self._group.send(msgspec.msgpack.encode(order))
-
-
-def follow(rank: Rank, group: TPGroup, recorder: Recorder, activity: Activity, send: Send) -> None:
-    """Ends only with an exception."""
-    decode = msgspec.msgpack.Decoder(StepBroadcast).decode
-    while True:
-        order = decode(group.receive())
-        for states, (pages, values) in zip(rank.scheduler.page_states, order.page_changes, strict=True):
-            for page, state in zip(pages, values, strict=True):
-                states[page] = state
-        if order.served:
-            recorder.count("served", order.served)
-        rank.executor.execute(order.plan)
-        if order.control is not None:
-            _carry_out(order.control, rank, group, activity, send)
-
-
-def _carry_out(control: Control, rank: Rank, group: TPGroup, activity: Activity, send: Send) -> None:
-    activity.begin(f"the {type(control).__name__.lower()}")
-    send(rank.control_handler.carry_out(control))
-    group.least(0)  # If a follower sticks, its leader waits here, which is what the watchdog sees.
-    activity.doing = "scheduling"
+        run_control(control, self._rank, self._group, self._activity, self._send)

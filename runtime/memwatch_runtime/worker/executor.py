@@ -1,6 +1,7 @@
-"""Carries out a step plan. Every rank of a replica does exactly the same, and all agree on how it went."""
+"""Runs a step plan on one rank, and agrees with the replica's other ranks on whether it succeeded."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -11,147 +12,162 @@ from memwatch.analysis.oom import is_out_of_memory, is_refused_allocation
 from memwatch_models.sharding import Exchange
 from memwatch_runtime.devices.base import Device
 from memwatch_runtime.ipc.messages import EncoderStep, StepPlan
-from memwatch_runtime.worker.activity import Activity, StrandedError
+from memwatch_runtime.worker.activity import Activity
 from memwatch_runtime.worker.admission import StepAdmission
+from memwatch_runtime.worker.errors import UnrecoverableOomError
 from memwatch_runtime.worker.graphs import DecodeGraphs
 from memwatch_runtime.worker.model_runner import ModelRunner
 from memwatch_runtime.worker.tp_group import TPGroup
 from memwatch_runtime.worker.vision import VisionEncoder
 
-Use = Callable[[Tensor], None]
+#: Receives a step's logits, which are valid only until it returns.
+OnLogits = Callable[[Tensor], None]
+
+
+@dataclass(slots=True)
+class _Phase:
+    """An encode, a prefill or a decode, as the recorder knows it."""
+
+    name: str
+    #: The ledger's owner of the phase's temporaries.
+    owner: str
+    shape: dict[str, int]
 
 
 class Executor:
+    """Runs the vision encoder and the model for each plan, and catches failed allocations.
+
+    Every rank of a replica executes the same plans. `collective_buffer` is memory on the device with which
+    this rank can finish a step's collectives after it has run out of memory.
+    """
+
     def __init__(
         self,
         runner: ModelRunner,
         graphs: DecodeGraphs | None,
         vision: VisionEncoder | None,
         admission: StepAdmission,
+        collective_buffer: Tensor,
         device: Device,
         group: TPGroup,
         recorder: Recorder,
         activity: Activity,
     ) -> None:
         self.runner, self.graphs, self.vision = runner, graphs, vision
-        self._admission, self._device, self._group = admission, device, group
+        self._admission, self._collective_buffer = admission, collective_buffer
+        self._device, self._group = device, group
         self._recorder, self._activity = recorder, activity
 
     def execute(
-        self, plan: StepPlan, use: Use = lambda logits: None, tokens: Tensor | None = None
+        self, plan: StepPlan, on_logits: OnLogits = lambda logits: None, tokens: Tensor | None = None
     ) -> str | None:
-        """Passes `use` the logits, in `ModelRunner.run`'s order. `tokens` are those of an overlapped plan.
+        """Runs the plan, and returns None or the name of the phase in which any rank ran out of memory.
 
-        Returns the phase in which any rank ran out of memory. That phase, and any after it, came to nothing.
+        That phase and any later one have had no effect. `on_logits` gets the logits in the order of
+        `ModelRunner.run`. For an overlapped plan, the leader passes the input `tokens` on its device.
         """
         try:
-            if self.vision is not None:
-                self.vision.forget(plan.forget)
-            if plan.relieve:
-                self._admission.relieve()
-            if (
-                self.vision is not None
-                and plan.encode is not None
-                and not self._encode(self.vision, plan.encode)
-            ):
+            vision = self.vision
+            if vision is not None:
+                vision.evict(plan.evicted_images)
+            if plan.release_free_pages:
+                self._admission.release_free_pages()
+            if vision is not None and plan.encode is not None and not self._encode(vision, plan.encode):
                 return "encode"
             name = "decode" if plan.is_decode else "prefill"
-            return name if plan.requests and not self._compute(name, plan, use, tokens) else None
+            if plan.requests and not self._forward(name, plan, on_logits, tokens):
+                return name
+            return None
         finally:
-            self._activity.doing = "scheduling"
+            self._activity.end()
 
-    def _encode(self, vision: VisionEncoder, work: EncoderStep) -> bool:
+    def _encode(self, vision: VisionEncoder, step: EncoderStep) -> bool:
         self._activity.begin("the encoder")
-        admit, exchanges = partial(self._admission.admit_encoding, work), partial(vision.exchanges, work)
-        shape = {"pieces": work.count}
-        if done := self._together(
-            "encode", "vision/activations", shape, admit, partial(vision.encode, work), exchanges
-        ):
-            vision.encoded(work)
-        return done
+        shape = {"pieces": step.count}  # "pieces" is the recording format's name for tiles.
+        succeeded = self._run_on_all_ranks(
+            _Phase("encode", "vision/activations", shape),
+            admit=partial(self._admission.admit_encoding, step),
+            run=partial(vision.encode, step),
+            exchanges=partial(vision.exchanges, step),
+            buffer=vision.staging_buffer,
+        )
+        if succeeded:
+            vision.commit(step)
+        return succeeded
 
-    def _compute(self, name: str, plan: StepPlan, use: Use, tokens: Tensor | None) -> bool:
+    def _forward(self, name: str, plan: StepPlan, on_logits: OnLogits, tokens: Tensor | None) -> bool:
         self._activity.begin(name)
-        shape = {"requests": len(plan.requests), "tokens": plan.token_count}
-        admit = partial(self._admission.admit_step, plan)
+        phase = _Phase(name, "activations", {"requests": len(plan.requests), "tokens": plan.token_count})
         if self.graphs is not None and self.graphs.covers(plan):
             # A graph allocates nothing, so only the leader's sampling can fail, and no rank waits for that.
-            return self._attempt(
-                name,
-                "activations",
-                shape,
-                lambda: None,
-                partial(self._replay, self.graphs, plan, use, tokens),
-            )
+            return self._run_locally(phase, None, partial(self._replay, self.graphs, plan, on_logits, tokens))
 
         def run() -> None:
             for logits in self.runner.run(plan.requests, self.vision.embeddings if self.vision else {}):
-                use(logits)
+                on_logits(logits)
 
-        return self._together(
-            name, "activations", shape, admit, run, partial(self.runner.exchanges, plan.requests)
-        )
+        admit = partial(self._admission.admit_step, plan)
+        exchanges = partial(self.runner.exchanges, plan.requests)
+        return self._run_on_all_ranks(phase, admit, run, exchanges, self._collective_buffer)
 
-    def _replay(self, graphs: DecodeGraphs, plan: StepPlan, use: Use, tokens: Tensor | None) -> None:
+    def _replay(
+        self, graphs: DecodeGraphs, plan: StepPlan, on_logits: OnLogits, tokens: Tensor | None
+    ) -> None:
         try:
-            if plan.ahead and tokens is None:
+            if plan.overlapped and tokens is None:
+                # A follower adds zeros to the all-reduce below, and so receives the leader's tokens.
                 tokens = self.runner.logits.new_zeros(len(plan.requests), dtype=torch.int64)
             logits = graphs.run(plan, None if tokens is None else self._group.all_reduce(tokens))
         except Exception as error:
             if self._group.size > 1 and is_out_of_memory(error):
-                raise StrandedError(str(error)) from error
+                raise UnrecoverableOomError(str(error)) from error
             raise
-        use(logits)
+        on_logits(logits)
 
-    def _together(
+    def _run_on_all_ranks(
         self,
-        name: str,
-        owner: str,
-        shape: dict[str, int],
+        phase: _Phase,
         admit: Callable[[], None],
-        work: Callable[[], None],
+        run: Callable[[], None],
         exchanges: Callable[[], list[Exchange]],
+        buffer: Tensor,
     ) -> bool:
-        """A rank that fails still takes part in the step's remaining collectives, so that none is left
-        in one.
+        """Runs a phase, and returns whether it succeeded on every rank.
+
+        `exchanges` lists the phase's collectives. A rank that fails still joins the remaining ones, from
+        `buffer`, so that no other rank is left waiting in one.
         """
-        entered = self._activity.collectives
-        done = self._attempt(name, owner, shape, admit, work)
+        entered_before = self._activity.collectives
+        succeeded = self._run_locally(phase, admit, run)
         if self._group.size == 1:
-            return done
-        if not done:
-            self._group.stand_in(exchanges()[self._activity.collectives - entered :])
-        return bool(self._group.least(done))
+            return succeeded
+        if not succeeded:
+            remaining = exchanges()[self._activity.collectives - entered_before :]
+            self._group.join_without_data(remaining, buffer)
+        return bool(self._group.all_reduce_min(succeeded))
 
-    def _attempt(
-        self,
-        name: str,
-        owner: str,
-        shape: dict[str, int],
-        admit: Callable[[], None],
-        work: Callable[[], None],
-    ) -> bool:
-        def guarded(step: Callable[[], None]) -> bool:
-            try:
-                step()
-            except Exception as error:
-                self._record_or_raise(error, name, shape)
-                return False
-            return True
+    def _run_locally(self, phase: _Phase, admit: Callable[[], None] | None, run: Callable[[], None]) -> bool:
+        """Runs and records a phase if `admit` allows it. Returns False if either ran out of memory."""
+        succeeded = admit is None or self._try(phase, admit)
+        if succeeded:
+            record = self._recorder.repeating_phase if phase.name == "decode" else self._recorder.phase
+            with record(phase.name, phase.owner, **phase.shape):
+                succeeded = self._try(phase, run)
+        if not succeeded:
+            self._device.empty_cache()
+        return succeeded
 
-        done = guarded(admit)
-        if done:
-            phase = self._recorder.repeating_phase if name == "decode" else self._recorder.phase
-            with phase(name, owner, **shape):
-                done = guarded(work)
-        if not done:
-            self._device.settle()
-        return done
-
-    def _record_or_raise(self, error: Exception, name: str, shape: dict[str, int]) -> None:
-        if not is_out_of_memory(error) and not isinstance(error, StrandedError):
-            raise error
-        finding = self._recorder.out_of_memory(error, name, remedies=None, **shape)
-        if isinstance(error, StrandedError) or not is_refused_allocation(error):
-            unsafe = "It happened inside a collective or a library, where going on is not safe."
-            raise MemwatchError(f"{finding.message} {unsafe} {finding.remedy}") from error
+    def _try(self, phase: _Phase, call: Callable[[], None]) -> bool:
+        """Records a failed allocation and returns False. Raises if it is not safe to go on after it."""
+        try:
+            call()
+        except Exception as error:
+            unrecoverable = isinstance(error, UnrecoverableOomError)
+            if not unrecoverable and not is_out_of_memory(error):
+                raise
+            finding = self._recorder.out_of_memory(error, phase.name, remedies=None, **phase.shape)
+            if unrecoverable or not is_refused_allocation(error):
+                unsafe = "It happened inside a collective or a library, where going on is not safe."
+                raise MemwatchError(f"{finding.message} {unsafe} {finding.remedy}") from error
+            return False
+        return True

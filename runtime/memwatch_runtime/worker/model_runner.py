@@ -1,4 +1,4 @@
-"""Runs the decoder over the KV pool's tensors."""
+"""Runs the decoder's forward pass over the KV pool's tensors."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -18,6 +18,11 @@ from memwatch_runtime.worker.batches import Inputs, host_inputs
 
 
 class ModelRunner:
+    """Turns scheduled requests into logits, and connects each layer to its attention back end and its KV.
+
+    `logits` is the buffer that every step writes to. It has a row for each request that can run at once.
+    """
+
     def __init__(
         self,
         model: Decoder,
@@ -26,75 +31,81 @@ class ModelRunner:
         logits: Tensor,
         activity: Activity,
     ) -> None:
-        """`logits` has a row for each running request."""
         self.backends, self.logits = backends, logits
-        self._model, self._moved, self.cross = model, activity.moved, bool(config.cross_layers)
+        self._model, self._mark_progress = model, activity.mark_progress
+        #: Whether the model has cross-attention.
+        self.cross = bool(config.cross_layers)
         self._groups = [group.layers for group in config.groups] + [config.cross_layers] * self.cross
         self._layers: dict[int, tuple[Attention, Tensor]] = {}
 
     def attach(self, pools: Sequence[Tensor]) -> None:
-        """One for each layer group, and then any cross-attention's: [pages, layers, keys or values, ...]."""
+        """Makes these tensors the KV pool: one for each layer group, then one for any cross-attention.
+
+        Each has the shape [pages, layers, keys or values, ...]. Start-up attaches a single page for the
+        profile run, and later the real pool.
+        """
         self._layers = {
-            layer: (backend, pool[:, place])
+            layer: (backend, pool[:, index])
             for group, backend, pool in zip(self._groups, self.backends, pools, strict=True)
-            for place, layer in enumerate(group)
+            for index, layer in enumerate(group)
         }
 
     def run(
-        self, pieces: list[ScheduledRequest], images: Mapping[bytes, Tensor], trial: bool = False
+        self, requests: list[ScheduledRequest], images: Mapping[bytes, Tensor], profiling: bool = False
     ) -> Iterator[Tensor]:
-        """The logits that score prompts, a buffer's worth at a time; then those of the pieces that sample.
+        """Runs the forward pass, and yields logits that are each valid until the next are asked for.
 
-        Each lasts until the next is asked for.
+        The logits that score prompts come first, one buffer at a time. Those of the requests that sample come
+        last, together. With `profiling`, only two blocks of each kind run.
         """
-        host = host_inputs(pieces, self.cross)
+        host = host_inputs(requests, self.cross)
         inputs = host.to(self.logits.device)
         self.prepare(host, inputs)
-        placed = list(
-            zip(accumulate((len(piece.tokens) for piece in pieces), initial=0), pieces, strict=False)
-        )
+        starts = accumulate((len(request.tokens) for request in requests), initial=0)
+        placed = list(zip(starts, requests, strict=False))
         embeddings = self._model.embed(inputs.tokens)
-        for start, piece in placed:
-            for part in piece.embeddings:
+        for start, request in placed:
+            for part in request.embeddings:
                 rows = images[part.key][part.first : part.first + len(part.offsets)]
                 embeddings[[start + offset for offset in part.offsets]] = rows
-        hidden = self._model(embeddings, inputs.positions, inputs.after_image, self._paged, trial)
-        scored = [start + offset for start, piece in placed for offset in range(*piece.scored)]
+        hidden = self._model(embeddings, inputs.positions, inputs.after_image, self._layer_kv, profiling)
+        scored = [start + offset for start, request in placed for offset in range(*request.score_range)]
         for at in range(0, len(scored), len(self.logits)):
             yield self._logits(hidden, scored[at : at + len(self.logits)])
-        if sampled := [start + len(piece.tokens) - 1 for start, piece in placed if piece.samples]:
+        if sampled := [start + len(request.tokens) - 1 for start, request in placed if request.samples]:
             yield self._logits(hidden, sampled)
 
     def store_image(self, embeddings: Tensor, pages: list[int]) -> None:
-        """As the keys and values of each cross-attention layer."""
+        """Stores an image's keys and values for each cross-attention layer in `pages`."""
         index = torch.arange(len(embeddings), device=embeddings.device)
-        place = index.new_tensor(pages)[index // PAGE_TOKENS], index % PAGE_TOKENS
+        slots = index.new_tensor(pages)[index // PAGE_TOKENS], index % PAGE_TOKENS
         for layer, new in self._model.cross_keys_and_values(embeddings):
-            store(new, *place, self._layers[layer][1])
+            store(new, *slots, self._layers[layer][1])
 
-    def exchanges(self, pieces: list[ScheduledRequest]) -> list[Exchange]:
-        """The collectives of `run`, in order."""
-        full, rest = divmod(sum(piece.scored[1] - piece.scored[0] for piece in pieces), len(self.logits))
-        rows = [len(self.logits)] * full + [rest, sum(piece.samples for piece in pieces)]
-        return self._model.exchanges(sum(len(piece.tokens) for piece in pieces), list(filter(None, rows)))
+    def exchanges(self, requests: list[ScheduledRequest]) -> list[Exchange]:
+        """Returns the collectives that `run` makes for these requests, in order."""
+        full, rest = divmod(sum(x.score_range[1] - x.score_range[0] for x in requests), len(self.logits))
+        rows = [len(self.logits)] * full + [rest, sum(x.samples for x in requests)]
+        return self._model.exchanges(sum(len(x.tokens) for x in requests), list(filter(None, rows)))
 
     def prepare(self, host: Inputs, resident: Inputs, *, graph: bool = False) -> None:
+        """Has each attention back end plan its batch, from the inputs on the host and on the device."""
         for backend, *batch in zip(self.backends, host.batches, resident.batches, strict=True):
             backend.plan(*batch, graph=graph)
 
     def decode(self, inputs: Inputs) -> None:
-        """Fills `logits` for one token of each sequence. Device work only, so that it can be captured."""
+        """Fills `logits` for one token of each sequence. It does only device work, so it can be captured."""
         hidden = self._model(
-            self._model.embed(inputs.tokens), inputs.positions, inputs.after_image, self._paged
+            self._model.embed(inputs.tokens), inputs.positions, inputs.after_image, self._layer_kv
         )
         self._model.logits(hidden, self.logits[: len(hidden)])
 
     def _logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
-        self._moved()
+        self._mark_progress()
         if len(rows) < len(hidden):
             hidden = hidden.index_select(0, upload(rows, hidden.device))
         return self._model.logits(hidden, self.logits[: len(rows)])
 
-    def _paged(self, layer: int) -> tuple[Attention, Tensor]:
-        self._moved()
+    def _layer_kv(self, layer: int) -> tuple[Attention, Tensor]:
+        self._mark_progress()
         return self._layers[layer]

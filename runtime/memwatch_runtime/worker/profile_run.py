@@ -1,77 +1,116 @@
-"""Tries the largest steps once, before there is a KV pool, to learn what they need."""
+"""The profile run: before the KV pool is sized, the largest steps run once to measure their memory."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 
 from memwatch import Recorder
 from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS, pages_for
+from memwatch_runtime.budget.layout import MemoryNeeds
 from memwatch_runtime.budget.shapes import Shapes, graph_sizes
 from memwatch_runtime.devices.base import Device
 from memwatch_runtime.ipc.messages import CrossAttentionSpan, Prompt, SamplingParams, ScheduledRequest
 from memwatch_runtime.scheduler.request import Request
-from memwatch_runtime.worker.batches import filler
+from memwatch_runtime.worker.admission import Peaks
+from memwatch_runtime.worker.batches import dummy_request
 from memwatch_runtime.worker.model_runner import ModelRunner
 from memwatch_runtime.worker.sampler import sample, score
+from memwatch_runtime.worker.vision import VisionEncoder
 
-#: A longer step is not tried in full. Its needs are scaled up from this one's.
-MOST_TRIED_TOKENS = 8192
-_EVERYTHING = SamplingParams(
-    1, 1.0, 0.9, 0, 0.1, frequency_penalty=1, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=20
+#: A longer step is not run in full. Its peak is scaled up from that of a step of this length.
+_MAX_PROFILED_TOKENS = 8192
+_EVERY_OPTION = SamplingParams(
+    max_tokens=1,
+    temperature=1.0,
+    top_p=0.9,
+    min_p=0.1,
+    frequency_penalty=1,
+    repetition_penalty=1.1,
+    logit_bias={0: 1},
+    logprobs=20,
 )
 
 
-def temporaries(name: str, work: Callable[[], None], device: Device, recorder: Recorder) -> int | None:
-    """How far above its level at rest `work` takes the device. None if the device keeps no peak."""
+def measure_peaks(
+    runner: ModelRunner,
+    vision: VisionEncoder | None,
+    shapes: Shapes,
+    estimated_needs: MemoryNeeds,
+    device: Device,
+    recorder: Recorder,
+    *,
+    grows_with_context: bool,
+) -> tuple[Peaks, bool]:
+    """Runs the profile run. Returns the peaks, and whether any of them was scaled up or estimated.
+
+    `grows_with_context` says whether the attention back end needs more memory for a longer context.
+    """
+    small_steps(runner, shapes)
+    cross_keys = estimated_needs.image_tokens if runner.cross else 0
+    largest = partial(_largest_step, runner, shapes, cross_keys, at_end_of_context=grows_with_context)
+    step = _measure_peak("largest step", largest, device, recorder)
+    encoder = _measure_peak("largest encode", vision.encode_largest, device, recorder) if vision else 0
+    scale = max(1, shapes.step_tokens / (_MAX_PROFILED_TOKENS + shapes.max_running))
+    fallback = estimated_needs.items["activations"]
+    peaks = Peaks(
+        step_bytes=fallback if step is None else int(step * scale),
+        tokens=shapes.step_tokens,
+        rows=shapes.max_running,
+        encoder_bytes=fallback if encoder is None else encoder,
+        pixel_bytes=math.prod(vision.largest.image.shape) if vision else 1,
+    )
+    return peaks, step is None or encoder is None or scale > 1
+
+
+def _measure_peak(name: str, work: Callable[[], None], device: Device, recorder: Recorder) -> int | None:
+    """Returns how far `work` raises the device's memory, or None if the device reports no peak."""
     cached = 0
 
-    def work_and_settle() -> None:
+    def work_and_empty_cache() -> None:
         nonlocal cached
         work()
         cached = device.held_bytes()
-        device.settle()
+        device.empty_cache()
         cached -= device.held_bytes()
 
     owner = "vision/activations" if "encode" in name else "activations"
-    peak = recorder.temporaries(name, owner, str(device.torch_device), work_and_settle)
+    peak = recorder.temporaries(name, owner, str(device.torch_device), work_and_empty_cache)
     # A caching allocator takes more from the driver than it hands out.
     return None if peak is None else max(peak, cached)
 
 
 def small_steps(runner: ModelRunner, shapes: Shapes) -> None:
-    """Loads the kernels that requests will need, so that their cost is not taken for growth."""
+    """Runs a short prefill and each size of decode, so that loading kernels is not taken for growth."""
     groups = len(shapes.config.groups)
-    for pieces in (
-        [filler(groups, 2 * PAGE_TOKENS)],
-        *([filler(groups)] * size for size in graph_sizes(shapes.max_running)),
+    for requests in (
+        [dummy_request(groups, 2 * PAGE_TOKENS)],
+        *([dummy_request(groups)] * size for size in graph_sizes(shapes.max_running)),
     ):
-        (logits,) = runner.run(pieces, {}, trial=True)
-        sample(logits[:2], [Request(-1, Prompt([0]), _EVERYTHING) for _ in pieces[:2]]).choices()
+        (logits,) = runner.run(requests, {}, profiling=True)
+        sample(logits[:2], [Request(-1, Prompt([0]), _EVERY_OPTION) for _ in requests[:2]]).choices()
 
 
-def largest_step(runner: ModelRunner, shapes: Shapes, cross_keys: int, *, at_end_of_context: bool) -> None:
-    """A whole chunk beside a full batch, with its prompt scored and every option of sampling."""
-    rows, left = shapes.max_running, min(shapes.step_tokens, MOST_TRIED_TOKENS + shapes.max_running)
-    context = min(shapes.context, shapes.most_kv_tokens)
-    tables, pieces = [[NULL_PAGE] * pages_for(context)] * len(shapes.config.groups), list[ScheduledRequest]()
+def _largest_step(runner: ModelRunner, shapes: Shapes, cross_keys: int, *, at_end_of_context: bool) -> None:
+    """Runs a whole chunk beside a full batch, with its prompt scored and every sampling option on."""
+    rows, left = shapes.max_running, min(shapes.step_tokens, _MAX_PROFILED_TOKENS + shapes.max_running)
+    context = min(shapes.context, shapes.max_kv_tokens)
+    tables = [[NULL_PAGE] * pages_for(context)] * len(shapes.config.groups)
+    requests: list[ScheduledRequest] = []
     for others in reversed(range(rows)):
         length = min(context, left - others)
-        start, scored = context - length if at_end_of_context else 0, (0, 0 if pieces else min(rows, length))
-        cross_spans = [CrossAttentionSpan(length, True, [([NULL_PAGE] * pages_for(cross_keys), cross_keys)])]
-        pieces.append(
-            ScheduledRequest(
-                -1,
-                start,
-                [0] * length,
-                tables,
-                True,
-                scored=scored,
-                cross_spans=cross_spans * at_end_of_context,
-            )
+        start, spans = 0, []
+        if at_end_of_context:
+            start = context - length
+            spans = [CrossAttentionSpan(length, True, [([NULL_PAGE] * pages_for(cross_keys), cross_keys)])]
+        scored = (0, 0 if requests else min(rows, length))
+        requests.append(
+            ScheduledRequest(-1, start, [0] * length, tables, True, score_range=scored, cross_spans=spans)
         )
         left -= length
     scoring = True
-    for logits in runner.run(pieces, {}, trial=True):
+    for logits in runner.run(requests, {}, profiling=True):
         if scoring:
             score(logits, [0] * len(logits), [20] * len(logits))
         else:  # Equal logits make top-p sort the whole vocabulary.
-            sample(logits.zero_(), [Request(-1, Prompt([0]), _EVERYTHING) for _ in pieces])
+            sample(logits.zero_(), [Request(-1, Prompt([0]), _EVERY_OPTION) for _ in requests])
         scoring = False

@@ -13,69 +13,75 @@ from memwatch_kernels.transfers import download, upload
 from memwatch_runtime.ipc.messages import SamplingParams, Scored
 from memwatch_runtime.scheduler.request import Request
 
-# Below this, temperature means greedy: dividing by it would overflow.
-_GREEDY = 1e-5
+# A temperature below this means greedy decoding, since dividing by it would overflow.
+_GREEDY_BELOW = 1e-5
 # top-k and top-p nearly always cut among this many tokens, which spares a sort of the vocabulary.
-_LIKELIEST = 256
-#: What OpenAI gives for a token that cannot occur. JSON has no infinity.
-_IMPOSSIBLE = -9999.0
+_TOP_CANDIDATES = 256
+#: The log-probability that OpenAI's API gives a token that cannot occur, since JSON has no infinity.
+_MIN_LOGPROB = -9999.0
 
 
 class Choice(NamedTuple):
-    #: None if the model's output was not finite.
+    """The token that was sampled for one request, with log-probabilities if the request asked for them."""
+
+    #: The token, or None if the model's output was not finite.
     token_id: int | None
     logprob: float | None
     alternatives: list[tuple[int, float]]
 
 
 class Sampled(NamedTuple):
-    #: On the device, where the next step can read them before the host has.
+    """A batch's sampled tokens, which the device may still be computing."""
+
+    #: The tokens on the device, where the next step can read them before the host has them.
     tokens: Tensor
-    #: Waits for them.
+    #: Waits for the device, and returns each request's choice.
     choices: Callable[[], list[Choice]]
 
 
 def sample(logits: Tensor, requests: Sequence[Request], ahead: int = 0) -> Sampled:
-    """Overwrites `logits`. Log-probabilities are the model's, before penalties and temperature.
+    """Samples a token for each row of `logits`, which it overwrites. Only top-p waits for the device.
 
-    Each request has `ahead` tokens that it has not been told of. Only top-p waits for the device.
+    Log-probabilities are the model's own, before penalties and temperature. `ahead` is how many tokens each
+    request has sampled that are not yet committed: 1 in an overlapped step, and otherwise 0.
     """
     settings, device = [request.sampling for request in requests], logits.device
-    reporting = [row for row, sampling in enumerate(settings) if sampling.logprobs is not None]
-    logprobs = _logprobs(logits[upload(reporting, device)]) if reporting else None
+    logprob_rows = [row for row, sampling in enumerate(settings) if sampling.logprobs is not None]
+    logprobs = _logprobs(logits[upload(logprob_rows, device)]) if logprob_rows else None
     _penalise(logits, requests)
     best, tokens = logits.max(1)
-    if rows := [row for row, sampling in enumerate(settings) if sampling.temperature >= _GREEDY]:
+    if rows := [row for row, sampling in enumerate(settings) if sampling.temperature >= _GREEDY_BELOW]:
         index = upload(rows, device)
         tokens[index] = _draw(logits[index], [requests[row] for row in rows], ahead)
     chosen, scores = download(tokens, best), None
     if logprobs is not None:
-        counts = [settings[row].logprobs or 0 for row in reporting]
-        scores = _report(logprobs, tokens[upload(reporting, device)], counts)
+        counts = [settings[row].logprobs or 0 for row in logprob_rows]
+        scores = _download_scores(logprobs, tokens[upload(logprob_rows, device)], counts)
 
     def choices() -> list[Choice]:
-        found = [
+        results = [
             Choice(x if math.isfinite(top) else None, None, []) for x, top in zip(*chosen(), strict=True)
         ]
-        for row, scored in zip(reporting, scores() if scores else (), strict=True):
-            found[row] = Choice(found[row].token_id, scored.logprob, scored.alternatives)
-        return found
+        for row, scored in zip(logprob_rows, scores() if scores else (), strict=True):
+            results[row] = Choice(results[row].token_id, scored.logprob, scored.alternatives)
+        return results
 
     return Sampled(tokens, choices)
 
 
 def score(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Scored]:
-    """The log-probability of the token that really followed each row."""
-    return _report(_logprobs(logits), upload(tokens, logits.device), alternatives)()
+    """Returns the log-probability of the token that followed each row, with that many `alternatives`."""
+    return _download_scores(_logprobs(logits), upload(tokens, logits.device), alternatives)()
 
 
 def _logprobs(logits: Tensor) -> Tensor:
-    return logits.log_softmax(1).clamp_(min=_IMPOSSIBLE)
+    return logits.log_softmax(1).clamp_(min=_MIN_LOGPROB)
 
 
-def _report(logprobs: Tensor, tokens: Tensor, counts: list[int]) -> Callable[[], list[Scored]]:
+def _download_scores(logprobs: Tensor, tokens: Tensor, counts: list[int]) -> Callable[[], list[Scored]]:
+    """Starts copying the scores of `tokens` to the host, and returns a function that waits for them."""
     known = tokens.clamp(max=logprobs.shape[1] - 1)  # An image's token may lie beyond the vocabulary.
-    chosen = logprobs.gather(1, known[:, None]).flatten().masked_fill_(known != tokens, _IMPOSSIBLE)
+    chosen = logprobs.gather(1, known[:, None]).flatten().masked_fill_(known != tokens, _MIN_LOGPROB)
     top = logprobs.topk(min(logprobs.shape[1], max(counts)))
     columns = download(tokens, chosen, top.indices, top.values)
     return lambda: [
@@ -85,7 +91,11 @@ def _report(logprobs: Tensor, tokens: Tensor, counts: list[int]) -> Callable[[],
 
 
 def _penalise(logits: Tensor, requests: Sequence[Request]) -> None:
-    """Repetition counts the prompt too, as in transformers; the others only the output, as at OpenAI."""
+    """Applies the penalties and the logit bias in place.
+
+    The repetition penalty counts the prompt too, as in transformers. The frequency and presence penalties
+    count only the output, as in OpenAI's API.
+    """
     vocab, flat = logits.shape[1], logits.view(-1)
     factors: dict[int, float] = {}
     changes: defaultdict[int, float] = defaultdict(float)
@@ -110,10 +120,11 @@ def _column(values: list[float], like: Tensor) -> Tensor:
 
 
 def _draw(logits: Tensor, requests: Sequence[Request], ahead: int) -> Tensor:
+    """Draws a token for each row, after temperature, top-k, top-p and min-p."""
     settings = [request.sampling for request in requests]
     probs = logits.div_(_column([s.temperature for s in settings], logits)).softmax(1)
     if any(s.top_k or s.top_p < 1 or s.min_p for s in settings):
-        probs.masked_fill_(probs < _least_kept(probs, settings), 0)
+        probs.masked_fill_(probs < _probability_cutoff(probs, settings), 0)
     cumulative = probs.cumsum(1)
     draws = [_uniform(request.sampling.seed, request.output_length + ahead) for request in requests]
     targets = cumulative[:, -1:] * _column(draws, logits)
@@ -122,12 +133,12 @@ def _draw(logits: Tensor, requests: Sequence[Request], ahead: int) -> Tensor:
     return (cumulative >= torch.minimum(targets, cumulative.amax(1, keepdim=True))).max(1).indices
 
 
-def _least_kept(probs: Tensor, settings: Sequence[SamplingParams]) -> Tensor:
-    """For each row, the least probability that survives top-k, then top-p, then min-p."""
+def _probability_cutoff(probs: Tensor, settings: Sequence[SamplingParams]) -> Tensor:
+    """Returns each row's lowest probability that survives top-k, then top-p, then min-p."""
     vocab = probs.shape[1]
     top_k = upload([s.top_k if s.top_k < vocab else 0 for s in settings], probs.device)[:, None]
     top_p = _column([s.top_p for s in settings], probs)
-    for width in (min(vocab, max(_LIKELIEST, *(s.top_k % vocab for s in settings))), vocab):
+    for width in (min(vocab, max(_TOP_CANDIDATES, *(s.top_k % vocab for s in settings))), vocab):
         ranked = probs.topk(width).values
         mass = ranked.cumsum(1)
         kth = (top_k - 1).clamp(min=0)
@@ -144,6 +155,6 @@ def _least_kept(probs: Tensor, settings: Sequence[SamplingParams]) -> Tensor:
 
 
 def _uniform(seed: int, position: int) -> float:
-    """In (0, 1], from the seed and position alone: neither the batch nor a preemption can change it."""
+    """Returns a number in (0, 1] from the seed and position alone, so batching and preemption keep it."""
     digest = hashlib.blake2b(f"{seed}:{position}".encode(), digest_size=3).digest()
     return (int.from_bytes(digest) + 1) / 2**24

@@ -19,7 +19,11 @@ from memwatch_runtime.worker.tp_group import TPGroup
 
 
 class VisionEncoder:
-    """Encodes images. Every rank does the same work, so the leader's `EncoderCacheManager` serves all."""
+    """Encodes images, and holds the vision cache's tensors.
+
+    Every rank encodes the same tiles, so the leader's `EncoderCacheManager` decides for all of them. `bounds`
+    describes the image that the profile run encodes.
+    """
 
     def __init__(
         self,
@@ -33,77 +37,81 @@ class VisionEncoder:
         recorder: Recorder,
         activity: Activity,
     ) -> None:
-        """`bounds` are those of the image that is tried at start."""
         self._family, self._tower, self._dtype, self._runner = family, tower, dtype, runner
         self._device, self._group = device.torch_device, group
-        self._buffer = group.staging = device.staging_buffer(BROADCAST_BYTES)
+        #: Host bytes through which pixels pass from the leader to every rank's device.
+        self.staging_buffer = device.staging_buffer(BROADCAST_BYTES)
         count = min(bounds.tiles, device.defaults.image_tiles)
         shape, slots = (count * bounds.shape[0], *bounds.shape[1:]), [0] * (count * bounds.tokens)
-        #: The most that one step can encode, within `bounds`.
-        self.largest = EncoderStep(
-            ImageRef(b"", slots, shape, count, bounds.grid),
-            0,
-            count,
-            [NULL_PAGE] * pages_for(len(slots)) * runner.cross,
-        )
+        pages = [NULL_PAGE] * pages_for(len(slots)) if runner.cross else []
+        #: The largest encode that one step can have, within `bounds`.
+        self.largest = EncoderStep(ImageRef(b"", slots, shape, count, bounds.grid), 0, count, pages)
+        #: The vision cache: each image's embeddings, by the image's key.
         self.embeddings: dict[bytes, Tensor] = {}
         #: On the leader, the pixels of the images that are being encoded.
         self._pixels: dict[bytes, Tensor] = {}
         recorder.own("vision/cache", lambda: self.embeddings, device=str(self._device))
         recorder.own("multimodal/pixels", lambda: self._pixels)
-        recorder.own("multimodal/broadcast", self._buffer)
+        recorder.own("multimodal/broadcast", self.staging_buffer)
         for module in tower.modules():
-            module.register_forward_hook(lambda *_: activity.moved())
+            module.register_forward_hook(lambda *_: activity.mark_progress())
 
     def receive(self, key: bytes, data: bytes) -> None:
+        """Keeps an image's pixels on the leader until they have been encoded."""
         self._pixels[key] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
-    def forget(self, keys: list[bytes]) -> None:
+    def evict(self, keys: list[bytes]) -> None:
         for key in keys:
             self.embeddings.pop(key, None)
             self._pixels.pop(key, None)
 
-    def encode(self, work: EncoderStep) -> None:
-        image = work.image
-        encoded = self._family.encode(self._tower, self._upload(work), image.grid, self._dtype)
-        if work.pages:
-            self._runner.store_image(encoded, work.pages)
+    def encode(self, step: EncoderStep) -> None:
+        """Encodes the step's tiles into the vision cache, or into its cross-attention pages."""
+        image = step.image
+        encoded = self._family.encode(self._tower, self._upload(step), image.grid, self._dtype)
+        if step.pages:
+            self._runner.store_image(encoded, step.pages)
             return
         rows = len(image.slots) // image.tiles
-        if work.first == 0:  # A tensor of its own: a view would pin whatever the tower made it from.
+        if step.first == 0:
+            # The cache gets its own tensor, since a view would keep the tower's temporaries alive.
             self.embeddings[image.key] = encoded.new_zeros(len(image.slots), encoded.shape[1])
-        self.embeddings[image.key][work.first * rows : (work.first + work.count) * rows] = encoded
+        self.embeddings[image.key][step.first * rows : (step.first + step.count) * rows] = encoded
 
-    def encoded(self, work: EncoderStep) -> None:
-        """Every rank has done it, so the pixels of a finished image will not be needed again."""
-        if work.first + work.count == work.image.tiles:
-            self._pixels.pop(work.image.key, None)
+    def commit(self, step: EncoderStep) -> None:
+        """Drops an image's pixels once every rank has encoded its last tile."""
+        if step.first + step.count == step.image.tiles:
+            self._pixels.pop(step.image.key, None)
 
-    def exchanges(self, work: EncoderStep) -> list[Exchange]:
-        """The collectives of `encode`, in order."""
-        size = math.prod(work.image.shape) // work.image.tiles * work.count
+    def exchanges(self, step: EncoderStep) -> list[Exchange]:
+        """Returns the collectives that `encode` makes for this step, in order."""
+        size = math.prod(step.image.shape) // step.image.tiles * step.count
         return [
             Exchange("share", min(BROADCAST_BYTES, left), torch.uint8)
             for left in range(size, 0, -BROADCAST_BYTES)
         ]
 
     def encode_largest(self) -> None:
+        """Encodes a grey image of the largest size for the profile run, on the first and last blocks."""
         self._pixels[b""] = torch.full((math.prod(self.largest.image.shape),), 128, dtype=torch.uint8)
         with shallow(self._tower):
             self.encode(self.largest)
-        self.forget([b""])
+        self.evict([b""])
 
-    def _upload(self, work: EncoderStep) -> Tensor:
-        """The pixels go from host to host through the buffer, and each rank copies them to its own device."""
-        image = work.image
-        piece_bytes = math.prod(image.shape) // image.tiles
-        pixels = torch.empty(work.count * piece_bytes, dtype=torch.uint8, device=self._device)
-        start = work.first * piece_bytes
-        for target in pixels.split(len(self._buffer)):
-            staged = self._buffer[: len(target)]
+    def _upload(self, step: EncoderStep) -> Tensor:
+        """Returns the step's pixels on this rank's device.
+
+        They are broadcast from host to host through the buffer, and each rank uploads its own copy.
+        """
+        image = step.image
+        tile_bytes = math.prod(image.shape) // image.tiles
+        pixels = torch.empty(step.count * tile_bytes, dtype=torch.uint8, device=self._device)
+        start = step.first * tile_bytes
+        for target in pixels.split(len(self.staging_buffer)):
+            staged = self.staging_buffer[: len(target)]
             if self._group.rank == 0:
                 staged.copy_(self._pixels[image.key][start : start + len(target)])
-            self._group.share(staged)
+            self._group.broadcast(staged)
             target.copy_(staged)
             start += len(target)
         return pixels.view(-1, *image.shape[1:])

@@ -1,6 +1,5 @@
-"""A rank's weights over its life: where they came from, and how they come back or are replaced."""
+"""Restores a rank's weights after a pause, and replaces them in an update."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,21 +8,22 @@ import torch
 from torch import Tensor
 
 from memwatch.errors import MemwatchError
+from memwatch.probes.heap import give_back_free_heap
 from memwatch_models.config import ModelConfig
 from memwatch_models.loader import Loader
 from memwatch_models.weights import Checkpoint, RandomWeights, Source
 
 
 def open_source(folder: Path | None, config: ModelConfig, progress: Callable[[int, int], None]) -> Source:
-    """With no folder, the seeded random weights."""
-    return (
-        RandomWeights(getattr(torch, config.dtype))
-        if folder is None
-        else Checkpoint(folder, config, progress)
-    )
+    """Opens the checkpoint in `folder`, or the seeded random weights if `folder` is None."""
+    if folder is None:
+        return RandomWeights(getattr(torch, config.dtype))
+    return Checkpoint(folder, config, progress)
 
 
 class Origin(NamedTuple):
+    """Where a set of weights can be read again."""
+
     folder: Path | None
     source: Source
     #: The source's version at a time when it was known to hold the weights.
@@ -31,24 +31,30 @@ class Origin(NamedTuple):
 
 
 class Weights:
+    """A rank's loaded weights, with the checksums and the source from which they can be restored.
+
+    `tensors` must cover all that the loaders allocated. An update calls `check_update` and `overwrite`, and
+    then `accept` or `abandon`.
+    """
+
     def __init__(
         self,
         loaders: Sequence[Loader],
         tensors: Sequence[Tensor],
         origin: Origin,
         config: ModelConfig,
-        moved: Callable[[], None],
+        mark_progress: Callable[[], None],
     ) -> None:
-        """`tensors` cover all that the loaders allocated."""
-        self._loaders, self._tensors, self._config, self._moved = loaders, tensors, config, moved
+        self._loaders, self._tensors, self._config = loaders, tensors, config
+        self._mark_progress = mark_progress
+        #: The source of the accepted weights, and of those in memory. They differ only during an update.
         self._origin = self._written = origin
         for loader in loaders:
             loader.finish()
-        origin.source.progress = lambda *_: moved()
         self._checksums = self._current_checksums()
         #: The version of the source that an update has checked, and is about to write.
         self._checked: object = None
-        #: A copy on the host, held only while the weights are paused.
+        #: A copy of the weights on the host. It is held only while they are paused.
         self.backup: list[Tensor] = []
 
     @property
@@ -56,18 +62,19 @@ class Weights:
         return sum(tensor.nbytes for tensor in self._tensors)
 
     def back_up(self) -> None:
+        """Copies the weights to the host."""
         backup = []
         for tensor in self._tensors:
             backup.append(tensor.to("cpu", copy=True))
-            self._moved()
+            self._mark_progress()
         self.backup = backup
 
     def drop_backup(self) -> None:
         if self.backup:
             self.backup = []
-            ctypes.CDLL(None).malloc_trim(0)  # Or glibc would keep all but the largest tensors' pages.
+            give_back_free_heap()  # glibc would otherwise keep the pages of all but the largest tensors.
 
-    def check_spare_copy(self) -> None:
+    def check_restorable(self) -> None:
         """Raises `MemwatchError` unless the weights in memory could be brought back after being released."""
 
         def check(origin: Origin) -> Origin:
@@ -93,7 +100,7 @@ class Weights:
             return
         for tensor, saved in zip(self._tensors, self.backup, strict=True):
             tensor.copy_(saved)
-            self._moved()
+            self._mark_progress()
         self._check_checksums()
 
     def check_update(self, folder: Path | None) -> None:
@@ -114,7 +121,7 @@ class Weights:
         self._written = new
 
     def accept(self) -> None:
-        """What `overwrite` wrote is from now on what `restore` brings back."""
+        """Makes the weights that `overwrite` wrote the ones that `restore` brings back."""
         self._origin, self._checksums = self._written, self._current_checksums()
 
     def abandon(self) -> None:
@@ -122,7 +129,7 @@ class Weights:
         self._written = self._origin
 
     def _open(self, folder: Path | None) -> Origin:
-        source = open_source(folder, self._config, lambda *_: self._moved())
+        source = open_source(folder, self._config, lambda *_: self._mark_progress())
         version = source.version()
         for loader in self._loaders:
             loader.check(source)
@@ -130,7 +137,7 @@ class Weights:
         return Origin(folder, source, version)
 
     def _from_any_copy(self, use: Callable[[Origin], Origin], consequence: str) -> None:
-        """Tries the files that are held open, and then those that are now in their folder."""
+        """Calls `use` on the files that are held open or, if it fails, on those now in their folder."""
         folder = self._origin.folder
         try:
             self._origin = use(self._origin)

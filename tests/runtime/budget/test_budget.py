@@ -1,4 +1,4 @@
-"""The ceiling, its division, and the admission of steps under it."""
+"""Choosing a budget, dividing it, and admitting steps under it."""
 
 import re
 
@@ -11,7 +11,7 @@ from memwatch.probes.machine import Amount
 from memwatch.units import GIB, MIB, parse_bytes
 from memwatch_models.families import read_config
 from memwatch_models.sharding import shard_of
-from memwatch_runtime.budget.layout import MemoryNeeds, divide
+from memwatch_runtime.budget.layout import MemoryNeeds, plan_layout
 from memwatch_runtime.budget.limit import Budget, choose_budget
 from memwatch_runtime.budget.shapes import Shapes
 from memwatch_runtime.devices import cpu
@@ -26,7 +26,7 @@ NEEDS = MemoryNeeds({"baseline": 300 * MIB, "weights": GIB, "activations": 100 *
 
 
 @pytest.mark.parametrize(
-    ("settings", "sharers", "size", "source"),
+    ("settings", "ranks_on_device", "size", "source"),
     [
         ({}, 1, 46 * GIB, "90% of what is free"),
         ({}, 3, 16 * GIB, "divided among 3 ranks"),
@@ -35,60 +35,60 @@ NEEDS = MemoryNeeds({"baseline": 300 * MIB, "weights": GIB, "activations": 100 *
         ({"mem_fraction_static": 0.5}, 2, 20 * GIB, "divided among 2 ranks"),
     ],
 )
-def test_the_ceiling_and_where_it_came_from(settings, sharers, size, source):
-    ceiling = choose_budget(EngineSettings(**settings), CAPACITY, FREE, GIB, sharers)
-    assert (ceiling.size, source in ceiling.source) == (size, True)
+def test_the_budget_and_its_source_follow_the_options(settings, ranks_on_device, size, source):
+    budget = choose_budget(EngineSettings(**settings), CAPACITY, FREE, GIB, ranks_on_device)
+    assert (budget.size, source in budget.source) == (size, True)
 
 
 @pytest.mark.parametrize(
-    ("budget", "sharers", "named"), [(60, 1, "what is free"), (45, 2, "the card"), (30, 2, "what is free")]
+    ("budget", "ranks_on_device", "named"),
+    [(60, 1, "what is free"), (45, 2, "the card"), (30, 2, "what is free")],
 )
-def test_a_budget_that_the_device_cannot_back_is_refused(budget, sharers, named):
+def test_a_budget_that_the_device_cannot_back_is_refused(budget, ranks_on_device, named):
     with pytest.raises(MemwatchError, match=f"more than {named}"):
-        choose_budget(EngineSettings(memory_budget=budget * GIB), CAPACITY, FREE, GIB, sharers)
+        choose_budget(EngineSettings(memory_budget=budget * GIB), CAPACITY, FREE, GIB, ranks_on_device)
 
 
 @pytest.fixture
-def division(checkpoint):
-    """Of a model whose page is 1 MiB."""
-
+def layout(checkpoint):
+    """Returns a function that lays out a budget for a model whose KV page is 1 MiB."""
     config = msgspec.structs.replace(read_config(checkpoint()), windows=(None,) * 128, context_length=65536)
 
-    def divided(size, chosen=True, agree=int, **settings):
+    def layout_for(size, is_explicit=True, min_over_ranks=int, **settings):
         settings = EngineSettings(**{"context_length": 4096} | settings)
         shapes = Shapes(config, settings, shard_of(config), cpu.DEFAULTS, cpu.dtypes("auto", "bfloat16"))
-        return divide(Budget(size, "a flag", chosen, 80 * GIB), NEEDS, shapes, agree)
+        return plan_layout(Budget(size, "a flag", is_explicit, 80 * GIB), NEEDS, shapes, min_over_ranks)
 
-    return divided
+    return layout_for
 
 
-def test_kv_gets_the_rest_of_a_chosen_budget_and_the_ranks_agree(division):
-    assert 4 * GIB - MIB * 1.01 < sum(division(4 * GIB).plan.items.values()) <= 4 * GIB
-    assert division(4 * GIB, agree=lambda offer: 300).plan.items["kv"] == 301 * MIB
+def test_kv_gets_the_rest_of_a_chosen_budget_and_the_ranks_agree(layout):
+    assert 4 * GIB - MIB * 1.01 < sum(layout(4 * GIB).plan.items.values()) <= 4 * GIB
+    assert layout(4 * GIB, min_over_ranks=lambda value: 300).plan.items["kv"] == 301 * MIB
 
 
 @pytest.mark.parametrize(
     ("size", "settings", "pages"),
     [
-        (64 * GIB, {}, 1024),  # The CPU's 1 GiB.
-        (64 * GIB, {"context_length": None}, 4096),  # More, for one whole context.
-        (2 * GIB + 478 * MIB, {}, 521),  # Never over half of the 1,047 MiB that are left.
-        (64 * GIB, {"context_length": 256, "max_running_requests": 2}, 32),  # No more than could be in use.
+        (64 * GIB, {}, 1024),  # The CPU's default is 1 GiB.
+        (64 * GIB, {"context_length": None}, 4096),  # One whole context needs more.
+        (2 * GIB + 478 * MIB, {}, 521),  # The pool takes at most half of the 1,047 MiB left.
+        (64 * GIB, {"context_length": 256, "max_running_requests": 2}, 32),  # No more pages can be in use.
         (64 * GIB, {"max_total_tokens": 17}, 2),
     ],
 )
-def test_the_default_pool(division, size, settings, pages):
-    assert division(size, chosen=False, **settings).pages == pages
+def test_the_size_of_the_default_pool(layout, size, settings, pages):
+    assert layout(size, is_explicit=False, **settings).pages == pages
 
 
 @pytest.mark.parametrize("settings", [{}, {"max_total_tokens": 32768}, {"context_length": None}])
-def test_a_budget_that_is_too_small_says_what_needs_how_much_and_what_would_fit(division, settings):
+def test_a_budget_that_is_too_small_says_what_needs_how_much_and_what_would_fit(layout, settings):
     with pytest.raises(
         MemwatchError, match=r"(?s)weights +1\.00 GiB.*activations.*--chunked-prefill-size"
     ) as error:
-        division(1490 * MIB, **settings)
+        layout(1490 * MIB, **settings)
     advised = parse_bytes(re.search(r"--memory-budget (\w+)", str(error.value))[1])
-    assert division(advised, **settings).pages >= 256
+    assert layout(advised, **settings).pages >= 256
 
 
 def test_a_leader_is_given_only_so_many_tokens_at_once_in_order():
@@ -106,7 +106,7 @@ def test_a_step_is_not_begun_once_something_unplanned_has_taken_its_room(checkpo
     folder, devices, (prompt,) = checkpoint(), [], random_prompts(200)
     with engine_for(folder, devices.append) as (engine, recorder):
         (device,) = devices
-        device.limit(device.held_bytes() + 100 * MIB)
+        device.set_budget(device.held_bytes() + 100 * MIB)
         leaked = torch.ones(120 * MIB, dtype=torch.uint8)
         engine.handle(Submit(7, Prompt(prompt), SamplingParams(3)))
         while engine.step():
@@ -117,7 +117,7 @@ def test_a_step_is_not_begun_once_something_unplanned_has_taken_its_room(checkpo
         assert ids(generate(engine, [prompt], 3)[0]) == reference_greedy(folder, prompt, 3)
 
 
-def test_the_spare_buffer_covers_a_prompt_that_fills_a_pool_of_part_of_a_page_more(checkpoint):
+def test_the_collective_buffer_covers_a_pool_that_was_rounded_up_to_whole_pages(checkpoint):
     config, settings = read_config(checkpoint()), EngineSettings(max_total_tokens=100, max_running_requests=2)
     shapes = Shapes(config, settings, shard_of(config, 0, 2), cpu.DEFAULTS, cpu.dtypes("auto", "bfloat16"))
-    assert shapes.spare_bytes == 112 * config.hidden_size * 4
+    assert shapes.collective_buffer_bytes == 112 * config.hidden_size * 4

@@ -1,3 +1,5 @@
+"""The parts of the CUDA device that need no GPU: the choice of back end, and torch-memory-saver's set-up."""
+
 import os
 import subprocess
 import sys
@@ -33,9 +35,7 @@ def test_triton_is_the_default_wherever_flashinfer_cannot_run(monkeypatch):
 
 @pytest.fixture
 def site(tmp_path, monkeypatch):
-    """A CUDA build of torch and torch-memory-saver, as pip lays them out, whose library needs pip's
-    libcudart.
-    """
+    """Lays out a CUDA torch and torch-memory-saver as pip does. The saver's library needs pip's libcudart."""
     runtime = tmp_path / "nvidia/cu13/lib"
     for folder in (runtime, tmp_path / "torch", tmp_path / preload.SAVER):
         folder.mkdir(parents=True)
@@ -64,10 +64,8 @@ def test_with_expandable_segments_it_serves_without_the_saver_and_says_why(site,
 def test_a_saver_that_cannot_be_loaded_does_not_take_the_workers_with_it(site):
     site.write_text("not a library")
     environment = preload.with_saver({})
-    assert ("LD_PRELOAD" in environment, "cannot be loaded" in environment[preload.OBSTACLE_VARIABLE]) == (
-        False,
-        True,
-    )
+    assert "LD_PRELOAD" not in environment
+    assert "cannot be loaded" in environment[preload.OBSTACLE_VARIABLE]
 
 
 def test_the_saver_is_never_asked_for_what_would_end_the_process(monkeypatch):

@@ -1,7 +1,8 @@
-"""Scheduler, pages and prefix cache together, against a model made of integers."""
+"""The scheduler, the KV pool and the prefix cache together, under a simulated model that needs no tensors."""
 
 import random
 from collections import Counter, defaultdict
+from itertools import accumulate
 
 import pytest
 
@@ -15,8 +16,8 @@ from memwatch_runtime.scheduler.recovery import OomRecovery
 from memwatch_runtime.scheduler.scheduler import Scheduler
 
 CACHE_ROWS = 30
-#: Three images that look alike to a tokenizer. Two fit in the vision cache.
-IMAGE_TOKEN, IMAGE_ROWS, IMAGE_PIECES = 9, 12, 3
+#: The tests have three images, whose tokens are all the same. Two fit in the vision cache.
+IMAGE_TOKEN, IMAGE_ROWS, IMAGE_TILES = 9, 12, 3
 
 
 def next_token(tokens):
@@ -24,7 +25,10 @@ def next_token(tokens):
 
 
 class Simulation:
-    """A slot's "KV" is a hash of all the tokens up to it, so a wrong or stale page is always noticed."""
+    """Drives a scheduler as the leader does, and checks every plan that it makes.
+
+    A position's "KV" is a hash of all the tokens up to it, so that a wrong or stale page is always noticed.
+    """
 
     def __init__(self, pages, windows=(None,), max_running=4, chunk=32, images="plain"):
         self.seen = Counter()
@@ -37,14 +41,15 @@ class Simulation:
             chunk,
             lambda _: self.seen.update(["preemption"]),
         )
-        self.limits = max_running, max(chunk, IMAGE_ROWS * (images == "together"))
+        self.max_running = max_running
+        self.max_prompt_tokens = max(chunk, IMAGE_ROWS) if images == "together" else chunk
         self.slots = [{} for _ in windows]
         self.open = {}
         self.scores = defaultdict(list)
-        self.recovery, self.has_no_memory, self.given_up = OomRecovery(chunk, 2), lambda plan: False, []
+        self.recovery, self.runs_out_of_memory, self.given_up = OomRecovery(chunk, 2), lambda plan: False, []
         self.next_id = 0
-        #: A rank's view: pieces encoded by image, and the pixels that the front end owes.
-        self.encoded, self.owed = {}, []
+        #: The number of encoded tiles by image, and the images whose pixels the front end has yet to send.
+        self.encoded, self.pixels_owed = {}, []
 
     def submit(self, prompt, max_tokens=1, images=(), **sampling):
         self.next_id += 1
@@ -55,39 +60,37 @@ class Simulation:
         return self.open[self.next_id]
 
     def abort(self, request):
-        stage = (
-            "queued"
-            if request.id in self.scheduler.waiting
-            else "mid-chunk"
-            if request.pending > 1
-            else "decoding"
-        )
+        if request.id in self.scheduler.waiting:
+            stage = "queued"
+        else:
+            stage = "mid-chunk" if request.pending > 1 else "decoding"
         self.seen[f"abort {stage}"] += 1
         assert self.scheduler.abort(self.open.pop(request.id).id)
         assert not self.scheduler.abort(request.id)
         self.pool.audit()
 
     def step(self, fails=lambda: False):
-        searching = self.recovery.is_searching
+        bisecting = self.recovery.is_bisecting
         plan, wanted = self.scheduler.plan(self.recovery.limits())
         self.pool.audit()
-        self._images(plan, wanted, searching)
-        if plan.requests and self.has_no_memory(plan):
+        self._encode_images(plan, wanted, bisecting)
+        if plan.requests and self.runs_out_of_memory(plan):
             self._fail(plan)
             return plan
-        self.recovery.passed(plan)
-        assert len(plan.requests) <= self.limits[0]
+        self.recovery.step_succeeded(plan)
+        assert len(plan.requests) <= self.max_running
         assert self.scheduler.status().keys() == self.open.keys()
-        assert sum(len(piece.tokens) for piece in plan.requests if len(piece.tokens) > 1) <= self.limits[1]
-        for write in (True, False):  # As in a layer: all the stores, then all the reads.
-            for piece in plan.requests:
-                self._touch(piece, write)
-        for piece in plan.requests:
-            self.scores[piece.request_id] += range(
-                piece.start + piece.scored[0], piece.start + piece.scored[1]
+        assert sum(len(x.tokens) for x in plan.requests if len(x.tokens) > 1) <= self.max_prompt_tokens
+        expected = [self._check_inputs(scheduled) for scheduled in plan.requests]
+        for write in (True, False):  # As in a layer, all the stores come before all the reads.
+            for scheduled, kv in zip(plan.requests, expected, strict=True):
+                self._access_kv(scheduled, kv, write)
+        for scheduled in plan.requests:
+            self.scores[scheduled.request_id] += range(
+                scheduled.start + scheduled.score_range[0], scheduled.start + scheduled.score_range[1]
             )
-            self.open[piece.request_id].scored = len(self.scores[piece.request_id])
-        sampling = [piece.request_id for piece in plan.requests if piece.samples]
+            self.open[scheduled.request_id].scored = len(self.scores[scheduled.request_id])
+        sampling = [scheduled.request_id for scheduled in plan.requests if scheduled.samples]
         sampled = {i: None if fails() else next_token(self.open[i].tokens) for i in sampling}
         for request_id, reason in self.scheduler.commit(plan, sampled).items():
             request = self.open.pop(request_id)
@@ -106,88 +109,93 @@ class Simulation:
         raise AssertionError("the requests never finished")
 
     def _fail(self, plan):
-        """A step that fails leaves rubbish wherever it was to write."""
+        """Fails the step for lack of memory, leaving rubbish wherever it was to write."""
         self.seen["out of memory"] += 1
-        for piece in plan.requests:
-            for slots, table in zip(self.slots, piece.page_tables, strict=True):
-                for position in range(piece.start, piece.start + len(piece.tokens)):
+        for scheduled in plan.requests:
+            for slots, table in zip(self.slots, scheduled.page_tables, strict=True):
+                for position in range(scheduled.start, scheduled.start + len(scheduled.tokens)):
                     slots[table[position // PAGE_TOKENS], position % PAGE_TOKENS] = None
-        if (guilty := self.recovery.failed(plan)) is not None:
-            self.given_up.append(guilty)
-            self.abort(self.open[guilty])
+        if (request_id := self.recovery.step_failed(plan)) is not None:
+            self.given_up.append(request_id)
+            self.abort(self.open[request_id])
 
-    def _images(self, plan, wanted, searching):
-        for key in plan.forget:
+    def _encode_images(self, plan, wanted, bisecting):
+        """Plays the parts of the vision encoder and of the front end that sends pixels."""
+        for key in plan.evicted_images:
             self.seen["image forgotten"] += self.encoded.pop(key, None) is not None
         assert all(
-            self.encoded[part.key] == IMAGE_PIECES for piece in plan.requests for part in piece.embeddings
+            self.encoded[part.key] == IMAGE_TILES
+            for scheduled in plan.requests
+            for part in scheduled.embeddings
         )
         if work := plan.encode:
             assert work.first == self.encoded.get(work.image.key, 0)
             self.encoded[work.image.key] = work.first + work.count
             self.cross_slots |= dict.fromkeys(work.pages, work.image.key)
         assert len(self.encoded) * IMAGE_ROWS <= CACHE_ROWS
-        self.owed += wanted
-        if not plan.requests and not plan.encode and not searching:
-            assert self.owed, "nothing can move, and nothing is on its way"
-        if self.owed and (len(plan.requests) < 2 or len(self.owed) > 1):
-            self.scheduler.images.arrived(self.owed.pop(0))
+        self.pixels_owed += wanted
+        if not plan.requests and not plan.encode and not bisecting:
+            assert self.pixels_owed, "nothing can move, and nothing is on its way"
+        if self.pixels_owed and (len(plan.requests) < 2 or len(self.pixels_owed) > 1):
+            self.scheduler.images.accept_pixels(self.pixels_owed.pop(0))
 
-    def _touch(self, piece, write):
-        tokens, end = self.open[piece.request_id].tokens, piece.start + len(piece.tokens)
-        assert piece.tokens == tokens[piece.start : end]
+    def _check_inputs(self, scheduled):
+        """Checks the tokens, embeddings and images given to a request. Returns the KV of each position."""
+        tokens, end = self.open[scheduled.request_id].tokens, scheduled.start + len(scheduled.tokens)
+        assert scheduled.tokens == tokens[scheduled.start : end]
         slots = {
             slot: (image.key, row)
-            for image in self.open[piece.request_id].prompt.images
+            for image in self.open[scheduled.request_id].prompt.images
             for row, slot in enumerate(image.slots)
         }
         given = {
-            piece.start + at: (x.key, row)
-            for x in piece.embeddings
+            scheduled.start + at: (x.key, row)
+            for x in scheduled.embeddings
             for row, at in enumerate(x.offsets, x.first)
         }
         assert given == {
-            slot: row for slot, row in slots.items() if piece.start <= slot < end and not self.cross
+            slot: row for slot, row in slots.items() if scheduled.start <= slot < end and not self.cross
         }
-        assert all(x.first + len(x.offsets) == IMAGE_ROWS for x in piece.embeddings if x.together)
+        assert all(x.first + len(x.offsets) == IMAGE_ROWS for x in scheduled.embeddings if x.together)
         tokens = [slots.get(index, token) for index, token in enumerate(tokens)]
         if self.cross and slots:
             keys = {slot: key for slot, (key, _) in slots.items()}
             tokens[0] = (tokens[0], *keys.values())
             seen = [
                 [self.cross_slots[page] for (page,), _ in x.images]
-                for x in piece.cross_spans
+                for x in scheduled.cross_spans
                 for _ in range(x.tokens)
             ]
             latest = (
-                [key for slot, key in keys.items() if slot <= at][-1:] for at in range(piece.start, end)
+                [key for slot, key in keys.items() if slot <= at][-1:] for at in range(scheduled.start, end)
             )
             assert seen == [images or list(keys.values()) for images in latest]
-            assert all(self.encoded[key] == IMAGE_PIECES for key in keys.values())
-        for group, slots, table in zip(self.pool.groups, self.slots, piece.page_tables, strict=True):
-            first = piece.start if write else max(0, piece.start + 1 - (group.window or end))
-            for position in range(first, end):
-                slot, kv = (
-                    (table[position // PAGE_TOKENS], position % PAGE_TOKENS),
-                    hash(tuple(tokens[: position + 1])),
-                )
+            assert all(self.encoded[key] == IMAGE_TILES for key in keys.values())
+        return list(accumulate(tokens[:end], lambda kv, token: hash((kv, token)), initial=0))[1:]
+
+    def _access_kv(self, scheduled, kv, write):
+        """Writes the KV of the step's tokens, or checks all the KV that those tokens attend to."""
+        for group, slots, table in zip(self.pool.groups, self.slots, scheduled.page_tables, strict=True):
+            first = scheduled.start if write else max(0, scheduled.start + 1 - (group.window or len(kv)))
+            for position in range(first, len(kv)):
+                slot = table[position // PAGE_TOKENS], position % PAGE_TOKENS
                 assert slot[0] != NULL_PAGE
                 if write:
-                    slots[slot] = kv
-                assert slots[slot] == kv
+                    slots[slot] = kv[position]
+                assert slots[slot] == kv[position]
 
 
 def random_run(seed):
+    """Runs a random configuration through random events, and counts each kind of event that happened."""
     rng = random.Random(seed)
     pages = rng.randint(3, 14)
     windows = rng.choice([(None,), (None,), (rng.randint(1, 50),), (None, rng.randint(1, 50))])
     kind = ("plain", "together", "cross")[seed % 3]
     sim = Simulation(pages, windows, rng.randint(1, 6), rng.choice([1, 7, 16, 40, 500]), kind)
     stems = [rng.choices(range(7), k=pages * PAGE_TOKENS) for _ in range(2)]
-    if (
-        seed % 2
-    ):  # Every fifth request can never be computed, and no step can have more than an image's tokens.
-        sim.has_no_memory = lambda plan: (
+    if seed % 2:
+        # Every fifth request always fails, and so does any step with more tokens than an image has.
+        sim.runs_out_of_memory = lambda plan: (
             plan.token_count > IMAGE_ROWS or any(x.request_id % 5 == 0 for x in plan.requests)
         )
     for _ in range(150):
@@ -195,9 +203,8 @@ def random_run(seed):
         if roll < 0.15 and len(sim.open) < 8:
             length = rng.randint(2, pages * PAGE_TOKENS)
             prompt_length = rng.randint(max(1, length - 60), length - 1)
-            prompt = (rng.choice(stems)[: rng.randint(0, length)] + rng.choices(range(7), k=length))[
-                :prompt_length
-            ]
+            stem = rng.choice(stems)[: rng.randint(0, length)]
+            prompt = (stem + rng.choices(range(7), k=length))[:prompt_length]
             stops = frozenset([3] if rng.random() < 0.2 else [])
             images = []
             for start in (5, 30):
@@ -206,7 +213,7 @@ def random_run(seed):
                     slots = list(range(start, start + IMAGE_ROWS))
                     slots, keys = (slots[:1], (5, IMAGE_ROWS)) if kind == "cross" else (slots, None)
                     key = bytes([rng.randrange(3)])
-                    images.append(ImageRef(key, slots, (), IMAGE_PIECES, None, keys, kind == "together"))
+                    images.append(ImageRef(key, slots, (), IMAGE_TILES, None, keys, kind == "together"))
             after = rng.randrange(prompt_length) if rng.random() < 0.2 else None
             sim.submit(prompt, length - prompt_length, images, stop_token_ids=stops, score_prompt_after=after)
         elif roll < 0.2 and sim.open:
@@ -262,9 +269,8 @@ def test_decoding_goes_on_beside_a_long_prefill():
     sim.submit([1], 20)
     sim.step()
     sim.submit([2] * 100)
-    assert [[len(piece.tokens) for piece in sim.step().requests] for _ in range(4)] == [[1, 32]] * 3 + [
-        [1, 4]
-    ]
+    steps = [[len(x.tokens) for x in sim.step().requests] for _ in range(4)]
+    assert steps == [[1, 32]] * 3 + [[1, 4]]
 
 
 def test_a_sliding_group_gives_back_the_pages_behind_its_window():

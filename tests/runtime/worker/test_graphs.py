@@ -76,7 +76,7 @@ def test_planning_ahead_changes_no_token_through_stops_aborts_preemption_and_arr
                 for _ in range(rng.randint(0, 16)):
                     engine.step()
                     engine.scheduler.pool.audit()
-                    ahead += bool(engine._in_flight and engine._in_flight.plan.ahead)
+                    ahead += bool(engine._in_flight and engine._in_flight.plan.overlapped)
                 if index in aborted:
                     engine.handle(Abort(index))
             while not engine.scheduler.idle:

@@ -1,3 +1,5 @@
+"""The sampler's filters, seeds, penalties and log-probabilities."""
+
 import math
 
 import pytest
@@ -10,7 +12,7 @@ from memwatch_runtime.worker.sampler import sample
 
 
 def request(tokens=(0,), **settings):
-    """The first token is the prompt."""
+    """Makes a request whose prompt is the first token, and whose output is the rest."""
     made = Request(0, Prompt([tokens[0]]), SamplingParams(100, **settings))
     made.tokens += tokens[1:]
     return made
@@ -89,8 +91,5 @@ def test_logprobs_are_the_model_s_own():
 @pytest.mark.parametrize("settings", [{}, {"temperature": 1.0, "top_p": 0.5, "logprobs": 1}])
 def test_output_that_is_not_finite_fails_its_own_request_only(settings):
     logits = torch.tensor([[0, math.nan], [0, 50.0], [math.inf, 0]])
-    assert [choice.token_id for choice in sample(logits, [request(**settings)] * 3).choices()] == [
-        None,
-        1,
-        None,
-    ]
+    choices = sample(logits, [request(**settings)] * 3).choices()
+    assert [choice.token_id for choice in choices] == [None, 1, None]

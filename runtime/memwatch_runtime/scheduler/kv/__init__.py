@@ -1,1 +1,1 @@
-"""Who holds each KV page. Integers only: the tensors are in `worker.runner`."""
+"""Tracks who holds each KV page. The pages' tensors are in `worker.model_runner`."""

@@ -1,4 +1,4 @@
-"""The pages of one layer group. Each is free, cached, or held by named requests."""
+"""Allocates the KV pages of one layer group."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -11,17 +11,22 @@ OWNERS = ("kv/free", "kv/active", "kv/cached")
 
 
 class PageError(RuntimeError):
-    """The pages no longer add up. Always a fault in the server, and never safe to continue from."""
+    """The page counts are inconsistent. This is a bug in the server, and it is never safe to go on."""
 
 
 class PageAllocator:
+    """Tracks whether each page is free, cached or active, and which requests hold an active page.
+
+    It calls `on_evict` with each page that leaves the prefix cache.
+    """
+
     def __init__(self, capacity: int, on_evict: Callable[[int], None]) -> None:
         self.capacity = capacity
-        #: By page number, for the ledger. Row 0 is the null page.
+        #: Each page's state, by page number, for the ledger. Page 0 is the null page.
         self.states = bytearray(capacity + 1)
         self.evictions = 0
         self._on_evict = on_evict
-        # A stack, so that pages already touched are used again before new ones become resident.
+        # This is a stack, so that resident pages are reused before untouched ones become resident.
         self._free = list(range(capacity, NULL_PAGE, -1))
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._holders: dict[int, set[int]] = {}
@@ -29,10 +34,11 @@ class PageAllocator:
 
     @property
     def available(self) -> int:
+        """How many pages `take` could hand out, counting those that it would evict."""
         return len(self._free) + len(self._cached)
 
     def take(self, request: int) -> int:
-        """An empty page, evicting the least recently used cached one if none is free."""
+        """Allocates a page to the request. If none is free, it evicts the least recently used cached page."""
         if self._free:
             page = self._free.pop()
         elif self._cached:
@@ -45,10 +51,11 @@ class PageAllocator:
         return page
 
     def publish(self, page: int) -> None:
-        """The prefix cache knows this page: once released it is cached, not free."""
+        """Marks a page as being in the prefix cache, so that it becomes cached, not free, when released."""
         self._published.add(page)
 
     def share(self, page: int, request: int) -> None:
+        """Adds the request to the holders of a page that is in the prefix cache."""
         if page not in self._published or request in self._holders.get(page, ()):
             raise PageError(f"request {request} cannot share page {page}: {self._describe(page)}")
         self._cached.pop(page, None)
@@ -56,6 +63,7 @@ class PageAllocator:
         self.states[page] = ACTIVE
 
     def release(self, page: int, request: int) -> None:
+        """Removes the request from the page's holders. Raises `PageError` on a double free."""
         holders = self._holders.get(page, set())
         if request not in holders:
             raise PageError(f"double free of page {page} by request {request}: {self._describe(page)}")
@@ -71,18 +79,19 @@ class PageAllocator:
             self.states[page] = FREE
 
     def flush(self) -> None:
+        """Frees every cached page."""
         while self._cached:
             self._free.append(self._evict())
             self.states[self._free[-1]] = FREE
 
     def check_count(self) -> None:
-        """Constant time, for every step."""
+        """Raises `PageError` unless the counts add up. It takes constant time, so every step runs it."""
         free, cached, held = len(self._free), len(self._cached), len(self._holders)
         if free + cached + held != self.capacity:
             raise PageError(f"{free} free + {cached} cached + {held} held pages is not {self.capacity}")
 
     def audit(self, holders: dict[int, set[int]], published: set[int]) -> None:
-        """Compares every page with what the requests' tables and the prefix cache say."""
+        """Raises `PageError` unless every page agrees with the requests' tables and the prefix cache."""
         self.check_count()
         for page in holders.keys() | self._holders.keys():
             if holders.get(page) != self._holders.get(page):

@@ -1,4 +1,4 @@
-"""The KV pool's bookkeeping, over layer groups that each have their own pages and retention rule."""
+"""The page tables of the running requests, and the prefix cache that they share."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,26 +12,37 @@ from memwatch_runtime.scheduler.kv.prefix import Key, Node, PrefixTree, page_key
 
 @dataclass(frozen=True)
 class KvGroup:
+    """Layers that keep KV for the same number of tokens, and so share pages and a page table."""
+
     pages: int
     page_bytes: int
-    #: How many tokens its layers look back over. Pages older than that are given back.
+    #: The sliding window in tokens, or None for full attention. Pages behind the window are released.
     window: int | None = None
 
     def first_needed(self, position: int) -> int:
-        """The index of the oldest page that the token at `position` reads."""
+        """Returns the page-table index of the oldest page that the token at `position` reads."""
         return 0 if self.window is None else max(0, position + 1 - self.window) // PAGE_TOKENS
 
 
 @dataclass
-class _Lease:
-    #: For each group, a page for every `PAGE_TOKENS` positions; the null page for those given back.
+class _Allocation:
+    """The pages that one request holds."""
+
+    #: For each group, a page for every `PAGE_TOKENS` positions. A released page becomes the null page.
     tables: list[list[int]]
-    #: The pinned node of the last page in the prefix cache, and how many pages that makes.
+    #: The node of the request's last page in the prefix cache, which it pins.
     node: Node
+    #: How many of the request's pages are in the prefix cache.
     published: int
 
 
 class KvPool:
+    """Allocates pages to requests in all layer groups at once, and reuses cached prefixes.
+
+    A request goes through `match`, `has_room` and `open` when it is admitted, `extend` and `commit` around
+    each step, and `close` when it leaves the batch.
+    """
+
     def __init__(self, groups: Sequence[KvGroup]) -> None:
         self.groups = groups
         self._tree = PrefixTree(len(groups))
@@ -39,30 +50,33 @@ class KvPool:
             PageAllocator(group.pages, partial(self._tree.forget, index))
             for index, group in enumerate(groups)
         ]
-        self._leases: dict[int, _Lease] = {}
+        self._allocations: dict[int, _Allocation] = {}
 
     @property
     def evicted_bytes(self) -> int:
+        """The total size of the cached pages that have been evicted to make room."""
         return sum(a.evictions * g.page_bytes for a, g in zip(self.allocators, self.groups, strict=True))
 
     def pages_by_state(self) -> dict[str, int]:
-        """From the states alone, which are all that a follower has."""
+        """Counts the active, cached and free pages. It reads only the states, which a follower has too."""
         active, cached = (sum(x.states.count(state) for x in self.allocators) for state in (ACTIVE, CACHED))
         free = sum(group.pages for group in self.groups) - active - cached
         return {"kv_pages_active": active, "kv_pages_cached": cached, "kv_pages_free": free}
 
     def tables(self, request: int) -> list[list[int]]:
-        return [table.copy() for table in self._leases[request].tables]
+        """Returns a copy of the request's page table for each group."""
+        return [table.copy() for table in self._allocations[request].tables]
 
-    def span(self, request: int) -> int:
-        """How many pages' worth of tokens the request has room for."""
-        return len(self._leases[request].tables[0])
+    def table_length(self, request: int) -> int:
+        """Returns the length of the request's page tables, counting pages that a window has released."""
+        return len(self._allocations[request].tables[0])
 
     def next_page(self, request: int, tokens: Sequence[int]) -> tuple[Node, Key]:
-        """The place in the prefix cache that the request will fill next."""
-        return self._leases[request].node, page_key(tokens, self._leases[request].published)
+        """Returns the place in the prefix cache that a running request will fill next."""
+        return self._allocations[request].node, page_key(tokens, self._allocations[request].published)
 
     def page_after(self, prefix: list[Node], tokens: Sequence[int]) -> tuple[Node, Key]:
+        """Returns the place in the prefix cache that a request would fill first if it began at `prefix`."""
         return prefix[-1] if prefix else self._tree.root, page_key(tokens, len(prefix))
 
     def flush(self) -> None:
@@ -71,8 +85,9 @@ class KvPool:
             allocator.flush()
 
     def match(self, tokens: Sequence[int], limit: int) -> list[Node]:
-        """The longest cached prefix, of at most `limit` tokens, from which every group can continue."""
+        """Returns the longest cached prefix, up to `limit` tokens, from which every group can continue."""
         path = list(self._tree.walk(tokens, limit // PAGE_TOKENS))
+        # For each group, `intact_from` is the index after the last evicted page so far.
         intact_from, usable = [0] * len(self.groups), 0
         for length, node in enumerate(path, 1):
             intact_from = [
@@ -83,23 +98,24 @@ class KvPool:
                 usable = length
         return path[:usable]
 
-    def has_room(self, prefix: list[Node], length: int, chunk: int, promised: int) -> bool:
-        """Whether a new request could compute all its tokens in chunks, and leave `promised` pages."""
+    def has_room(self, prefix: list[Node], length: int, chunk: int, reserved: int) -> bool:
+        """Returns whether a new request could compute `length` tokens in chunks, leaving `reserved` pages."""
         start, most = len(prefix) * PAGE_TOKENS, max(group.pages for group in self.groups)
         for index, (group, allocator) in enumerate(zip(self.groups, self.allocators, strict=True)):
             shared = prefix[group.first_needed(start) :]
             # A cached page counts as available only until someone holds it.
-            revived = sum(allocator.states[node.pages[index]] == CACHED for node in shared)
-            needed = revived + pages_for(length) - len(prefix)
+            reclaimed = sum(allocator.states[node.pages[index]] == CACHED for node in shared)
+            needed = reclaimed + pages_for(length) - len(prefix)
             if group.window is not None:
                 needed = min(needed, pages_for(group.window + chunk) + 1)
             # A group with fewer pages than the others has enough for any batch.
-            if needed + promised * (group.pages == most) > allocator.available:
+            if needed + reserved * (group.pages == most) > allocator.available:
                 return False
         return True
 
     def open(self, request: int, prefix: list[Node]) -> None:
-        if request in self._leases:
+        """Starts the request's page tables with the pages of a prefix from `match`."""
+        if request in self._allocations:
             raise PageError(f"request {request} already holds pages")
         tables = []
         for index, (group, allocator) in enumerate(zip(self.groups, self.allocators, strict=True)):
@@ -109,11 +125,11 @@ class KvPool:
                 allocator.share(page, request)
         node = prefix[-1] if prefix else self._tree.root
         node.pins += 1
-        self._leases[request] = _Lease(tables, node, len(prefix))
+        self._allocations[request] = _Allocation(tables, node, len(prefix))
 
     def extend(self, request: int, length: int) -> bool:
-        """Makes room for `length` tokens in every group, or in none."""
-        tables = self._leases[request].tables
+        """Allocates pages for `length` tokens in every group. Returns False, taking none, if any is short."""
+        tables = self._allocations[request].tables
         missing = pages_for(length) - len(tables[0])
         if any(allocator.available < missing for allocator in self.allocators):
             return False
@@ -122,11 +138,11 @@ class KvPool:
         return True
 
     def commit(self, request: int, tokens: Sequence[int], computed: int) -> None:
-        """After a step: shares the pages that it filled, and gives back those behind a window."""
-        lease = self._leases[request]
-        while lease.published < computed // PAGE_TOKENS:
-            self._publish_next(request, lease, tokens)
-        for group, allocator, table in zip(self.groups, self.allocators, lease.tables, strict=True):
+        """Adds the pages that a step filled to the prefix cache, and releases those behind a window."""
+        allocation = self._allocations[request]
+        while allocation.published < computed // PAGE_TOKENS:
+            self._publish_next(request, allocation, tokens)
+        for group, allocator, table in zip(self.groups, self.allocators, allocation.tables, strict=True):
             index = group.first_needed(computed) - 1
             while index >= 0 and table[index] != NULL_PAGE:
                 allocator.release(table[index], request)
@@ -134,45 +150,45 @@ class KvPool:
                 index -= 1
 
     def close(self, request: int) -> int:
-        """Releases all that a request holds, and returns its size in bytes."""
-        if request not in self._leases:
+        """Releases all the pages that a request holds, and returns their size in bytes."""
+        if request not in self._allocations:
             raise PageError(f"double free: request {request} holds no pages")
-        lease, released = self._leases.pop(request), 0
-        for group, allocator, table in zip(self.groups, self.allocators, lease.tables, strict=True):
-            # Last first, so that a prefix is evicted only after everything that continues it.
+        allocation, released = self._allocations.pop(request), 0
+        for group, allocator, table in zip(self.groups, self.allocators, allocation.tables, strict=True):
+            # The last page is released first, so that a prefix is evicted only after what continues it.
             for page in filter(None, reversed(table)):
                 allocator.release(page, request)
                 released += group.page_bytes
-        self._tree.unpin(lease.node)
+        self._tree.unpin(allocation.node)
         return released
 
     def check(self, running: int) -> None:
-        """The cheap audit, for every step."""
+        """Raises `PageError` unless the counts fit that many running requests. Every step runs it."""
         for allocator in self.allocators:
             allocator.check_count()
             if not running and allocator.available != allocator.capacity:
                 raise PageError(f"{allocator.states.count(ACTIVE)} pages are held, but nothing is running")
-        if len(self._leases) != running:
-            raise PageError(f"requests {sorted(self._leases)} hold pages, but {running} are running")
+        if len(self._allocations) != running:
+            raise PageError(f"requests {sorted(self._allocations)} hold pages, but {running} are running")
 
     def audit(self) -> None:
-        """The full audit: its time grows with the pool."""
+        """Raises `PageError` unless every page is accounted for. Its time grows with the pool."""
         for index, allocator in enumerate(self.allocators):
             holders = defaultdict(set)
-            for request, lease in self._leases.items():
-                for page in filter(None, lease.tables[index]):
+            for request, allocation in self._allocations.items():
+                for page in filter(None, allocation.tables[index]):
                     holders[page].add(request)
             allocator.audit(holders, self._tree.reachable_pages(index))
 
-    def _publish_next(self, request: int, lease: _Lease, tokens: Sequence[int]) -> None:
-        lease.node = node = self._tree.descend(lease.node, page_key(tokens, lease.published))
-        for index, (allocator, table) in enumerate(zip(self.allocators, lease.tables, strict=True)):
-            ours, theirs = table[lease.published], node.pages[index]
+    def _publish_next(self, request: int, allocation: _Allocation, tokens: Sequence[int]) -> None:
+        allocation.node = node = self._tree.descend(allocation.node, page_key(tokens, allocation.published))
+        for index, (allocator, table) in enumerate(zip(self.allocators, allocation.tables, strict=True)):
+            ours, theirs = table[allocation.published], node.pages[index]
             if theirs == NULL_PAGE:
                 self._tree.attach(node, index, ours)
                 allocator.publish(ours)
             else:  # Another request computed the same tokens first. One copy is enough.
                 allocator.share(theirs, request)
                 allocator.release(ours, request)
-                table[lease.published] = theirs
-        lease.published += 1
+                table[allocation.published] = theirs
+        allocation.published += 1

@@ -10,29 +10,32 @@ Key = tuple[int, ...]
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """One page of tokens in the prefix cache. The path from the root gives the tokens before it."""
+
     parent: "Node | None"
-    #: The tokens themselves, not a hash of them, so two prompts can never be confused.
+    #: The page's tokens. They are not hashed, so that two prompts can never be confused.
     key: Key
     #: For each layer group, the page with this node's KV, or the null page once it is evicted.
     pages: list[int]
     children: dict[Key, "Node"] = field(default_factory=dict)
-    #: Running requests that will add their next page below this node.
+    #: How many running requests will add their next page below this node. A pinned node is not pruned.
     pins: int = 0
 
 
 def page_key(tokens: Sequence[int], index: int) -> Key:
+    """Returns the tokens of the page at `index`."""
     return tuple(tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])
 
 
 class PrefixTree:
-    """Knows which pages hold which tokens. The allocators decide what to evict."""
+    """Maps prefixes of tokens to the pages that hold their KV. The allocators decide what to evict."""
 
     def __init__(self, groups: int) -> None:
         self.root = Node(None, (), [NULL_PAGE] * groups)
         self._nodes: list[dict[int, Node]] = [{} for _ in range(groups)]
 
     def walk(self, tokens: Sequence[int], pages: int) -> Iterator[Node]:
-        """The nodes of up to `pages` leading pages of `tokens`."""
+        """Yields the nodes that match the leading pages of `tokens`, for at most `pages` pages."""
         node = self.root
         for index in range(pages):
             if (child := node.children.get(page_key(tokens, index))) is None:
@@ -53,15 +56,18 @@ class PrefixTree:
         self._prune(node)
 
     def attach(self, node: Node, group: int, page: int) -> None:
+        """Records that `page` holds the node's KV for that layer group."""
         node.pages[group] = page
         self._nodes[group][page] = node
 
     def forget(self, group: int, page: int) -> None:
+        """Removes an evicted page, and any nodes that are then of no use."""
         node = self._nodes[group].pop(page)
         node.pages[group] = NULL_PAGE
         self._prune(node)
 
     def reachable_pages(self, group: int) -> set[int]:
+        """Returns all of a group's pages in the tree, for the audit."""
         pages, stack = set(), [self.root]
         while stack:
             node = stack.pop()
