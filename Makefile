@@ -5,8 +5,7 @@ BIN := $(VENV)/bin
 CPU_TORCH := torch==2.13.0+cpu
 SOURCES := pyproject.toml kernels/build_hook.py $(wildcard kernels/memwatch_kernels/cpu/*.[ch])
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
-EXTRAS := $(if $(filter 0,$(GPU)),,cuda)
-comma := ,
+EXTRA := $(if $(filter 0,$(GPU)),serve,cuda)
 
 .PHONY: serve test lint bench gpu-check
 
@@ -34,11 +33,11 @@ endif
 	@touch $@
 
 $(VENV)/.installed: $(VENV)/.torch $(SOURCES)
-	$(BIN)/pip install -q -e ".$(if $(EXTRAS),[$(EXTRAS)])"
+	$(BIN)/pip install -q -e ".[$(EXTRA)]"
 	@touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.torch $(SOURCES)
-	$(BIN)/pip install -q -e ".[dev$(if $(EXTRAS),$(comma)$(EXTRAS))]"
+	$(BIN)/pip install -q -e ".[dev,$(EXTRA)]"
 	@touch $@ $(VENV)/.installed
 
 # Offline, and straight from the checkout: it installs nothing. Each part takes under 8 minutes, and

@@ -1,4 +1,7 @@
-"""What a fork and a short Python subprocess cost under `memwatch run`: python -m benchmarks.children"""
+"""Measures what a fork and a short Python subprocess cost under `memwatch run`.
+
+python -m benchmarks.children
+"""
 
 import argparse
 import subprocess
@@ -7,7 +10,7 @@ import tempfile
 
 from harness.servers import COMMAND
 
-#: It waits first, so that its own agent has started, unless it is too small to get one.
+#: The program waits first, so that its agent has started, unless it is too small to get one.
 _PROGRAM = """
 import os, sys, time
 

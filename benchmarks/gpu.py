@@ -22,8 +22,8 @@ from harness.workloads import WORKLOADS, Workload, tokens_per_second
 from memwatch.units import GIB, format_bytes
 
 
-def read_bytes_a_second(device: str) -> float:
-    """The best of 20 sums over 2 GiB."""
+def read_bytes_per_second(device: str) -> float:
+    """Returns the device's read bandwidth, from the quickest of 20 sums over 2 GiB."""
     values, times = torch.ones(GIB // 2, device=device), []
     for _ in range(20):
         started = time.perf_counter()
@@ -33,7 +33,7 @@ def read_bytes_a_second(device: str) -> float:
 
 
 def decode_against_bandwidth(server: Server, device: str, table_bytes: int, rounds: int) -> Row:
-    """Each token reads every weight once, apart from the embedding table."""
+    """Compares one stream with its limit: each token reads every weight but the embedding table once."""
     weights, stream = (
         server.memory()["ledgers"][0]["owners"]["weights"] - table_bytes,
         Workload(1, 1, 0, 8, 512),
@@ -42,7 +42,7 @@ def decode_against_bandwidth(server: Server, device: str, table_bytes: int, roun
         "decode",
         {
             "memwatch": lambda number: tokens_per_second(server.url, stream, f"decode{number}"),
-            "limit": lambda _: read_bytes_a_second(device) / weights,
+            "limit": lambda _: read_bytes_per_second(device) / weights,
         },
         rounds,
     )

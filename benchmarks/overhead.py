@@ -1,4 +1,4 @@
-"""What `memwatch run` costs a generation loop of transformers', beside memray if that is installed.
+"""Measures what `memwatch run` costs a transformers generation loop, beside memray if that is installed.
 
 python -m benchmarks.overhead [ROUNDS]
 """
@@ -16,7 +16,7 @@ from harness.servers import COMMAND
 from memwatch.recording.runs import open_run
 from memwatch_runtime.settings import DEFAULT_MODEL
 
-# It generates once for each line that it is given, and prints the time and the CPU time that took.
+# The loop generates once for each line that it is given, and prints the time and the CPU time that took.
 LOOP = f"""
 import sys, time, torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained("{DEFAULT_MODEL}", dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""From starting a server, whose model is on disk, to its first answer."""
+"""Measures the time from the start of a server, whose model is on disk, to its first answer."""
 
 import os
 import socket
@@ -17,7 +17,7 @@ from harness.servers import COMMAND, HTTP
 from memwatch_runtime.settings import DEFAULT_MODEL
 
 OURS = (*COMMAND, "serve")
-#: It needs `accelerate` too.
+#: This peer also needs `accelerate`.
 TRANSFORMERS = (str(Path(sys.executable).with_name("transformers")), "serve")
 _BODY = {"model": DEFAULT_MODEL, "prompt": "Hello", "max_tokens": 1}
 

@@ -1,4 +1,4 @@
-"""The scheduler under a long queue, and the report of a large run.
+"""Times the scheduler under a long queue, and the report of a large run.
 
 python -m benchmarks.scale [FOLDER]    # the run is left in FOLDER, with its page
 """

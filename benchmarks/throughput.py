@@ -26,7 +26,7 @@ Row = tuple[str, str, str, str, str]
 def interleaved(
     what: str, sides: Mapping[str, Callable[[int], float]], rounds: int
 ) -> dict[str, list[float]]:
-    """Nobody always goes first. Every round is printed."""
+    """Measures each side once a round, rotating which goes first, and prints every round."""
     results: dict[str, list[float]] = {name: [] for name in sides}
     for number in range(rounds):
         first = number % len(sides)
@@ -38,7 +38,7 @@ def interleaved(
 
 
 def ratio(ours: Sequence[float], theirs: Sequence[float], unit: str) -> tuple[str, str]:
-    """Taken within each round, because a machine's speed drifts."""
+    """Returns the medians and the ratio, which is taken within a round because a machine's speed drifts."""
     medians = f"{statistics.median(ours):.1f} : {statistics.median(theirs):.1f} {unit}"
     return medians, spread([a / b for a, b in zip(ours, theirs, strict=True)], 2)
 
@@ -94,7 +94,7 @@ def table(rows: Iterable[Row]) -> str:
 
 
 def _counters(server: Server) -> Counter[str]:
-    """Summed over the worker and the front end."""
+    """Returns the counters, summed over the worker and the front end."""
     return sum((Counter(process["counters"]) for process in server.memory()["processes"]), Counter())
 
 

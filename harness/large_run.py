@@ -15,7 +15,7 @@ _START = 1_700_000_000.0
 
 
 def write_run(folder: Path, ranks: int, hours: float, odd: int, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
-    """The `odd` rank leaks. All others are copies of one recording."""
+    """Writes a run in which rank `odd` leaks. All the other ranks are copies of one healthy recording."""
 
     def info(rank: int) -> ProcessInfo:
         ended = _START + hours * 3600

@@ -1,4 +1,4 @@
-"""A model folder made without a network: a config, and a generated tokenizer."""
+"""Writes a model folder without a network: a config and a generated tokenizer, but no weights."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +17,7 @@ START_ID, END_ID = 0, 1
 
 
 def write_offline_model(folder: Path, config: Any, special_tokens: Sequence[str] = ()) -> None:
-    """The tokenizer is byte-level BPE of up to 512 tokens: special ones first, and one for each word."""
+    """Writes `config` and a byte-level BPE tokenizer of up to 512 tokens, with the special ones first."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

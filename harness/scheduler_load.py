@@ -34,6 +34,6 @@ class SchedulerLoad:
                 scheduler.submit(next(self._ids), Prompt([1] * 64 + own), SamplingParams(16))
             seconds -= time.perf_counter()
             plan, _ = scheduler.plan()
-            scheduler.commit(plan, {piece.request_id: 7 for piece in plan.requests})
+            scheduler.commit(plan, {request.request_id: 7 for request in plan.requests})
             seconds += time.perf_counter()
         return seconds / steps

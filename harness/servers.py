@@ -16,14 +16,16 @@ import httpx
 
 #: The `memwatch` command of this interpreter's environment.
 COMMAND = (sys.executable, "-P", "-m", "memwatch_cli")
-#: Shared, because making a client takes 50 ms. Without keep-alive,
-#: so that no call meets a closing connection.
+#: The client is shared, because making one takes 50 ms. It has no keep-alive, so that no call meets a
+#: connection that is closing.
 HTTP = httpx.Client(trust_env=False, timeout=200, limits=httpx.Limits(max_keepalive_connections=0))
 _START_SECONDS = 420  # FlashInfer may have to compile its kernels.
 
 
 @dataclass(frozen=True)
 class Server:
+    """A running `memwatch serve`."""
+
     url: str
     process: subprocess.Popen[bytes]
     #: Its working directory, which holds `memwatch-runs/` and `log`.

@@ -19,6 +19,8 @@ WORDS = """
 
 @dataclass(frozen=True)
 class Workload:
+    """A number of requests, sent over concurrent streams, whose prompts may share their start."""
+
     streams: int
     requests: int
     shared_tokens: int
@@ -43,7 +45,7 @@ WORKLOADS = {
 
 
 def tokens_per_second(url: str, workload: Workload, seed: str) -> float:
-    """Output tokens over wall time, prefill included. A repeated seed would meet a warm prefix cache."""
+    """Returns output tokens over wall time, prefill included. A repeated seed meets a warm prefix cache."""
     return asyncio.run(_measure(url, workload, seed))
 
 

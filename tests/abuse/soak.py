@@ -24,7 +24,7 @@ BUDGET, PAGES, CLIENTS = 640 * MIB, 96, 12
 
 
 def kinds_of_request(server, name):
-    """Each raises if it gets a wrong answer, or none within a minute."""
+    """Returns a function for each kind. It raises if it gets a wrong answer, or none within a minute."""
     endpoint, rng = Endpoint(server.url, seconds=60), random.Random(0)
     traffic = Traffic(endpoint, name, {"max_tokens": 200, "ignore_eos": True})
 

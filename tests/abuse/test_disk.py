@@ -1,4 +1,4 @@
-"""The recording gives way, and the server does not."""
+"""When the disk fails, the recording stops and the server goes on."""
 
 import os
 import resource

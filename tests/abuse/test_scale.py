@@ -11,7 +11,7 @@ from memwatch.recording.runs import open_run
 from memwatch_reports import page
 
 
-def lines_a_step(**sizes):
+def lines_per_step(**sizes):
     load, lines = SchedulerLoad(**sizes), 0
 
     def count(frame, event, argument):
@@ -29,9 +29,9 @@ def lines_a_step(**sizes):
 
 
 def test_the_scheduler_s_work_follows_the_batch_and_neither_the_queue_nor_the_cache():
-    usual = lines_a_step(batch=16, queued=16, pages=1000)
-    assert lines_a_step(batch=16, queued=1000, pages=10_000) == pytest.approx(usual, rel=0.1)
-    assert lines_a_step(batch=256, queued=1000, pages=10_000) <= 16 * usual
+    usual = lines_per_step(batch=16, queued=16, pages=1000)
+    assert lines_per_step(batch=16, queued=1000, pages=10_000) == pytest.approx(usual, rel=0.1)
+    assert lines_per_step(batch=256, queued=1000, pages=10_000) <= 16 * usual
 
 
 def test_the_odd_rank_of_64_is_found_and_the_page_stays_small(tmp_path):
