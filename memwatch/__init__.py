@@ -18,16 +18,16 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """On first use, so that a pytest run that only loads the plugin pays for none of it."""
-        homes = {
+        """Imports a name on first use, so that a pytest run that only loads the plugin starts quickly."""
+        modules = {
             "Recorder": "agent.recorder",
             "record": "agent.recorder",
             "Ledger": "ledger",
             "Plan": "plans",
         }
-        if name not in homes:
+        if name not in modules:
             raise AttributeError(f"module 'memwatch' has no attribute {name!r}")
-        return getattr(import_module(f"memwatch.{homes[name]}"), name)
+        return getattr(import_module(f"memwatch.{modules[name]}"), name)
 
 
 __version__ = "0.1.0"

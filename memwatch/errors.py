@@ -2,7 +2,7 @@
 
 
 class MemwatchError(Exception):
-    """Something the user can put right. The message names the cause and the next step."""
+    """A problem that the user can put right. The message names the cause and the next step."""
 
 
 class UnreadableError(Exception):

@@ -1,4 +1,4 @@
-"""The account of one process's memory on one device, at one moment."""
+"""The ledger: what one process holds on one device at one moment, divided among owners."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ HOST = "cpu"
 ALLOCATOR_FREE = "allocator/free"
 LIBRARIES = "baseline/libraries"
 INTERPRETER = "baseline/interpreter"
-#: What a census takes while it runs, and keeps for the next.
+#: The owner of memwatch's own memory: an injected agent, and what a census takes and keeps for the next.
 PROFILER = "profiler"
 UNATTRIBUTED = "unattributed"
 
 
 @dataclass(frozen=True)
 class Ledger:
-    """A total from outside the process, and owners that were each measured on their own.
+    """A process's total memory on one device, and the owners that account for it.
 
-    A figure that could not be read is None, or absent from `owners`, and `unknown` gives the reason.
+    The total comes from outside the process, and each owner is measured on its own. A figure that could not
+    be read is None, or absent from `owners`, and `unknown` gives the reason.
     """
 
     device: str
@@ -28,19 +29,20 @@ class Ledger:
     budget_bytes: int | None = None
     #: CUDA only: what PyTorch's allocator has handed out that no owner claims.
     unattributed_inside_bytes: int | None = None
-    #: Bytes that a second owner also claimed, by "first + second". The first keeps them.
+    #: Bytes that two owners claimed, keyed by "first + second". They are counted under the first.
     claimed_twice: dict[str, int] = field(default_factory=dict)
+    #: For each figure or owner that could not be read, the reason.
     unknown: dict[str, str] = field(default_factory=dict)
-    #: Figures that are given but inexact, with how each was obtained.
+    #: For each figure that is given but inexact, how it was obtained.
     estimated: dict[str, str] = field(default_factory=dict)
     #: CUDA only: the GPU's number in nvidia-smi, which need not be the one in `device`.
     driver_index: int | None = None
-    #: On a device that is not the process's own, the line that allocated there, if PyTorch recorded it.
+    #: On a GPU that is not the process's own, the line that allocated there, if PyTorch recorded it.
     site: str | None = None
 
     @property
     def unattributed_bytes(self) -> int | None:
-        """The only remainder in a ledger. Negative if a one-time cost has since been freed."""
+        """The total less all owners. It is negative if a one-time cost has since been freed."""
         return None if self.total_bytes is None else self.total_bytes - sum(self.owners.values())
 
     @property
@@ -52,7 +54,7 @@ class Ledger:
 
     @property
     def in_use_bytes(self) -> int:
-        """Ranks readings whose totals tie, as they do under an allocator that keeps freed memory."""
+        """The total less the allocator's free memory. It orders readings whose totals are equal."""
         held = sum(self.owners.values()) if self.total_bytes is None else self.total_bytes
         return held - self.owners.get(ALLOCATOR_FREE, 0)
 

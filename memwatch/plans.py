@@ -1,4 +1,4 @@
-"""How a process means to spend its budget on a device, and how what it held compares."""
+"""Memory plans: how a process means to spend its budget on a device, and what it really held."""
 
 from __future__ import annotations
 
@@ -8,33 +8,36 @@ from dataclasses import dataclass, field
 
 from memwatch.ledger import Ledger
 
-#: The part of a plan that is kept for what no owner claims, and for the allocator's slack.
+#: The item of a plan that is set aside for unattributed memory and for the allocator's slack.
 HEADROOM = "headroom"
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A budget for one device, divided into items such as `weights` and `kv`."""
+
     budget_bytes: int
     #: Where the budget came from.
     source: str
     #: The most that each item may hold. An item covers owners that start or end with its name.
     items: dict[str, int]
-    #: The items that were not measured.
+    #: The items whose sizes were estimated rather than measured.
     estimated: list[str] = field(default_factory=list)
-    #: From when it applies, in seconds since the epoch.
+    #: When the plan began to apply, in seconds since the epoch.
     since: float = 0.0
 
     @property
     def total_bytes(self) -> int:
-        """With every item at its limit, and the headroom unused."""
+        """What the process would hold with every item at its limit and the headroom unused."""
         return sum(size for item, size in self.items.items() if item != HEADROOM)
 
     def item_of(self, owner: str) -> str | None:
+        """Returns the item with the longest name that covers an owner, or None if none does."""
         covering = [x for x in self.items if f"{owner}/".startswith(f"{x}/") or owner.endswith(f"/{x}")]
         return max(covering, key=len, default=None)
 
     def peaks(self, ledgers: Iterable[Ledger]) -> dict[str, int]:
-        """The most that each item held in any of the ledgers. One that was never known is left out."""
+        """Returns the most that each item held in any of the ledgers, without items that were never known."""
         peaks: dict[str, int] = {}
         items: dict[str, str | None] = {}
         for ledger in ledgers:

@@ -1,4 +1,4 @@
-"""Sizes and durations as people read them."""
+"""Parses and formats sizes, shares and times for people."""
 
 import re
 import time
@@ -8,7 +8,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?)(b?)|b|bytes)?", re.I
 
 
 def parse_bytes(text: str) -> int:
-    """GiB, Gi and G are powers of two, and GB is a power of ten. Raises `ValueError`."""
+    """Parses a size. GiB, Gi and G are powers of two, and GB is a power of ten. Raises `ValueError`."""
     if not (match := _SIZE.fullmatch(text.strip())) or len(match[1]) > 30:
         raise ValueError(f"{text!r} is not a size, such as 2GiB or 1500MiB")
     number, prefix, binary, spelt_out = match.groups()
@@ -26,7 +26,7 @@ def format_bytes(size: int | None) -> str:
 
 
 def format_share(share: float) -> str:
-    """A share that rounds to zero is written without a sign."""
+    """Formats a fraction as a percentage. One that rounds to zero is written without a sign."""
     return f"{round(share, 3) or 0:.1%}"
 
 

@@ -1,7 +1,7 @@
 """The agent's command channel: one line of JSON each way, between processes of the same user.
 
-The socket is abstract, so `kill -9` leaves no file behind. It has no permission bits, so each end
-checks the other's user.
+The socket is in the abstract namespace, so `kill -9` leaves no file behind. Such a socket has no permission
+bits, so each end checks the other's user.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ def new_address() -> str:
 
 
 def peer_of(connection: socket.socket) -> int | None:
-    """Returns the PID at the other end, or None if that is another user's."""
+    """Returns the PID at the other end, or None if that process belongs to another user."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
     pid, user, _ = struct.unpack("iII", credentials)
     return pid if user == os.geteuid() else None
@@ -40,7 +40,10 @@ class Channel:
         self._thread.start()
 
     def is_open(self) -> bool:
-        """False once the program has closed its descriptor, as a daemon does. The number may be reused."""
+        """Returns False once the program has closed the socket's descriptor, as a daemon does.
+
+        It checks the socket's name, because the descriptor's number may have been reused.
+        """
         try:
             return bool(self._socket.getsockname() == f"\0{self.address}".encode())
         except OSError:
@@ -73,7 +76,10 @@ class Channel:
 
 
 def ask(address: str, command: str, timeout: float, **arguments: Any) -> Any:
-    """Raises `OSError` if the agent is gone, silent, another user's, or cannot do it."""
+    """Sends a command to the agent at `address`, and returns the result.
+
+    Raises `OSError` if the agent is gone, does not answer in time, belongs to another user, or fails.
+    """
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout)
         connection.connect(f"\0{address}")

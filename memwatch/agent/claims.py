@@ -1,4 +1,4 @@
-"""What owners have claimed, resolved to address ranges that do not overlap."""
+"""Keeps the tensors that owners have claimed, and resolves them to address ranges that do not overlap."""
 
 from __future__ import annotations
 
@@ -21,20 +21,22 @@ _CONTAINERS = (Mapping, ValuesView, list, tuple, set, frozenset, deque)
 
 @dataclass
 class Span:
-    """Adjacent storages with one owner, or one pool whose rows each have their own."""
+    """An address range: adjacent storages with one owner, or one pool whose rows each have an owner."""
 
     owners: Sequence[str]
     start: int
     end: int
-    #: For each equal row of the range, an index into `owners`.
+    #: The range is divided into equal rows. Each byte here is one row's index into `owners`.
     rows: bytes = b"\0"
 
     def sizes(self) -> Iterator[tuple[str, int]]:
+        """Yields each owner with the bytes that it has in this span."""
         row_bytes = (self.end - self.start) // len(self.rows)
         for label, owner in enumerate(self.owners):
             yield owner, self.rows.count(label) * row_bytes
 
     def ranges(self) -> Iterator[tuple[str, int, int]]:
+        """Yields the owner, start and end of each run of rows that have one owner."""
         row_bytes = (self.end - self.start) // len(self.rows)
         for run in _RUN_OF_EQUAL_BYTES.finditer(self.rows):
             owner = self.owners[self.rows[run.start()]]
@@ -42,19 +44,22 @@ class Span:
 
 
 @dataclass
-class Claimed:
-    """The claims on one device."""
+class DeviceClaims:
+    """The claimed address ranges on one device."""
 
     spans: list[Span] = field(default_factory=list)
+    #: Bytes that two owners claimed, keyed by "first + second".
     twice: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass
-class Resolution:
-    by_device: dict[str, Claimed]
+class ResolvedClaims:
+    """All claims as they stand at one reading."""
+
+    by_device: dict[str, DeviceClaims]
     #: Owners whose source failed, with the reason.
     unknown: dict[str, str]
-    #: Keeps the memory mapped until the reading is over.
+    #: The claimed storages, held so that their memory stays mapped until the reading is over.
     storages: list[Any]
 
 
@@ -63,11 +68,13 @@ class _Claim:
     owners: tuple[str, ...]
     storages: Callable[[], list[Any]]
     #: The storage or module that is claimed, if it is one. The claim ends with it.
-    subject: weakref.ref[Any] | None = None
+    target: weakref.ref[Any] | None = None
     rows: Callable[[], bytes] = lambda: b"\0"
 
 
 class Claims:
+    """The registry of a process's claims. It keeps no claimed tensor or module alive."""
+
     def __init__(self) -> None:
         self._claims: list[_Claim] = []
         self._prune_at = 64
@@ -76,7 +83,7 @@ class Claims:
         self._names = {ALLOCATOR_FREE, LIBRARIES}
 
     def declare(self, owner: str) -> None:
-        """Checks an owner's name. Owners are leaves: `kv` and `kv/active` cannot both exist."""
+        """Checks and reserves an owner's name. Owners are leaves: `kv` and `kv/active` cannot both exist."""
         if owner in self._names and owner not in (ALLOCATOR_FREE, LIBRARIES):
             return
         if not _NAME.fullmatch(owner) or owner in (ALLOCATOR_FREE, LIBRARIES, UNATTRIBUTED):
@@ -88,7 +95,8 @@ class Claims:
                 raise ValueError(f"owners {owner!r} and {other!r} would contain one another")
         self._names.add(owner)
 
-    def add(self, owner: str, source: object) -> None:
+    def add(self, owner: str, source: object, always_shown_on: str | None = None) -> None:
+        """Claims a tensor, a module, or what a function returns. See `Recorder.own`."""
         self.declare(owner)
         if is_tensor(source):
             self._add_storage((owner,), source)
@@ -102,8 +110,11 @@ class Claims:
                 f"{owner}: pass a tensor, a module, or a function that returns the tensors (such as "
                 f"`lambda: cache`). Holding a {type(source).__name__} would keep its contents alive"
             )
+        if always_shown_on is not None:
+            self.always_shown[always_shown_on].add(owner)
 
     def add_pool(self, pool: Any, owners: Sequence[str], rows: Callable[[], bytes | bytearray]) -> None:
+        """Claims a tensor whose rows have different owners. See `Recorder.own_pool`."""
         if not is_tensor(pool) or not pool.is_contiguous() or pool.nbytes != pool.untyped_storage().nbytes():
             raise ValueError("a pool must be a contiguous tensor that covers its whole storage")
         for owner in owners:
@@ -119,7 +130,7 @@ class Claims:
         self._add_storage(tuple(owners), pool, rows=checked_rows)
 
     def _add_storage(self, owners: tuple[str, ...], tensor: Any, **pool: Callable[[], bytes]) -> None:
-        """The storage, not the tensor, which may be gone long before the views of it are."""
+        """Claims the tensor's storage, because views may keep that alive long after the tensor has gone."""
         if (storage := storage_of(tensor)) is not None:
             weak = weakref.ref(storage)
             self._append(_Claim(owners, lambda: [x for x in [weak()] if x is not None], weak, **pool))
@@ -127,10 +138,11 @@ class Claims:
     def _append(self, claim: _Claim) -> None:
         self._claims.append(claim)
         if len(self._claims) >= self._prune_at:
-            self._claims = [c for c in self._claims if c.subject is None or c.subject() is not None]
+            self._claims = [c for c in self._claims if c.target is None or c.target() is not None]
             self._prune_at = max(64, 2 * len(self._claims))
 
-    def resolve(self) -> Resolution:
+    def resolve(self) -> ResolvedClaims:
+        """Asks every claim for its storages, and returns their address ranges by device."""
         found: defaultdict[str, list[Span]] = defaultdict(list)
         unknown: dict[str, str] = {}
         held: list[Any] = []
@@ -144,12 +156,12 @@ class Claims:
             for device, start, end in map(extent, storages):
                 if start < end:
                     found[device].append(Span(claim.owners, start, end, rows))
-        return Resolution({device: disjoint(spans) for device, spans in found.items()}, unknown, held)
+        return ResolvedClaims({device: disjoint(spans) for device, spans in found.items()}, unknown, held)
 
 
-def disjoint(spans: list[Span]) -> Claimed:
-    """Counts each byte once. Of two claims on one storage, the earlier keeps it."""
-    claimed = Claimed()
+def disjoint(spans: list[Span]) -> DeviceClaims:
+    """Merges and trims spans so that each byte counts once. Of two claims on it, the earlier wins."""
+    claimed = DeviceClaims()
     seen = set()
     for span in sorted(spans, key=lambda span: span.start):
         if (key := (span.owners, span.start, span.end)) in seen:
@@ -171,7 +183,7 @@ def disjoint(spans: list[Span]) -> Claimed:
 
 
 def _listed(value: object) -> object:
-    """A source may return a generator. One found deeper is the program's, and must not be used up."""
+    """Expands a generator that a source returns. One that is nested deeper must not be used up."""
     return list(value) if isinstance(value, Iterator) else value
 
 
@@ -187,6 +199,6 @@ def _storages_in(value: Any, within: frozenset[int] = frozenset()) -> Iterator[A
         yield from _storages_in([*value.parameters(), *value.buffers()])
     elif isinstance(value, _CONTAINERS) and id(value) not in within:
         within |= {id(value)}
-        # A copy, because the program's threads go on changing the container.
+        # This loops over a copy, because the program's threads go on changing the container.
         for item in list(value.values() if isinstance(value, Mapping) else value):
             yield from _storages_in(item, within)

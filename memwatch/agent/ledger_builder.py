@@ -1,4 +1,4 @@
-"""A process's ledgers: the meters' readings, joined with claims and one-time costs."""
+"""Builds a process's ledgers from its meters, its claims and the one-time costs of its start-up steps."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from memwatch.agent.claims import Claimed, Claims, Span, disjoint
-from memwatch.agent.meters import CudaMeter, HostMeter, Meter, Paused
+from memwatch.agent.claims import Claims, DeviceClaims, Span, disjoint
+from memwatch.agent.meters import CudaMeter, HostMeter, Meter, PausedMemory
 from memwatch.errors import UnreadableError
 from memwatch.ledger import ALLOCATOR_FREE, HOST, INTERPRETER, UNATTRIBUTED, Ledger
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe, initialised_torch
@@ -19,10 +19,11 @@ from memwatch.probes.tensors import extent, storage_of
 
 
 class _Amounts(NamedTuple):
-    """Memory on one device, by where it lies. On the host it is all `outside`."""
+    """Bytes on one device, by where they lie. On the host they are all `outside`."""
 
-    #: Outside PyTorch's CUDA allocator. None if the total was unknown.
+    #: Bytes outside PyTorch's CUDA allocator, or None if the total was unknown.
     outside: int | None = 0
+    #: Bytes that PyTorch's CUDA allocator has handed out.
     inside: int = 0
     #: Free blocks that only a graph's pool can reuse.
     pooled: int = 0
@@ -33,18 +34,19 @@ class _Amounts(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Step:
-    """A start-up step in progress, with what each device held unowned when it began."""
+class _StartupStep:
+    """A start-up step in progress, with each device's unattributed memory when it began."""
 
     owner: str
     before: dict[str, _Amounts]
-    #: Whether what it frees on the host is taken off the owner again.
+    #: Whether memory that the step frees on the host is subtracted from the owner again.
     refunds: bool = False
 
     def cost(self, device: str, now: _Amounts) -> _Amounts:
+        """Returns what the step has added on a device, given the unattributed memory there now."""
         then = self.before.get(device, _Amounts())
         outside = None if now.outside is None or then.outside is None else max(0, now.outside - then.outside)
-        if self.refunds:  # Only on the host, and an unknown total there stays the total's problem.
+        if self.refunds:  # Such a step counts only on the host, and as 0 if the total there is unknown.
             return _Amounts(
                 (now.outside or 0) - (then.outside or 0) if device == HOST and outside is not None else 0
             )
@@ -52,21 +54,24 @@ class _Step:
 
 
 class LedgerBuilder:
-    """Not thread-safe: the recorder holds its lock around every call but `charging`."""
+    """Has a meter for each device in use, and completes the ledgers that those meters read.
+
+    By default, what the process holds at construction counts as `baseline/interpreter`. An injected agent
+    passes `costs` instead: the host's one-time costs so far, by owner. No object is then touched, which in a
+    forked child would copy its page.
+
+    It is not thread-safe: hold the sampler's lock around every call but `charging`.
+    """
 
     def __init__(self, budgets: Mapping[str, int], costs: Mapping[str, int] | None = None) -> None:
-        """`costs` has the host's one-time costs by owner, where the books are opened late.
-
-        It then touches no object, which in a forked child would copy its page.
-        """
         self.claims = Claims()
         self._host = HostMeter()
         self.meters: dict[str, Meter] = {HOST: self._host}
-        self._home: CudaMeter | None = None
-        self.budgets = dict(budgets)
-        self.paused: defaultdict[str, Paused] = defaultdict(Paused)
+        self._own_meter: CudaMeter | None = None
+        self._budgets = dict(budgets)
+        self._paused: defaultdict[str, PausedMemory] = defaultdict(PausedMemory)
         self._costs: defaultdict[str, dict[str, _Amounts]] = defaultdict(dict)
-        self._steps: list[_Step] = []
+        self._open_steps: list[_StartupStep] = []
         self._peaks: dict[str, int] = {}
         if costs is None:
             self._charge_interpreter(live_tensors())
@@ -74,68 +79,81 @@ class LedgerBuilder:
             self._charge_earlier_costs(costs)
 
     def _charge_earlier_costs(self, costs: Mapping[str, int]) -> None:
-        """Charges them in order, up to what is unowned: some of each may be malloc's free memory by now."""
-        unowned = self._host.read(Claimed(), Paused()).unattributed_bytes
+        """Charges each cost in turn, up to what is unattributed, since some of it may be free by now."""
+        unattributed = self._host.read(DeviceClaims(), PausedMemory()).unattributed_bytes
         for owner, size in costs.items():
-            if unowned is not None:
-                size = max(0, min(size, unowned))
-                unowned -= size
+            if unattributed is not None:
+                size = max(0, min(size, unattributed))
+                unattributed -= size
             self.claims.declare(owner)
             self._costs[HOST][owner] = _Amounts(size)
 
     def _charge_interpreter(self, tensors: list[Any]) -> None:
-        """What the process held before recording began, apart from tensors, which stay claimable."""
+        """Charges what the process held before recording began, except tensors, which stay claimable."""
         storages = [storage for storage in map(storage_of, tensors) if storage is not None]
         spans = [
             Span((UNATTRIBUTED,), start, end)
             for device, start, end in map(extent, storages)
             if device == HOST
         ]
-        held = self._host.read(disjoint(spans), Paused()).unattributed_bytes
+        held = self._host.read(disjoint(spans), PausedMemory()).unattributed_bytes
         self.claims.declare(INTERPRETER)
         self._costs[HOST][INTERPRETER] = _Amounts(held and max(0, held))
 
     def watch_cuda(self, index: int) -> None:
-        self._home = CudaMeter(CudaAllocatorProbe(sys.modules["torch"], index))
-        self._home.identify()
-        self.meters[self._home.device] = self._home
+        """Adds the meter of the process's own GPU, and creates its context."""
+        self._own_meter = CudaMeter(CudaAllocatorProbe(sys.modules["torch"], index))
+        self._own_meter.identify()
+        self.meters[self._own_meter.device] = self._own_meter
 
-    def discover_devices(self) -> None:
-        """Adds each CUDA device on which the program has a context, even a bare one."""
+    def set_budget(self, device: str, budget_bytes: int) -> None:
+        self._budgets[device] = budget_bytes
+
+    def set_paused(self, device: str, paused: PausedMemory) -> None:
+        self._paused[device] = paused
+
+    def _discover_devices(self) -> None:
+        """Adds a meter for each CUDA device on which the program has a context, even an empty one."""
         torch = initialised_torch()
         for index in range(torch.cuda.device_count() if torch else 0):
             if (
                 f"cuda:{index}" not in self.meters
                 and (allocator := CudaAllocatorProbe(torch, index)).has_context()
             ):
-                self.meters[f"cuda:{index}"] = CudaMeter(allocator, self._home)
+                self.meters[f"cuda:{index}"] = CudaMeter(allocator, self._own_meter)
 
     @contextmanager
     def charging(
         self, owner: str, lock: AbstractContextManager[object], *, refunds: bool = False
     ) -> Iterator[None]:
-        """Gives `owner`, for good, whatever appears without an owner meanwhile. Takes `lock` itself."""
+        """Charges `owner`, for good, with the unattributed memory that appears during the block.
+
+        It takes `lock` at the block's start and end, and does not hold it in between.
+        """
         with lock:
             self.claims.declare(owner)
-            step = _Step(
+            step = _StartupStep(
                 owner,
-                {ledger.device: self._unowned(ledger, pools=True) for ledger in self._settled()},
+                {
+                    ledger.device: self._unattributed(ledger, pools=True)
+                    for ledger in self._read_without_open_steps()
+                },
                 refunds,
             )
-            self._steps.append(step)
+            self._open_steps.append(step)
         try:
             yield
         finally:
             with lock:
-                self._steps.remove(step)
-                for ledger in self._settled():
-                    cost = step.cost(ledger.device, self._unowned(ledger, pools=True))
+                self._open_steps.remove(step)
+                for ledger in self._read_without_open_steps():
+                    cost = step.cost(ledger.device, self._unattributed(ledger, pools=True))
                     costs = self._costs[ledger.device]
                     costs[owner] = total = costs.get(owner, _Amounts()).plus(cost)
                     if (total.outside or 0) < 0:
                         costs[owner] = total._replace(outside=0)
 
-    def _unowned(self, ledger: Ledger, *, pools: bool) -> _Amounts:
+    def _unattributed(self, ledger: Ledger, *, pools: bool) -> _Amounts:
         inside = ledger.unattributed_inside_bytes
         outside = ledger.unattributed_bytes if inside is None else ledger.unattributed_outside_bytes
         return _Amounts(outside, inside or 0, self.meters[ledger.device].private_free_bytes() if pools else 0)
@@ -144,38 +162,39 @@ class LedgerBuilder:
         self._peaks[device] = max(total_bytes, self._peaks.get(device, 0))
 
     def read(self) -> list[Ledger]:
-        """With what a start-up step in progress has cost so far."""
-        ledgers = self._settled()
-        for step in reversed(self._steps):
+        """Returns every device's ledger, with what the start-up steps in progress have cost so far."""
+        ledgers = self._read_without_open_steps()
+        for step in reversed(self._open_steps):
             ledgers = [
-                _charged(x, {step.owner: step.cost(x.device, self._unowned(x, pools=False))}) for x in ledgers
+                _with_costs(x, {step.owner: step.cost(x.device, self._unattributed(x, pools=False))})
+                for x in ledgers
             ]
         return ledgers
 
-    def _settled(self) -> list[Ledger]:
-        self.discover_devices()
-        resolution = self.claims.resolve()
+    def _read_without_open_steps(self) -> list[Ledger]:
+        self._discover_devices()
+        claims = self.claims.resolve()
         ledgers = []
         for device, meter in self.meters.items():
-            paused = self.paused[device]
+            paused = self._paused[device]
             costs = {
                 owner: cost._replace(pooled=0) if paused.covers(owner) else cost
                 for owner, cost in self._costs[device].items()
             }
-            ledger = _charged(meter.read(resolution.by_device.get(device, Claimed()), paused), costs)
+            ledger = _with_costs(meter.read(claims.by_device.get(device, DeviceClaims()), paused), costs)
             if ledger.total_bytes is not None:
                 self.note_peak(device, ledger.total_bytes)
             if meter.gauge_is_total:
                 with suppress(UnreadableError):
                     self.note_peak(device, meter.gauge()[1])
-            unknown = {**ledger.unknown, **resolution.unknown}
+            unknown = {**ledger.unknown, **claims.unknown}
             if ledger.total_bytes is None:
                 unknown["unattributed_bytes"] = "the total is unknown"
             if device not in self._peaks:
                 unknown["peak_bytes"] = "the total is unknown"
             owners = dict.fromkeys(self.claims.always_shown[device], 0) | ledger.owners
             owners = {owner: size for owner, size in owners.items() if owner not in unknown}
-            peak, budget = self._peaks.get(device), self.budgets.get(device)
+            peak, budget = self._peaks.get(device), self._budgets.get(device)
             ledgers.append(
                 replace(ledger, owners=owners, unknown=unknown, peak_bytes=peak, budget_bytes=budget)
             )
@@ -185,7 +204,8 @@ class LedgerBuilder:
         self._host.close()
 
 
-def _charged(ledger: Ledger, costs: dict[str, _Amounts]) -> Ledger:
+def _with_costs(ledger: Ledger, costs: dict[str, _Amounts]) -> Ledger:
+    """Returns the ledger with one-time costs added to their owners."""
     owners, unknown = Counter(ledger.owners), dict(ledger.unknown)
     inside = ledger.unattributed_inside_bytes
     for owner, cost in costs.items():

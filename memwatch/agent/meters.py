@@ -1,4 +1,4 @@
-"""Turns the probes' readings into one device's ledger."""
+"""Meters: each combines the probes of one device, and the claims on it, into that device's ledger."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from memwatch.agent.claims import Claimed
+from memwatch.agent.claims import DeviceClaims
 from memwatch.analysis.oom.breakdown import DeviceUsage
 from memwatch.errors import UnreadableError
 from memwatch.ledger import ALLOCATOR_FREE, HOST, LIBRARIES, Ledger
@@ -19,14 +19,16 @@ from memwatch.probes.machine import Machine, Neighbour
 from memwatch.probes.nvml import NvmlProbe
 from memwatch.units import MIB, format_bytes
 
+#: A reading is tried this many times if memory changes under it. On the host, that means a fall of this size.
 _ATTEMPTS, _TORN_BYTES = 3, MIB
 
 
-class Paused(NamedTuple):
-    """Memory that has been unmapped behind the back of an allocator, which goes on counting it."""
+class PausedMemory(NamedTuple):
+    """GPU memory that was unmapped without PyTorch's knowledge, so that its allocator still counts it."""
 
-    #: The first parts of the owners' names.
+    #: The paused owners. A name also covers the owners below it, as `kv` covers `kv/active`.
     owners: tuple[str, ...] = ()
+    #: The size of the allocator's segments that were unmapped.
     reserved_bytes: int = 0
 
     def covers(self, owner: str) -> bool:
@@ -34,34 +36,39 @@ class Paused(NamedTuple):
 
 
 class Meter(Protocol):
-    """A device, as the ledger sees it. Only `read` answers in place of raising `UnreadableError`."""
+    """Measures this process's memory on one device.
+
+    `read` reports what it cannot read as unknown. The other methods may raise `UnreadableError`.
+    """
 
     device: str
     #: Whether `gauge` is the ledger's total, rather than the allocator's bytes in use.
     gauge_is_total: bool
 
-    def read(self, claimed: Claimed, paused: Paused) -> Ledger:
-        """The total, the claimed tensors, and the owners that are read live."""
+    def read(self, claimed: DeviceClaims, paused: PausedMemory) -> Ledger:
+        """Returns a ledger with the total, the claimed tensors and the owners that probes measure."""
 
     def gauge(self) -> tuple[int, int]:
-        """A level that is cheap enough for every step, and its peak since `reset_peak`."""
+        """Returns a level that is cheap enough to read at every step, and its peak since `reset_peak`."""
 
     def reset_peak(self) -> None: ...
 
     def in_use_bytes(self) -> int:
-        """What the allocator has handed out."""
+        """Returns the bytes that the allocator has handed out."""
 
     def private_free_bytes(self) -> int:
-        """The part of `allocator/free` that only a private pool can reuse."""
+        """Returns the part of `allocator/free` that only a CUDA graph's private pool can reuse."""
 
     def available_bytes(self) -> int:
-        """What is free on the whole device."""
+        """Returns the free bytes of the whole device."""
 
     def device_usage(self) -> DeviceUsage:
-        """Too slow for every sample."""
+        """Returns the device's capacity and its other users. This is too slow for every sample."""
 
 
 class HostMeter:
+    """Measures host memory. The total is the resident set, and only an owner's resident pages count."""
+
     device = HOST
     gauge_is_total = True
 
@@ -71,12 +78,13 @@ class HostMeter:
         try:
             self._heap = HeapProbe(self._host)
         except UnreadableError as error:
-            self._no_heap = str(error)
+            self._heap_error = str(error)
 
-    def read(self, claimed: Claimed, paused: Paused) -> Ledger:
-        """Only resident pages count here, so what is paused needs no correction.
+    def read(self, claimed: DeviceClaims, paused: PausedMemory) -> Ledger:
+        """Returns the ledger, and reads again if the resident set fell meanwhile.
 
-        Pages that another thread gives back meanwhile would be in their owner, but not in the total.
+        Pages that another thread frees during a reading would count under their owner but not in the total.
+        `paused` needs no correction here, since only resident pages count.
         """
         for _ in range(_ATTEMPTS):
             before = 0
@@ -87,7 +95,7 @@ class HostMeter:
                 return ledger
         return replace(ledger, estimated={"total_bytes": "it kept falling while the owners were read"})
 
-    def _read_once(self, claimed: Claimed) -> Ledger:
+    def _read_once(self, claimed: DeviceClaims) -> Ledger:
         owners: Counter[str] = Counter()
         unknown: dict[str, str] = {}
         claimed_file_bytes, shared = 0, None
@@ -137,12 +145,11 @@ class HostMeter:
         return Machine().available().size
 
     def device_usage(self) -> DeviceUsage:
-        machine = Machine()
-        return DeviceUsage(machine.capacity().size, machine.available().size, _by_size(machine.neighbours()))
+        return host_usage()
 
     def _heap_probe(self) -> HeapProbe:
         if self._heap is None:
-            raise UnreadableError(self._no_heap)
+            raise UnreadableError(self._heap_error)
         return self._heap
 
     def close(self) -> None:
@@ -152,16 +159,23 @@ class HostMeter:
 
 
 class CudaMeter:
+    """Measures one GPU. The total comes from NVML, and the rest from PyTorch's caching allocator.
+
+    For a GPU that is not the process's own, `own_meter` is the meter of the one that is.
+    """
+
     gauge_is_total = False
 
-    def __init__(self, allocator: CudaAllocatorProbe, home: CudaMeter | None = None) -> None:
-        """`home` is the meter of the process's own device, if this is another."""
+    def __init__(self, allocator: CudaAllocatorProbe, own_meter: CudaMeter | None = None) -> None:
         self.device = f"cuda:{allocator.index}"
         self._allocator = allocator
-        self._driver_pid: int = os.getpid() if home is None else home._driver_pid
-        self._unidentified: str | None = None if home is None else home._unidentified
+        self._driver_pid: int = os.getpid() if own_meter is None else own_meter._driver_pid
+        #: Why this process's entry in NVML's list is not known, or None if it is.
+        self._nvml_error: str | None = None if own_meter is None else own_meter._nvml_error
         self._used_before_context: int | None = None
-        self._stray, self._site_at = home is not None, 0
+        self._is_wrong_device = own_meter is not None
+        #: The allocator's reserved bytes when `_site` was last looked for.
+        self._site_at = 0
         self._site: str | None = None
         self._nvml: NvmlProbe | None = None
         self._driver_index: int | None = None
@@ -169,7 +183,7 @@ class CudaMeter:
             self._nvml = NvmlProbe(allocator.uuid())
             self._driver_index = self._nvml.index()
         except UnreadableError as error:
-            self._unidentified = str(error)
+            self._nvml_error = str(error)
 
     def identify(self) -> None:
         """Makes this the thread's device, and finds this process among the driver's entries."""
@@ -183,10 +197,10 @@ class CudaMeter:
             try:
                 self._driver_pid = self._nvml.find_own_pid(self._allocator.held_block)
             except UnreadableError as error:
-                self._unidentified = str(error)
+                self._nvml_error = str(error)
 
-    def read(self, claimed: Claimed, paused: Paused) -> Ledger:
-        """Reads again if the allocator took or returned a segment while the driver was being asked."""
+    def read(self, claimed: DeviceClaims, paused: PausedMemory) -> Ledger:
+        """Returns the ledger, and reads again if the allocator took or returned a segment meanwhile."""
         for _ in range(_ATTEMPTS):
             before = self._reserved_bytes()
             ledger, after = self._read_once(claimed, paused), self._reserved_bytes()
@@ -198,12 +212,12 @@ class CudaMeter:
         return ledger
 
     def _reserved_bytes(self) -> int:
-        """An allocator that cannot be read yet has reserved nothing."""
+        """Returns what the allocator has reserved, which is 0 while it cannot be read yet."""
         with suppress(UnreadableError):
             return self._allocator.stats().reserved_bytes
         return 0
 
-    def _read_once(self, claimed: Claimed, paused: Paused) -> Ledger:
+    def _read_once(self, claimed: DeviceClaims, paused: PausedMemory) -> Ledger:
         owners: Counter[str] = Counter()
         for span in claimed.spans:
             for owner, size in span.sizes():
@@ -220,7 +234,7 @@ class CudaMeter:
             inside = stats.allocated_bytes - sum(owners.values())
             unmapped_free = paused.reserved_bytes - sum(unmapped.values())
             owners[ALLOCATOR_FREE] = stats.reserved_bytes - stats.allocated_bytes - unmapped_free
-            if self._stray and self._site is None and stats.reserved_bytes != self._site_at:
+            if self._is_wrong_device and self._site is None and stats.reserved_bytes != self._site_at:
                 self._site = next((stack[0] for _, stack in self._allocator.traced_blocks()), None)
                 self._site_at = stats.reserved_bytes
         except UnreadableError as error:
@@ -237,15 +251,16 @@ class CudaMeter:
             site=self._site,
         )
 
-    def _total(self, paused: Paused) -> tuple[int, str | None]:
-        if self._nvml is not None and self._unidentified is None:
+    def _total(self, paused: PausedMemory) -> tuple[int, str | None]:
+        """Returns the process's bytes on the device and, if that is an estimate, how it was made."""
+        if self._nvml is not None and self._nvml_error is None:
             return self._nvml.process_bytes(self._driver_pid), None
         if self._nvml is None or self._used_before_context is None:
-            raise UnreadableError(self._unidentified)
+            raise UnreadableError(self._nvml_error)
         change = self._nvml.used_bytes() - self._used_before_context
-        # A neighbour that leaves would take the figure below what PyTorch is known to hold.
+        # Another process that exits would take the figure below what PyTorch is known to hold.
         total = max(change, self._allocator.stats().reserved_bytes - paused.reserved_bytes)
-        return total, f"the whole device's change since before this process's context ({self._unidentified})"
+        return total, f"the whole device's change since before this process's context ({self._nvml_error})"
 
     def gauge(self) -> tuple[int, int]:
         stats = self._allocator.stats()
@@ -262,7 +277,7 @@ class CudaMeter:
 
     def available_bytes(self) -> int:
         if self._nvml is None:
-            raise UnreadableError(self._unidentified)
+            raise UnreadableError(self._nvml_error)
         return self._nvml.capacity_and_free_bytes()[1]
 
     def device_usage(self) -> DeviceUsage:
@@ -272,11 +287,19 @@ class CudaMeter:
                 capacity, free = self._nvml.capacity_and_free_bytes()
             with suppress(UnreadableError):
                 # If this process's own entry is not known, no other can be told from it.
-                listed = self._nvml.processes() if self._unidentified is None else []
+                listed = self._nvml.processes() if self._nvml_error is None else []
                 others = [Neighbour(pid, size) for pid, size in listed if pid != self._driver_pid]
         with suppress(UnreadableError):
             allowed = self._allocator.allowed_bytes()
-        return DeviceUsage(capacity, free, _by_size(others), allowed)
+        return DeviceUsage(capacity, free, _largest_first(others), allowed)
+
+
+def host_usage() -> DeviceUsage:
+    """Returns the machine's capacity, its free memory and its other processes."""
+    machine = Machine()
+    return DeviceUsage(
+        machine.capacity().size, machine.available().size, _largest_first(machine.neighbours())
+    )
 
 
 def _partly_unmapped(ledger: Ledger, counted: int) -> Ledger:
@@ -289,5 +312,5 @@ def _partly_unmapped(ledger: Ledger, counted: int) -> Ledger:
     return replace(ledger, owners={}, unattributed_inside_bytes=None, unknown=unknown)
 
 
-def _by_size(others: list[Neighbour]) -> list[Neighbour]:
+def _largest_first(others: list[Neighbour]) -> list[Neighbour]:
     return sorted(others, key=lambda other: -(other.size or 0))

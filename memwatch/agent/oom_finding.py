@@ -1,9 +1,10 @@
-"""The finding for an allocation that has just failed in this process."""
+"""Makes the finding for an allocation that has just failed in this process."""
 
 from __future__ import annotations
 
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from memwatch.analysis.oom.breakdown import DeviceUsage, MemoryBreakdown
@@ -14,8 +15,19 @@ from memwatch.ledger import HOST, Ledger
 from memwatch.recording.records import Finding, ProcessInfo
 from memwatch.units import format_bytes
 
-#: The engine whose flags a remedy names, by a module that shows it. SGLang may import vLLM too.
+#: Maps a module to the engine whose flags a remedy should name. Order matters: SGLang may import vLLM.
 _ENGINES = {"memwatch_runtime.worker.engine": "memwatch", "sglang": "sglang", "vllm": "vllm"}
+
+
+def failed_ledger(error: BaseException, ledgers: Sequence[Ledger], own_device: str | None) -> Ledger:
+    """Returns the ledger of the device that the error names, or else of the process's own or last one."""
+    by_device = {ledger.device: ledger for ledger in ledgers}
+    if type(error) is MemoryError or "CPUAllocator" in str(error):
+        return by_device[HOST]
+    named = re.search(r"\bGPU (\d+)", str(error))
+    if named and f"cuda:{named[1]}" in by_device:
+        return by_device[f"cuda:{named[1]}"]
+    return by_device[own_device] if own_device else ledgers[-1]
 
 
 def oom_finding(
@@ -24,13 +36,13 @@ def oom_finding(
     phase: str,
     shape: Mapping[str, int],
     ledger: Ledger,
-    around: DeviceUsage,
+    usage: DeviceUsage,
     remedies: Mapping[str, str],
 ) -> Finding:
-    """Of the error's text only the sizes are kept, since the rest may quote a user's data."""
+    """Diagnoses the failure. Of the error's text only sizes are kept, since it may quote a user's data."""
     requested = requested_bytes(str(error))
-    around = replace(around, allowed_bytes=around.allowed_bytes or allowed_bytes(str(error)))
-    cause = diagnose(MemoryBreakdown.from_ledger(requested, ledger, around))
+    usage = replace(usage, allowed_bytes=usage.allowed_bytes or allowed_bytes(str(error)))
+    cause = diagnose(MemoryBreakdown.from_ledger(requested, ledger, usage))
     batch = ", ".join(f"{name} {value:,}" for name, value in shape.items())
     message = (
         f"{info.label} ran out of memory in {phase}"
@@ -44,10 +56,10 @@ def oom_finding(
         "total_bytes": ledger.total_bytes,
         "owners": ledger.owners,
         "unattributed_bytes": ledger.unattributed_bytes,
-        "device_bytes": around.capacity_bytes,
-        "device_free_bytes": around.free_bytes,
-        "allowed_bytes": around.allowed_bytes,
-        "other_processes": [{"pid": x.pid, "name": x.name, "bytes": x.size} for x in around.others[:8]],
+        "device_bytes": usage.capacity_bytes,
+        "device_free_bytes": usage.free_bytes,
+        "allowed_bytes": usage.allowed_bytes,
+        "other_processes": [{"pid": x.pid, "name": x.name, "bytes": x.size} for x in usage.others[:8]],
     }
     engine = next((name for module, name in _ENGINES.items() if module in sys.modules), "torch")
     if ledger.device == HOST and engine != "memwatch":  # The other engines' flags are about a GPU.

@@ -1,4 +1,4 @@
-"""Times phases, and what measuring them costs. Repeats share the costly reading of the peak."""
+"""Times phases, and counts the CPU time that measuring them costs."""
 
 from __future__ import annotations
 
@@ -7,22 +7,27 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from memwatch.agent.phases import Measurement, Phases
+from memwatch.agent.phases import Measurement, PeakTracker
 from memwatch.ledger import Ledger
 
-_STRETCH_SECONDS = 0.25
+#: Repeats of one phase share a measurement until together they have run this long.
+_SHARED_PEAK_SECONDS = 0.25
 
 
 class PhaseTimer:
+    """Begins and ends phases, and lets the repeats of a phase share one costly reading of the peak.
+
+    `on_end` gets each measurement that has ended, with the ledgers at any new high that it set.
+    """
+
     def __init__(
         self,
-        phases: Phases,
+        peaks: PeakTracker,
         lock: AbstractContextManager[object],
         counters: Counter[str],
-        keep: Callable[[Measurement, list[Ledger]], None],
+        on_end: Callable[[Measurement, list[Ledger]], None],
     ) -> None:
-        """`keep` gets each measurement that has ended, with the ledgers at any new high that it set."""
-        self._phases, self._lock, self._counters, self._keep = phases, lock, counters, keep
+        self._peaks, self._lock, self._counters, self._on_end = peaks, lock, counters, on_end
         #: A repeating phase that has ended, and whose peak is yet to be read.
         self._between_repeats: Measurement | None = None
 
@@ -35,13 +40,13 @@ class PhaseTimer:
                 repeats
                 and last is not None
                 and (last.name, last.owner, last.shape) == (phase.name, phase.owner, phase.shape)
-                and last.seconds < _STRETCH_SECONDS
+                and last.seconds < _SHARED_PEAK_SECONDS
             ):
                 phase, self._between_repeats = last, None
                 phase.count += 1
             else:
                 self.end_repeats()
-                self._phases.begin(phase)
+                self._peaks.begin(phase)
         cpu_ns, started = time.thread_time_ns() - cpu_ns, time.monotonic()
         try:
             yield
@@ -52,13 +57,16 @@ class PhaseTimer:
                 if repeats and self._between_repeats is None:
                     self._between_repeats = phase
                 else:
-                    self._keep(phase, self._phases.end(phase))
+                    self._on_end(phase, self._peaks.end(phase))
                 if not phase.startup:
                     self._counters["phase_ns"] += int(seconds * 1e9)
                 self._counters["recorder_cpu_ns"] += cpu_ns + time.thread_time_ns()
 
     def end_repeats(self) -> None:
-        """With the lock held, before any reading: what has outlived a phase is not its owner's."""
+        """Ends a repeating phase that is waiting for another repeat. The caller holds the lock.
+
+        Call it before any reading, so that what has outlived the phase does not count under its owner.
+        """
         if (phase := self._between_repeats) is not None:
             self._between_repeats = None
-            self._keep(phase, self._phases.end(phase))
+            self._on_end(phase, self._peaks.end(phase))

@@ -1,7 +1,7 @@
 """Measures the peak of each phase, and gives its temporaries to the phase's owner.
 
-`begin` and `end` run around every step of a model, with caches that the step has just emptied, so
-each line here costs several times what it would in a loop. Keep them short.
+`begin` and `end` run around every step of a model, when the step has just emptied the CPU's caches. Each line
+here therefore costs several times what it would in a loop, so keep them short.
 """
 
 from __future__ import annotations
@@ -18,15 +18,14 @@ from memwatch.recording.records import Phase
 # A whole ledger is read at the end of a phase only when its peak beats the last such reading by
 # this factor, so that a run takes few of them however many steps it has.
 _NEW_HIGH = 1.02
-# Asking glibc what is in use walks its free lists. Phases that follow one another this closely...
-_BACK_TO_BACK_SECONDS = 0.002
-# ...share one answer for this long.
-_SHARED_SECONDS = 0.1
+# Asking glibc what is in use walks its free lists. So phases that follow one another within the first of
+# these times share one answer for up to the second.
+_BACK_TO_BACK_SECONDS, _SHARED_SECONDS = 0.002, 0.1
 
 
 @dataclass(eq=False, slots=True)
 class Measurement:
-    """One run of a phase, or `count` that followed one another."""
+    """The time and levels of one run of a phase, or of `count` runs that followed one another."""
 
     name: str
     owner: str | None
@@ -37,9 +36,11 @@ class Measurement:
     count: int = 1
     #: By device: the gauge's level at the start, and its peak. None where it cannot be read.
     levels: dict[str, list[int] | None] = field(default_factory=dict)
+    #: By device, the allocator's bytes in use at the start. It is set only for a phase with an owner.
     start_in_use_bytes: dict[str, int] = field(default_factory=dict)
 
     def records(self, name: str) -> list[Phase]:
+        """Returns one record for each device, under the given name."""
         rows = []
         for device, levels in self.levels.items():
             peak, rise = (levels[1], levels[1] - levels[0]) if levels else (None, None)
@@ -49,11 +50,14 @@ class Measurement:
         return rows
 
 
-class Phases:
-    """A device has one high-water mark, so it is folded into every open phase before a reset."""
+class PeakTracker:
+    """Tracks the peak of every open phase on every device.
 
-    def __init__(self, books: LedgerBuilder) -> None:
-        self._builder = books
+    A device has only one high-water mark, so its value is passed to every open phase before it is reset.
+    """
+
+    def __init__(self, builder: LedgerBuilder) -> None:
+        self._builder = builder
         self._open: list[Measurement] = []
         self._highs: dict[str, float] = {}
         self._in_use: dict[str, int] = {}
@@ -62,7 +66,7 @@ class Phases:
     def begin(self, phase: Measurement) -> None:
         if phase.owner is not None:
             self._builder.claims.declare(phase.owner)
-        gauges = self._fold()
+        gauges = self._update_open_peaks()
         for device, meter in self._builder.meters.items():
             phase.levels[device] = None
             if device in gauges:
@@ -73,39 +77,36 @@ class Phases:
                 except UnreadableError:
                     continue
                 phase.levels[device] = [level, level]
-        if phase.owner is not None and not phase.startup:  # The books follow a start-up step themselves.
+        if phase.owner is not None and not phase.startup:  # The builder charges a start-up step itself.
             phase.start_in_use_bytes = self._recent_in_use()
         self._open.append(phase)
         phase.time = time.time()
 
     def end(self, phase: Measurement) -> list[Ledger]:
-        """Returns the ledger at the phase's peak, for each device on which it set a new high."""
+        """Ends a phase, and returns the ledger at its peak for each device on which it set a new high."""
         self._ended_at = time.monotonic()
         try:
-            given_back = {}
-            for device, (level, _) in self._fold().items():
+            freed = {}
+            for device, (level, _) in self._update_open_peaks().items():
                 levels = phase.levels.get(device)
                 if levels and levels[1] > self._highs.get(device, 0):
                     self._highs[device] = levels[1] * _NEW_HIGH
-                    given_back[device] = levels[1] - level
-            if not given_back:
+                    freed[device] = levels[1] - level
+            if not freed:
                 return []
-            return [
-                self._at_peak(x, phase.owner, given_back[x.device])
-                for x in self.read()
-                if x.device in given_back
-            ]
+            return [self._at_peak(x, phase.owner, freed[x.device]) for x in self.read() if x.device in freed]
         finally:
             self._open.remove(phase)
 
     def read(self) -> list[Ledger]:
-        """The ledgers now. The allocator's growth since a phase began goes to that phase's owner."""
+        """Returns the ledgers now. The allocator's growth since a phase began counts under its owner."""
         ledgers = self._builder.read()
         for phase in reversed(self._open):
             ledgers = [self._with_temporaries(ledger, phase) for ledger in ledgers]
         return ledgers
 
-    def _fold(self) -> dict[str, tuple[int, int]]:
+    def _update_open_peaks(self) -> dict[str, tuple[int, int]]:
+        """Raises each open phase's peak to the high-water mark, and returns each device's level and peak."""
         gauges = {}
         for device, meter in self._builder.meters.items():
             try:
@@ -134,7 +135,7 @@ class Phases:
         if phase.owner is None or ledger.device not in phase.start_in_use_bytes:
             return ledger
         growth = self._builder.meters[ledger.device].in_use_bytes() - phase.start_in_use_bytes[ledger.device]
-        # Growth that is claimed already, or not yet resident, is not the phase's to count.
+        # Growth that is already claimed, or is not yet resident, does not count for the phase.
         inside = ledger.unattributed_inside_bytes
         size = min(growth, (ledger.unattributed_bytes if inside is None else inside) or 0)
         if size <= 0:
@@ -142,20 +143,20 @@ class Phases:
         owners = {**ledger.owners, phase.owner: ledger.owners.get(phase.owner, 0) + size}
         return replace(ledger, owners=owners, unattributed_inside_bytes=inside and inside - size)
 
-    def _at_peak(self, ledger: Ledger, owner: str | None, given_back: int) -> Ledger:
-        """Puts back what the phase had freed again by its end."""
+    def _at_peak(self, ledger: Ledger, owner: str | None, freed: int) -> Ledger:
+        """Reconstructs the ledger at a phase's peak, by adding back what the phase had freed by its end."""
         owners, inside = Counter(ledger.owners), ledger.unattributed_inside_bytes
         cached = 0
         if not self._builder.meters[ledger.device].gauge_is_total:
-            cached = min(given_back, owners[ALLOCATOR_FREE])
+            cached = min(freed, owners[ALLOCATOR_FREE])
             owners[ALLOCATOR_FREE] -= cached
         if owner is not None:
-            owners[owner] += given_back
+            owners[owner] += freed
         elif inside is not None:
-            inside += given_back
+            inside += freed
         ledger = replace(ledger, owners=dict(owners), unattributed_inside_bytes=inside)
         if ledger.total_bytes is None:
             return ledger
-        total = ledger.total_bytes + given_back - cached
+        total = ledger.total_bytes + freed - cached
         self._builder.note_peak(ledger.device, total)
         return replace(ledger, total_bytes=total, peak_bytes=max(total, ledger.peak_bytes or 0))

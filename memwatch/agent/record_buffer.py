@@ -7,13 +7,16 @@ from dataclasses import replace
 from memwatch.agent.phases import Measurement
 from memwatch.recording.records import Batch, Event, Phase, Sample
 
-# Thinning keeps a row for each name, so the size cap needs a cap on names too.
+# Thinning keeps a row for each name, so a file's size is bounded only if the number of names is.
 _MAX_NAMES = 256
+MAX_NAME_LENGTH = 80
 _MAX_TEXT = 300
 _MAX_PENDING = 4096
 
 
 class RecordBuffer:
+    """The samples, phases and events that have not been written yet. It is not thread-safe."""
+
     def __init__(self) -> None:
         self._samples: list[Sample] = []
         self._measurements: list[Measurement] = []
@@ -24,7 +27,8 @@ class RecordBuffer:
         self.event_totals: dict[str, Event] = {}
 
     def bounded_name(self, name: str) -> str:
-        name = name[:80]
+        """Returns the name to store: cut to length, or "other" once there are too many names."""
+        name = name[:MAX_NAME_LENGTH]
         if len(self._names) < _MAX_NAMES:
             self._names.add(name)
         return name if name in self._names else "other"
@@ -33,18 +37,19 @@ class RecordBuffer:
         self._samples.append(sample)
 
     def add_measurement(self, measurement: Measurement) -> None:
-        """Turned into records later, many at a time, which is far cheaper than after each step."""
+        """Adds a phase. Phases become records later in bulk, which is far cheaper than at each step."""
         self._measurements.append(measurement)
         if len(self._measurements) >= _MAX_PENDING:
             self._convert()
 
     def add_event(self, event: Event) -> None:
-        """Events of one kind between two writes become one record."""
+        """Adds an event. Events of one kind between two writes become one record."""
         event = replace(event, kind=self.bounded_name(event.kind), message=event.message[:_MAX_TEXT])
         for events in (self._events, self.event_totals):
             events[event.kind] = events[event.kind].merge(event) if event.kind in events else event
 
     def drain(self) -> Batch:
+        """Returns all buffered records, and empties the buffer."""
         self._convert()
         batch = Batch(self._samples, self._phases, list(self._events.values()))
         self._samples, self._phases, self._events = [], [], {}

@@ -1,7 +1,7 @@
 """A thread that Python knows nothing of until it is needed, and that takes no malloc arena.
 
-Until its semaphore is posted it runs only the C library's code, so it needs neither the GIL nor memory.
-Having no C of our own, we give it its steps as a chain of `makecontext` contexts, one call in each.
+Until its semaphore is posted it runs only the C library's code, so it needs neither the GIL nor memory. The
+agent has no C code of its own, so the thread's steps are a chain of `makecontext` contexts, one call in each.
 """
 
 from __future__ import annotations
@@ -38,13 +38,13 @@ if _IS_NATIVE:
 
 
 class DormantThread:
-    """One object serves a process and, by another `start`, each child that it forks."""
+    """Waits for `signal`, and then takes items from `work` until one is true.
+
+    If `work` does its waiting in C, the thread has no Python frame while it waits. A forked child calls
+    `start` again on the object that it has inherited.
+    """
 
     def __init__(self, signal: Semaphore, work: Iterator[bool]) -> None:
-        """Once `signal` is posted, the thread takes items from `work` until one is true.
-
-        If `work` does its waiting in C, the thread has no Python frame while it waits.
-        """
         self._signal, self._arguments = signal, (work,)
         self._data = data = Memory.map(_PAGE)
         self._gate, self._never = Semaphore(data.address), Semaphore(data.address + 64)
@@ -55,7 +55,8 @@ class DormantThread:
             function("pthread_attr_init", 1)(self._attributes)
             function("pthread_attr_setstack", 3)(self._attributes, self._stack.address, _STACK_BYTES)
             self._arena = self._find_main_arena()
-            #: Where each step's stack says how to go on to the next, and what it said before any had run.
+            #: The part of each step's stack that leads to the next step, and its bytes before any step has
+            #: run.
             self._links: list[memoryview] = []
             self._unused_links: bytes | None = None
 
@@ -71,7 +72,7 @@ class DormantThread:
         finally:
             _sigmask(_SIG_SETMASK, self._mask, 0)
 
-    def shut_out(self, seconds: float) -> bool:
+    def lock_out(self, seconds: float) -> bool:
         """Keeps the thread out of the interpreter for good. Returns False if it is still at work."""
         return self._gate.wait(seconds, keep_gil=not seconds)
 
@@ -121,12 +122,13 @@ class DormantThread:
         self._unused_links = b"".join(self._links)
 
     def _find_main_arena(self) -> tuple[int, bytes] | None:
-        """Returns where a thread notes its arena, from its `pthread_t`, and the main arena's address.
+        """Returns the offset of a thread's arena pointer from its `pthread_t`, and the main arena's address.
 
-        A thread's first malloc would reserve 64 MiB for a new arena, which counts against RLIMIT_AS, and
-        glibc's only setting against that holds for all threads for good. So ours is given the main arena,
-        as glibc does when it runs out of them. That is the one thread-local pointer into glibc's own data
-        whose link leads back to itself. If none is found, the thread gets an arena of its own.
+        A thread's first malloc would reserve 64 MiB for a new arena, which counts against RLIMIT_AS. glibc's
+        only setting against that affects all threads for good. So our thread is given the main arena, as
+        glibc does when it runs out of arenas. The pointer is recognised as the one thread-local pointer into
+        glibc's own data whose link leads back to itself. If none is found, the thread gets an arena of its
+        own.
         """
         locate, in_glibc = function("dladdr", 2), address_of("gnu_get_libc_version")
 

@@ -45,13 +45,15 @@ def module_of(name: str, names: "dict[str, Any]") -> "ModuleType":
 
 
 class PrivateModules:
+    """An import system with its own table of modules, in place of `sys.modules`."""
+
     def __init__(self, nvml_path: str) -> None:
         self._library = os.path.dirname(os.__file__)
         self._nvml_path = nvml_path
         here = os.path.dirname(__file__)
-        #: Where all the code lies that can be imported.
+        #: The folders from which code can be imported.
         self.roots = [self._library, os.path.dirname(here), os.path.dirname(nvml_path)]
-        #: Once this is set, it reads every source and bytecode file.
+        #: Once this function is set, every source and bytecode file is read through it.
         self.read: Callable[[str], bytes] | None = None
         #: By module, a function that changes it just after it is loaded.
         self.adapters: dict[str, Callable[[Any], None]] = {}

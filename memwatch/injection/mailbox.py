@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 NAME = "memwatch-mailbox"
-#: The most that a process says of itself as it hands the mailbox over.
+#: The largest size of the message with which a process hands over its mailbox.
 HELLO_BYTES = 64 << 10
 _WATCHER, _NOTE, _PIPES, _PIPE_BYTES = 64, 128, 16 << 10, 32 << 10
 SIZE = _PIPES + 2 * _PIPE_BYTES
@@ -29,11 +29,11 @@ def encode(message: Any) -> bytes:
 
 
 class Pipe:
-    """Carries messages one way, in chunks. `is_there` tells whether to go on waiting for the other end."""
+    """Carries messages one way, in chunks. A wait raises `BrokenPipeError` once `is_peer_alive` is false."""
 
     def __init__(self, memory: Memory, offset: int) -> None:
         self._memory, self._length = memory, offset + _HEADER
-        #: A post with no chunk behind it merely wakes the reader.
+        #: Posted for each chunk. A post with no chunk behind it merely wakes the reader.
         self.filled = Semaphore(memory.address + offset)
         self._emptied = Semaphore(memory.address + offset + Semaphore.SIZE)
 
@@ -41,22 +41,22 @@ class Pipe:
         self.filled.reset(0)
         self._emptied.reset(1)
 
-    def send(self, message: Any, is_there: Callable[[], bool]) -> None:
+    def send(self, message: Any, is_peer_alive: Callable[[], bool]) -> None:
         data = encode(message)
         for start in range(0, len(data), _CHUNK_BYTES):
-            _wait(self._emptied, is_there)
+            _wait(self._emptied, is_peer_alive)
             self._memory.put(self._length + 8, data[start : start + _CHUNK_BYTES])
             self._memory.put(self._length, pack("l", len(data) - start))
             self.filled.post()
 
-    def receive(self, is_there: Callable[[], bool]) -> Any:
+    def receive(self, is_peer_alive: Callable[[], bool]) -> Any:
         while True:
-            _wait(self.filled, is_there)
-            if (message := self.take(is_there)) is not None:
+            _wait(self.filled, is_peer_alive)
+            if (message := self.take(is_peer_alive)) is not None:
                 return message
 
-    def take(self, is_there: Callable[[], bool]) -> Any:
-        """Call it after a wait on `filled`. Returns None if nothing had been sent."""
+    def take(self, is_peer_alive: Callable[[], bool]) -> Any:
+        """Returns the next message, or None if none was sent. Call it after a wait on `filled`."""
         chunks = []
         while True:
             if left := self._memory.word(self._length):
@@ -68,20 +68,24 @@ class Pipe:
                     return marshal.loads(b"".join(chunks))
             elif not chunks:
                 return None
-            _wait(self.filled, is_there)
+            _wait(self.filled, is_peer_alive)
 
 
-def _wait(semaphore: Semaphore, is_there: Callable[[], bool]) -> None:
+def _wait(semaphore: Semaphore, is_peer_alive: Callable[[], bool]) -> None:
     # Most answers come at once, whereas a busy program takes 5 ms to give the GIL back.
     if not semaphore.wait(0.0005, keep_gil=True):
         while not semaphore.wait(_POLL_SECONDS):
-            if not is_there():
+            if not is_peer_alive():
                 raise BrokenPipeError("the other end of the mailbox has gone")
 
 
 class Mailbox:
+    """Shared memory with a pipe in each direction, a start signal, and room for an exit note.
+
+    Without a descriptor it is private until `share` is called.
+    """
+
     def __init__(self, descriptor: int = -1) -> None:
-        """Without a descriptor it is shared with nobody, until `share` is called."""
         self._memory = memory = Memory.map(SIZE, descriptor)
         #: The watcher posts this once, to start the agent.
         self.start = Semaphore(memory.address)
@@ -102,13 +106,13 @@ class Mailbox:
         self._memory.put(_WATCHER, pack("l", pid))
 
     @property
-    def note(self) -> Any:
-        """What the process left as it ended, if anything. It takes up to 16,000 bytes."""
+    def exit_note(self) -> Any:
+        """What the process wrote as it exited, or None. A note of over about 16,000 bytes is dropped."""
         length = self._memory.word(_NOTE)
         return marshal.loads(self._memory.bytes[_NOTE + 8 : _NOTE + 8 + length]) if length else None
 
-    @note.setter
-    def note(self, message: Any) -> None:
+    @exit_note.setter
+    def exit_note(self, message: Any) -> None:
         if len(data := encode(message)) <= _PIPES - _NOTE - 8:
             self._memory.put(_NOTE + 8, data)
             self._memory.put(_NOTE, pack("l", len(data)))

@@ -25,7 +25,7 @@ class _ReleasesGil(_c.CFuncPtr):  # type: ignore[misc]
 
 
 def address_of(name: str) -> int:
-    """Returns 0 if this process has no such function."""
+    """Returns the address of a C function, or 0 if this process has none of that name."""
     try:
         return int(_c.dlsym(_PROCESS, name))
     except OSError:
@@ -33,14 +33,17 @@ def address_of(name: str) -> int:
 
 
 def function(name: str, arguments: int, *, wide: bool = False, blocks: bool = False) -> Any:
-    """Each argument is an integer or bytes. The result is a C `int`, or if `wide`, a `long` or an address."""
+    """Returns a C function that takes integers or bytes. If it `blocks`, it releases the GIL.
+
+    Its result is an `int`, or with `wide` a `long` or an address.
+    """
     called = (_ReleasesGil if blocks else _KeepsGil)(_c.dlsym(_PROCESS, name))
     called.argtypes, called.restype = (_Word,) * arguments, _Long if wide else _Int
     return called
 
 
 class Memory:
-    """Bytes at a fixed address."""
+    """A range of raw memory at a fixed address."""
 
     def __init__(self, address: int, size: int) -> None:
         self.address, self.size = address, size
@@ -55,7 +58,7 @@ class Memory:
         return cls(address, size)
 
     def remap(self, descriptor: int) -> None:
-        """Shares that file's pages in place of these."""
+        """Replaces these pages with shared pages of that file, at the same address."""
         if _mmap(self.address, self.size, _READ_WRITE, _SHARED | _FIXED, descriptor, 0) == -1:
             raise OSError("mmap failed")
 
@@ -85,7 +88,7 @@ class Semaphore:
         _sem_post(self.address)
 
     def wait(self, seconds: float, *, keep_gil: bool = False) -> bool:
-        """Returns False after that time, or sooner if a signal's handler has run."""
+        """Takes the semaphore. Returns False on a timeout, or if a signal's handler has run first."""
         clock = (CLOCK_MONOTONIC,) if _HAS_CLOCKWAIT else ()
         deadline = clock_gettime_ns(*clock or (CLOCK_REALTIME,)) + int(seconds * 1e9)
         return not _timed_waits[keep_gil](self.address, *clock, pack("ll", *divmod(deadline, 10**9)))

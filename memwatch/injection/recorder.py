@@ -1,4 +1,4 @@
-"""The agent in a program that knows nothing of it.
+"""The agent inside a program that `memwatch run` has started, and that knows nothing of it.
 
 It has one thread and no descriptor. The watcher tells it when to sample, reads its files, writes its
 records and passes commands on to it.
@@ -10,139 +10,160 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any, Protocol
 
+from memwatch.agent.allocations import AllocationLister
+from memwatch.agent.commands import standard_commands
+from memwatch.agent.inspector import Inspector
 from memwatch.agent.ledger_builder import LedgerBuilder
-from memwatch.agent.recorder import Recorder
+from memwatch.agent.sampler import Sampler
 from memwatch.analysis.oom import is_out_of_memory
 from memwatch.ledger import HOST, INTERPRETER, PROFILER
 from memwatch.probes import process_names
 from memwatch.probes.cuda_allocator import initialised_torch
 from memwatch.recording.records import Batch, ProcessInfo
 
+#: A failed allocation within this time of the last is taken for a retry, or for the same failure.
 _SNAPSHOT_SECONDS = 10
-_VERSIONED = ("torch", "transformers", "vllm", "sglang", "flashinfer")
-#: A rank's own GPU is the one that has this many times more of its memory than any other.
-_HOME_FACTOR = 4
-#: The fields of `ProcessInfo` that the agent fills in. The rest are the watcher's.
-_REPORTED = ("facts", "findings", "device", "allocations")
+_VERSIONED_PACKAGES = ("torch", "transformers", "vllm", "sglang", "flashinfer")
+#: A rank's own GPU is the one that holds this many times more of its memory than any other.
+_OWN_DEVICE_FACTOR = 4
+#: The fields of `ProcessInfo` that the agent fills in. The watcher fills in the rest.
+_AGENT_FIELDS = ("facts", "findings", "device", "allocations")
 
 
-class Host(Protocol):
-    """The agent's way to the watcher, and to its own thread."""
+class StubCalls(Protocol):
+    """What the agent needs of `Stub`: a way to call the watcher, and a way to get onto its own thread."""
 
     def call(self, name: str, *arguments: Any) -> Any: ...
 
     def run_on_agent(self, job: Callable[[], None]) -> None: ...
 
 
-class InjectedRecorder(Recorder):
+class InjectedRecorder:
+    """Samples the process and answers commands as `Recorder` does, but only when the watcher asks.
+
+    `interpreter_bytes` is what the process held at its start, and `own_bytes` what loading the agent took.
+    """
+
     def __init__(
-        self, host: Host, *, info: dict[str, Any], trace: str, interpreter_bytes: int, own_bytes: int
+        self, stub: StubCalls, *, info: dict[str, Any], trace: str, interpreter_bytes: int, own_bytes: int
     ) -> None:
-        """The sizes are what the process held at its start, and what loading the agent took."""
-        self._host, self._info = host, ProcessInfo.from_json(info)
-        self._costs = {INTERPRETER: interpreter_bytes, PROFILER: own_bytes}
-        self._told: dict[str, int] = {}
-        self._stored: ProcessInfo | None = None
-        self._observing, self._snapshot_at, self._cpu_ns = False, float("-inf"), time.thread_time_ns()
-        super().__init__(None, commands={"sample": self._take_sample})
-        self.gauges(lambda: self._told)
-        self.trace(trace)
+        self._stub, self._cpu_ns = stub, time.thread_time_ns()
+        self._engine_counters: dict[str, int] = {}
+        self._has_oom_observer, self._snapshot_at = False, float("-inf")
+        builder = LedgerBuilder({}, {INTERPRETER: interpreter_bytes, PROFILER: own_bytes})
+        self._sampler = Sampler(ProcessInfo.from_json(info), builder, _WatcherSink(stub))
+        self._sampler.set_gauges(lambda: self._engine_counters)
+        inspector = Inspector(self._sampler.ledgers, [self])
+        self._tracer = inspector.tracer
+        self._allocations = AllocationLister(self._sampler, self._tracer)
+        self._commands = standard_commands(self._sampler, inspector)
+        self._commands |= {"sample": self._sample, "burst": self._tracer.burst}
+        self._tracer.has_own_thread = False
+        inspector.trace(trace)
 
     def answer(self, command: str, arguments: dict[str, Any]) -> str:
-        return json.dumps(self._answers[command](**arguments))
+        """Runs one of the watcher's commands, and returns its result as JSON."""
+        return json.dumps(self._commands[command](**arguments))
 
     def abandon(self) -> None:
-        """In a forked child, which gets an agent of its own."""
-        self._recording = False
-        self.inspector.tracer.abandon()
+        """Stops the copy of this agent in a forked child, which gets an agent of its own."""
+        self._sampler.stop()
+        self._tracer.abandon()
 
-    def leave(self, error: BaseException | None) -> None:
+    def finish(self, error: BaseException | None) -> None:
+        """Writes the last records as the program exits. `error` is its uncaught exception, if any."""
         if error is not None and is_out_of_memory(error):
-            self._failed_to_allocate(error)
-        self._notice()
-        self._finish()
-        self._write()
+            self._record_out_of_memory(error)
+        self._detect_libraries()
+        self._sampler.sample()
+        self._allocations.update()
+        self._tracer.switch("off")
+        self._sampler.flush()
 
-    def _identify(self, role: str, rank: int | None) -> ProcessInfo:
-        return self._info
+    def _sample(self, counters: dict[str, int], **identity: Any) -> int | None:
+        """Takes and writes a sample, and returns the rank that the program's environment now gives.
 
-    def _make_builder(self, budgets: Mapping[str, int]) -> LedgerBuilder:
-        return LedgerBuilder(budgets, self._costs)
-
-    def _start(self, max_bytes: int) -> None:
-        self._recording, self.inspector.tracer.has_own_thread = True, False
-        self._answers["burst"] = self.inspector.tracer.burst
-
-    def _take_sample(self, counters: dict[str, int], **identity: Any) -> int | None:
-        """Takes the engine's counts, and this process's title, role and rank.
-
-        Returns the rank that the program's environment now gives.
+        The watcher passes the engine's counters, and this process's title, role and rank.
         """
-        self._told = counters
-        if any(getattr(self._info, name) != value for name, value in identity.items()):
-            self._info = replace(self._info, **identity)
+        sampler, self._engine_counters = self._sampler, counters
+        if any(getattr(sampler.info, name) != value for name, value in identity.items()):
+            sampler.update_info(**identity)
         now_ns = time.thread_time_ns()
-        self.count("recorder_cpu_ns", now_ns - self._cpu_ns)
+        sampler.count("recorder_cpu_ns", now_ns - self._cpu_ns)
         self._cpu_ns = now_ns
-        self._notice()
-        self._sample()
-        self._write()
-        self._list_allocations_if_due()
+        self._detect_libraries()
+        sampler.sample()
+        sampler.flush()
+        self._allocations.update_if_due()
         return process_names.rank_in(getattr(sys.modules.get("os"), "environ", os.environ))
 
-    def _store(self, batch: Batch, info: ProcessInfo) -> bool:
-        """A guest records no phases."""
-        stored = self._stored
-        changed = [x for x in _REPORTED if stored is None or getattr(info, x) is not getattr(stored, x)]
+    def _detect_libraries(self) -> None:
+        """Notes the versions of the packages that the program has imported, and whether it uses CUDA."""
+        with suppress(Exception):
+            loaded = {name: vars(sys.modules[name]) for name in _VERSIONED_PACKAGES if name in sys.modules}
+            versions = {name: str(x["__version__"]) for name, x in loaded.items() if x.get("__version__")}
+            if versions.keys() - self._sampler.info.facts.keys():
+                self._sampler.add_facts(versions)
+            if (torch := initialised_torch()) is not None:
+                self._follow_cuda(torch)
+
+    def _follow_cuda(self, torch: Any) -> None:
+        """Asks PyTorch to report failed allocations, and works out which GPU is this rank's own."""
+        if not self._has_oom_observer:
+            self._has_oom_observer = True
+            torch._C._cuda_attach_out_of_memory_observer(self._on_cuda_out_of_memory)
+        self._tracer.follow_cuda()
+        meters = [(device, meter) for device, meter in self._sampler.builder.meters.items() if device != HOST]
+        if self._sampler.info.rank is not None and meters:
+            *others, (most, fullest) = sorted((meter.in_use_bytes(), device) for device, meter in meters)
+            device = fullest if all(_OWN_DEVICE_FACTOR * size < most for size, _ in others) else None
+            if device != self._sampler.info.device:
+                self._sampler.update_info(device=device)
+
+    def _on_cuda_out_of_memory(self, device: int, size: int, *_: int) -> None:
+        """Records the failure. PyTorch calls this in the thread whose allocation failed, before it raises."""
+        error = RuntimeError(f"Tried to allocate {size} bytes on GPU {device}")
+        with suppress(Exception):
+            if self._sampler.is_recording:
+                self._stub.run_on_agent(lambda: self._record_out_of_memory(error))
+
+    def _record_out_of_memory(self, error: BaseException) -> None:
+        if time.monotonic() - self._snapshot_at < _SNAPSHOT_SECONDS:
+            return
+        self._snapshot_at = time.monotonic()
+        with suppress(Exception):
+            self._sampler.add_out_of_memory(error, "the program", {}, {})
+            self._sampler.flush()
+            if (torch := initialised_torch()) is not None:
+                self._stub.call("snapshot", torch.cuda.memory._snapshot())
+
+
+class _WatcherSink:
+    """Sends records to the watcher, which writes the file. An injected agent has no phases to send."""
+
+    def __init__(self, stub: StubCalls) -> None:
+        self._stub = stub
+        self._sent: ProcessInfo | None = None
+
+    def write(self, batch: Batch, info: ProcessInfo) -> bool:
+        sent = self._sent
+        changed = [x for x in _AGENT_FIELDS if sent is None or getattr(info, x) is not getattr(sent, x)]
         records = {
             "samples": [{**vars(sample), "ledger": vars(sample.ledger)} for sample in batch.samples],
             "events": [vars(event) for event in batch.events],
             "info": {name: getattr(info, name) for name in changed},
         }
-        if is_written := bool(self._host.call("write", json.dumps(records, default=asdict))):
-            self._stored = info
+        if is_written := bool(self._stub.call("write", json.dumps(records, default=asdict))):
+            self._sent = info
         return is_written
 
-    def _notice(self) -> None:
-        """Takes note of what the program has done since the last sample."""
-        with suppress(Exception):
-            loaded = {name: vars(sys.modules[name]) for name in _VERSIONED if name in sys.modules}
-            versions = {name: str(x["__version__"]) for name, x in loaded.items() if x.get("__version__")}
-            if versions.keys() - self._info.facts.keys():
-                self.describe(**versions)
-            if (torch := initialised_torch()) is not None:
-                self._notice_cuda(torch)
+    def warn_once(self, error: OSError) -> None:
+        """Does nothing, since an injected agent must not add to the program's output."""
 
-    def _notice_cuda(self, torch: Any) -> None:
-        if not self._observing:
-            self._observing = True
-            torch._C._cuda_attach_out_of_memory_observer(self._observe)
-        self.inspector.tracer.follow_cuda()
-        meters = [(device, meter) for device, meter in self._builder.meters.items() if device != HOST]
-        if self._info.rank is not None and meters:
-            *others, (most, home) = sorted((meter.in_use_bytes(), device) for device, meter in meters)
-            device = home if all(_HOME_FACTOR * size < most for size, _ in others) else None
-            if device != self._info.device:
-                self._info = replace(self._info, device=device)
-
-    def _observe(self, device: int, size: int, *_: int) -> None:
-        """PyTorch calls this in the thread whose allocation has failed, before it raises."""
-        error = RuntimeError(f"Tried to allocate {size} bytes on GPU {device}")
-        with suppress(Exception):
-            if self._recording:
-                self._host.run_on_agent(lambda: self._failed_to_allocate(error))
-
-    def _failed_to_allocate(self, error: BaseException) -> None:
-        if time.monotonic() - self._snapshot_at < _SNAPSHOT_SECONDS:  # It is retrying, or this is the same.
-            return
-        self._snapshot_at = time.monotonic()
-        with suppress(Exception):
-            self.out_of_memory(error, "the program")
-            self._write()
-            if (torch := initialised_torch()) is not None:
-                self._host.call("snapshot", torch.cuda.memory._snapshot())
+    def release_cache(self) -> None:
+        """Does nothing, since the file and its cache are in the watcher's process."""

@@ -24,7 +24,7 @@ _REFUSED = (
 
 
 def install(modules: PrivateModules, call: Callable[..., Any]) -> None:
-    """Must come before any other import. `call` asks the watcher."""
+    """Applies the changes. Call it before the agent imports anything else. `call` asks the watcher."""
     table = modules.table
     if "typing" in table:  # The parent process did it.
         return
@@ -42,14 +42,14 @@ def install(modules: PrivateModules, call: Callable[..., Any]) -> None:
     modules.adapters["re"] = _expand_templates_in_python
     # The probes look for the program's objects of these classes, which are not our copies of them.
     modules.adapters["collections"] = _recognise_any_deque
-    modules.adapters["threading"] = lambda ours: _prefer_the_program_s(ours, "Thread", ours.__file__)
-    _prefer_the_program_s(table["mmap"], "mmap", table["mmap"].__origin__)
-    _prefer_the_program_s(table["socket"], "socket", f"{modules.roots[0]}/socket.py")
+    modules.adapters["threading"] = lambda ours: _use_program_class(ours, "Thread", ours.__file__)
+    _use_program_class(table["mmap"], "mmap", table["mmap"].__origin__)
+    _use_program_class(table["socket"], "socket", f"{modules.roots[0]}/socket.py")
     table["typing"] = _typing(modules)
 
 
 def _refuse(*_: object, **__: object) -> NoReturn:
-    # Not an OSError, which `Path.glob` and others would take for an empty result.
+    # This is not an OSError, which `Path.glob` and others would take for an empty result.
     raise NotImplementedError("the agent may not use descriptors; it can read files and use os.listdir")
 
 
@@ -75,8 +75,8 @@ def _redirect_files(table: dict[str, Any], call: Callable[..., Any]) -> None:
     )
 
 
-def _prefer_the_program_s(module: Any, name: str, origin: str) -> None:
-    """Makes a class the program's own, whenever the program has imported the module from `origin`."""
+def _use_program_class(module: Any, name: str, origin: str) -> None:
+    """Makes `module.name` give the program's class, whenever it has imported the module from `origin`."""
     ours = getattr(module, name)
 
     def look_up(_: object) -> Any:
@@ -88,7 +88,7 @@ def _prefer_the_program_s(module: Any, name: str, origin: str) -> None:
 
 
 def _recognise_any_deque(collections: Any) -> None:
-    """From Python 3.12 on, each import of `_collections` makes its own classes."""
+    """Makes our `deque` match the program's. From Python 3.12 on, each import makes its own class."""
 
     class AnyDeque(type):
         def __subclasscheck__(cls, other: type) -> bool:
@@ -98,7 +98,7 @@ def _recognise_any_deque(collections: Any) -> None:
 
 
 def _expand_templates_in_python(re: Any) -> None:
-    """For a replacement that refers to a group, the C code would call into the program's `re`."""
+    """Expands group references in `sub` here, since the C code would call into the program's `re`."""
     compile_in_c, reference = re.compile, re.compile(r"\\(\d)")
 
     class Pattern:

@@ -1,4 +1,4 @@
-"""PyTorch's CUDA caching allocator. Only `make_current` and `held_block` create a context."""
+"""Reads PyTorch's CUDA caching allocator. Only `make_current` and `held_block` create a context."""
 
 from __future__ import annotations
 
@@ -14,23 +14,25 @@ from memwatch.probes.sites import from_the_site
 
 @dataclass(frozen=True)
 class AllocatorStats:
+    """What the allocator has handed out, the peak of that, and what it has taken from the driver."""
+
     allocated_bytes: int
     peak_allocated_bytes: int
     reserved_bytes: int
 
 
 def initialised_torch() -> Any | None:
-    """The program's own torch, once it has initialised CUDA. It may be half imported before then."""
+    """Returns the program's torch if it has initialised CUDA. Before then it may be half imported."""
     torch = sys.modules.get("torch")
     initialised = getattr(getattr(torch, "cuda", None), "is_initialized", None)
     return torch if initialised is not None and initialised() else None
 
 
 def pinned_bytes(torch: Any) -> int:
-    """What PyTorch's pinned allocator has handed out, each block rounded up to a power of two.
+    """Returns what PyTorch's pinned allocator has handed out, with each block rounded up to a power of two.
 
-    Before torch 2.13 that count never falls, so there it is all that the allocator holds.
-    Raises `UnreadableError`.
+    Before torch 2.13 that count never falls, so there this returns all that the allocator holds. Raises
+    `UnreadableError`.
     """
     if not hasattr(torch.cuda, "host_memory_stats"):
         raise UnreadableError(f"torch {torch.__version__} does not count pinned memory; 2.7 and later do")
@@ -39,28 +41,30 @@ def pinned_bytes(torch: Any) -> int:
 
 
 def stack_of_block(block: dict[str, Any]) -> list[str]:
-    """For a block of a snapshot, whose frames may include C++'s."""
+    """Returns the Python stack of a block in a memory snapshot, without any C++ frames."""
     frames = block.get("frames") or ()
     return from_the_site((x["filename"], x["line"]) for x in frames if x["filename"].endswith((".py", ">")))
 
 
 class CudaAllocatorProbe:
+    """Reads the allocator of one CUDA device, through the program's own torch."""
+
     def __init__(self, torch: Any, index: int) -> None:
         self._torch, self.index = torch, index
 
     def uuid(self) -> str:
-        """How NVML knows this device. Its indices need not match CUDA's ordinals."""
+        """Returns the device's UUID, which identifies it to NVML. NVML's indices need not match CUDA's."""
         return f"GPU-{self._torch.cuda.get_device_properties(self.index).uuid}"
 
     def has_context(self) -> bool:
-        """Whether this process has one on the device, whoever made it. Asking creates none."""
+        """Returns whether this process has a context on the device, whoever made it. Asking creates none."""
         return bool(self._torch._C._cuda_hasPrimaryContext(self.index))
 
     def make_current(self) -> None:
         self._torch.cuda.set_device(self.index)
 
     def stats(self) -> AllocatorStats:
-        # `memory_allocated` and its kin flatten and sort this whole dictionary on every call.
+        # `memory_allocated` and similar functions flatten and sort this whole dictionary on every call.
         stats = self._torch.cuda.memory_stats_as_nested_dict(self.index)
         if not stats:
             raise UnreadableError("PyTorch has not initialised CUDA")
@@ -68,7 +72,7 @@ class CudaAllocatorProbe:
         return AllocatorStats(allocated["current"], allocated["peak"], reserved["current"])
 
     def allowed_bytes(self) -> int | None:
-        """The most that it may reserve, if `set_per_process_memory_fraction` has set a limit."""
+        """Returns the limit that `set_per_process_memory_fraction` has set, or None if there is none."""
         try:
             fraction = self._torch.cuda.get_per_process_memory_fraction(self.index)
             total = self._torch.cuda.get_device_properties(self.index).total_memory
@@ -80,10 +84,7 @@ class CudaAllocatorProbe:
         self._torch.cuda.reset_peak_memory_stats(self.index)
 
     def traced_blocks(self) -> list[tuple[int, list[str]]]:
-        """The size and stack of each block that was allocated while PyTorch's history was on.
-
-        Largest first.
-        """
+        """Returns the size and stack of each live block in PyTorch's allocation history, largest first."""
         blocks = [block for segment in self._segments() for block in segment["blocks"]]
         traced = [
             (block["size"], stack_of_block(block)) for block in blocks if block.get("state") != "inactive"
@@ -91,7 +92,7 @@ class CudaAllocatorProbe:
         return sorted((each for each in traced if each[1]), reverse=True)
 
     def private_pool_free_bytes(self) -> int:
-        """Free blocks that only a graph's pool can reuse. Walks every segment, so never in a step."""
+        """Returns the free bytes in CUDA graphs' pools. It walks every segment, so keep it out of steps."""
         private = [segment for segment in self._segments() if tuple(segment["segment_pool_id"]) != (0, 0)]
         return sum(segment["total_size"] - segment["allocated_size"] for segment in private)
 

@@ -1,4 +1,4 @@
-"""glibc's heap: the bytes in use, and the freed bytes that are still resident."""
+"""Reads glibc's heap: the bytes in use, and the freed bytes that are still resident."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from memwatch.probes.libc import blocking_library, glibc, process_library
 _HEAP_ALIGNMENT = 64 << 20
 _HEAP_INFO = struct.Struct("4Q")  # arena, previous heap, size, size made writable
 _ANONYMOUS_MAPPING = re.compile(rb"(?m)^([0-9a-f]+)-([0-9a-f]+) rw-p 00000000 00:00 0 *$")
-# The trial block is too large for a thread's cache, and too small to move malloc's threshold for mmap.
-_TRIALS, _TRIAL_BYTES = 5, 32 << 10
+# The test block is too large for a thread's cache, and too small to move malloc's threshold for mmap.
+_TEST_ATTEMPTS, _TEST_BYTES = 5, 32 << 10
 _MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
 
@@ -25,8 +25,9 @@ class _Mallinfo2(ctypes.Structure):
 
 
 class HeapProbe:
+    """Reads malloc's figures. Raises `UnreadableError` unless glibc 2.33 or later serves this process."""
+
     def __init__(self, host: HostProbe) -> None:
-        """Raises `UnreadableError` unless glibc 2.33 or later serves this process's malloc."""
         try:
             # These keep the GIL, so that Python threads cannot allocate between two calls.
             self._mallinfo2, self._sbrk = glibc().mallinfo2, glibc().sbrk
@@ -49,12 +50,12 @@ class HeapProbe:
         such as Debian's Python, `malloc` resolves to a stub.
         """
         process = process_library()
-        for _ in range(_TRIALS):  # A native thread may free memory meanwhile.
+        for _ in range(_TEST_ATTEMPTS):  # A native thread may free memory meanwhile.
             before = self.in_use_bytes()
-            block = process.malloc(_TRIAL_BYTES)
+            block = process.malloc(_TEST_BYTES)
             growth = self.in_use_bytes() - before
             process.free(block)
-            if growth >= _TRIAL_BYTES // 2:
+            if growth >= _TEST_BYTES // 2:
                 return True
         return False
 
@@ -63,14 +64,14 @@ class HeapProbe:
         return int(info.uordblks + info.hblkhd)
 
     def mapped_bytes(self) -> int:
-        """All the writable address space that malloc has taken."""
+        """Returns all the writable address space that malloc has taken."""
         heaps = sum(
             _HEAP_INFO.unpack(self._memory.read(_HEAP_INFO.size, at))[3] for at in self._find_thread_heaps()
         )
         return heaps + int(self._sbrk(0) - self._main_start + self._mallinfo2().hblkhd)
 
     def resident_free_bytes(self) -> int:
-        """glibc's free bytes, less the heap's pages that are not resident.
+        """Returns glibc's free bytes, less the heap's pages that are not resident.
 
         `malloc_trim` hands pages back to the kernel but leaves them in glibc's count.
         """
@@ -90,7 +91,7 @@ class HeapProbe:
         return [(self._main_start, self._sbrk(0)), *threads]
 
     def _size(self, start: int) -> int:
-        """The size of the thread heap at this address, or 0 if something else is there."""
+        """Returns the size of the thread heap at this address, or 0 if something else is there."""
         try:
             # Reading an untouched page would map the zero page there, which then looks resident.
             if not self._host.anonymous_residency(start, start + 1).count(start, start + 1):
@@ -113,6 +114,7 @@ class HeapProbe:
 
 
 def give_back_free_heap() -> None:
+    """Returns malloc's free pages to the kernel, if the C library has `malloc_trim`."""
     if trim := getattr(blocking_library(), "malloc_trim", None):
         trim(0)
 

@@ -1,4 +1,4 @@
-"""The kernel's account of this process: resident set, its peak, and which pages are in it."""
+"""Reads the kernel's figures for this process: its resident set, the peak, and which pages are resident."""
 
 from __future__ import annotations
 
@@ -52,15 +52,17 @@ class ProcFile:
 
 @dataclass(frozen=True)
 class Residency:
-    """Which pages of an address range are in the resident set, one byte a page."""
+    """Which pages of an address range are in the resident set."""
 
+    #: The number of the range's first page: its address divided by the page size.
     first_page: int
+    #: One byte for each page, which is 1 if the page is resident.
     resident: bytes
     #: How many of the resident bytes belong to a mapped file or to shared memory.
     file_bytes: int = 0
 
     def count(self, start: int, end: int) -> int:
-        """Resident bytes between two addresses inside the range."""
+        """Returns the resident bytes between two addresses inside the range."""
         if start >= end:
             return 0
         first, last = start // PAGE - self.first_page, (end - 1) // PAGE - self.first_page
@@ -69,6 +71,8 @@ class Residency:
 
 
 class HostProbe:
+    """Reads this process's host memory from /proc/self and with `mincore`."""
+
     def __init__(self) -> None:
         self._status = ProcFile("status")
         self._pagemap = ProcFile("pagemap")
@@ -77,7 +81,7 @@ class HostProbe:
         self._mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
 
     def figures(self) -> dict[str, int]:
-        """`VmRSS`, `VmData`, `RssFile` and `RssAnon` in bytes, where this kernel reports them."""
+        """Returns `VmRSS`, `VmData`, `RssFile` and `RssAnon` in bytes, where this kernel reports them."""
         return {name.decode(): int(kib) * 1024 for name, kib in _FIGURES.findall(self._status.read(16384))}
 
     def resident_and_peak(self) -> tuple[int, int]:
@@ -90,9 +94,9 @@ class HostProbe:
         self._clear_refs.write(b"5")
 
     def anonymous_residency(self, start: int, end: int) -> Residency:
-        """For memory known to be backed by no file."""
+        """Returns the resident pages of a range that is known not to be backed by a file."""
         first = start // PAGE
-        # Not a ctypes array, which would make a new class for each length.
+        # A ctypes array would make a new class for each length.
         pages = bytearray(-(-end // PAGE) - first)
         into = ctypes.byref(ctypes.c_char.from_buffer(pages)) if pages else None
         if self._mincore(first * PAGE, len(pages) * PAGE, into):
@@ -100,6 +104,7 @@ class HostProbe:
         return Residency(first, bytes(pages))
 
     def residency(self, start: int, end: int) -> Residency:
+        """Returns the resident pages of any range, without touching them."""
         quick = self.anonymous_residency(start, end)
         sample = quick.resident.find(1)
         if sample < 0:
@@ -126,7 +131,7 @@ class HostProbe:
 
 
 def shared_memory_ranges() -> list[tuple[int, int]]:
-    """The mappings that the kernel counts as shared memory and not as files: tmpfs, memfd, System V."""
+    """Returns the mappings that the kernel counts as shared memory, not files: tmpfs, memfd and System V."""
     mounts = re.findall(rb"(?m)^\d+ \d+ (\d+):(\d+) .* - tmpfs ", Path("/proc/self/mountinfo").read_bytes())
     devices = {(int(major), int(minor)) for major, minor in mounts}
     mappings = re.findall(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def pid_space() -> str | None:
-    """Names this boot and PID namespace: PIDs can be compared only within one."""
+    """Returns a name for this boot and PID namespace. PIDs can be compared only within one of those."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{os.readlink('/proc/self/ns/pid')}"
@@ -17,7 +17,7 @@ def pid_space() -> str | None:
 
 
 def start_ticks(pid: int) -> int | None:
-    """When a process started, in clock ticks since boot. None once it has ended."""
+    """Returns when a process started, in clock ticks since boot, or None once it has ended."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:

@@ -1,4 +1,4 @@
-"""The C functions of this process, as its own code would call them."""
+"""Handles to this process's C libraries, for calls through ctypes."""
 
 import ctypes
 from functools import cache
@@ -6,7 +6,10 @@ from functools import cache
 
 @cache
 def process_library() -> ctypes.PyDLL:
-    """Calls keep the GIL. It is made once, since each `PyDLL` leaves garbage that a check would see."""
+    """Returns the functions that the process's own code would call. Calls keep the GIL.
+
+    It is made once, since each `PyDLL` leaves garbage that a leak check would see.
+    """
     library = ctypes.PyDLL(None)
     library.malloc.restype = library.fmemopen.restype = ctypes.c_void_p
     library.free.argtypes = (ctypes.c_void_p,)
@@ -15,11 +18,11 @@ def process_library() -> ctypes.PyDLL:
 
 @cache
 def glibc() -> ctypes.PyDLL:
-    """glibc's own functions, whatever is preloaded. Calls keep the GIL. Raises `OSError`."""
+    """Returns glibc's own functions, whatever is preloaded. Calls keep the GIL. Raises `OSError`."""
     return ctypes.PyDLL("libc.so.6")
 
 
 @cache
 def blocking_library() -> ctypes.CDLL:
-    """For calls that may take a while: they release the GIL, and set `ctypes.get_errno`."""
+    """Returns a handle for slow calls, which release the GIL and set `ctypes.get_errno`."""
     return ctypes.CDLL(None, use_errno=True)

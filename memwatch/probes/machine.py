@@ -1,4 +1,4 @@
-"""The host's memory as a whole: its limit, what is left of it, and who else uses it."""
+"""Reads the host's memory as a whole: its limit, what is left of it, and which processes use it."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import NamedTuple
 from memwatch.probes.host import PAGE
 
 
-class _Names(NamedTuple):
-    """Where a cgroup version keeps its tree, and what it calls its figures."""
+class _CgroupFiles(NamedTuple):
+    """The names that one version of cgroups gives to its folder, its files and their figures."""
 
     tree: str
     limit: str
@@ -21,8 +21,8 @@ class _Names(NamedTuple):
     events: str
 
 
-_V2 = _Names("", "memory.max", "memory.current", ("inactive_file", "active_file"), "memory.events")
-_V1 = _Names(
+_V2 = _CgroupFiles("", "memory.max", "memory.current", ("inactive_file", "active_file"), "memory.events")
+_V1 = _CgroupFiles(
     "memory",
     "memory.limit_in_bytes",
     "memory.usage_in_bytes",
@@ -32,28 +32,34 @@ _V1 = _Names(
 
 
 class Amount(NamedTuple):
+    """A size in bytes, with where it comes from."""
+
     size: int
-    #: What sets it, as a phrase: "the machine's memory".
+    #: What sets the size, as a phrase for messages, such as "the machine's memory".
     source: str
 
 
 class Neighbour(NamedTuple):
+    """Another process on the same device, with the bytes that it holds there if they are known."""
+
     pid: int
     size: int | None
     name: str | None = None
 
 
 class Machine:
+    """Reads the memory of the machine, and of the cgroups that this process is in."""
+
     def __init__(self, proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> None:
         self._proc, self._cgroups = proc, cgroups
 
     def capacity(self) -> Amount:
-        """The least of the machine's memory and the limit of each enclosing cgroup."""
+        """Returns the least of the machine's memory and the limits of the enclosing cgroups."""
         limits = [Amount(limit, "the cgroup's limit") for _, _, limit in self._limited_groups()]
         return min([Amount(self._meminfo("MemTotal:"), "the machine's memory"), *limits])
 
     def available(self) -> Amount:
-        """What could be taken without swapping or a kill. The page cache counts as available."""
+        """Returns what could be taken without swapping or a kill. The page cache counts as available."""
         rooms = [Amount(self._meminfo("MemAvailable:"), "the machine's available memory")]
         for folder, names, limit in self._limited_groups():
             stats = _table(folder / "memory.stat")
@@ -62,12 +68,12 @@ class Machine:
         return min(rooms)
 
     def oom_kills(self) -> int | None:
-        """How many processes the kernel has killed for memory: in our cgroup, or else on the machine."""
+        """Returns how many processes the kernel has killed for memory: in our cgroup, or else in all."""
         paths = [*(folder / names.events for folder, names in self._groups()), self._proc / "vmstat"]
         return next((table["oom_kill"] for table in map(_table, paths) if "oom_kill" in table), None)
 
     def neighbours(self) -> list[Neighbour]:
-        """Every other process that can be seen, with its resident set."""
+        """Returns every other process that can be seen, with its resident set."""
         found = []
         for folder in (self._proc / name for name in os.listdir(self._proc) if name.isdecimal()):
             with suppress(OSError):  # It has just ended.
@@ -79,8 +85,8 @@ class Machine:
     def _meminfo(self, name: str) -> int:
         return _table(self._proc / "meminfo")[name] * 1024
 
-    def _groups(self) -> Iterator[tuple[Path, _Names]]:
-        """Innermost first."""
+    def _groups(self) -> Iterator[tuple[Path, _CgroupFiles]]:
+        """Yields the folder of each cgroup that this process is in, innermost first."""
         membership = self._proc / "self/cgroup"
         for line in membership.read_text().splitlines() if membership.exists() else ():
             _, controllers, path = line.split(":", 2)
@@ -89,7 +95,7 @@ class Machine:
                 # In a container the tree may be mounted at our own group, so that only its root exists.
                 yield from ((self._cgroups / names.tree / group, names) for group in (own, *own.parents))
 
-    def _limited_groups(self) -> Iterator[tuple[Path, _Names, int]]:
+    def _limited_groups(self) -> Iterator[tuple[Path, _CgroupFiles, int]]:
         for folder, names in self._groups():
             if (path := folder / names.limit).exists() and (text := path.read_text().strip()) != "max":
                 yield folder, names, int(text)

@@ -1,4 +1,4 @@
-"""What the process's malloc has handed out and mapped, whether it is glibc's, jemalloc or tcmalloc."""
+"""Reads what the process's malloc has handed out and mapped, whether it is glibc, jemalloc or tcmalloc."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from memwatch.probes.libc import process_library
 
 
 def in_use_and_mapped_bytes(host: HostProbe) -> tuple[int, int]:
-    """Raises `UnreadableError` for a malloc that keeps no such count, such as mimalloc."""
+    """Returns both sizes. Raises `UnreadableError` for a malloc that keeps no count, such as mimalloc."""
     try:
         with closing(HeapProbe(host)) as heap:
             return heap.in_use_bytes(), heap.mapped_bytes()

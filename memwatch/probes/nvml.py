@@ -1,7 +1,7 @@
-"""The NVIDIA driver's account of one device.
+"""Reads GPU memory from the NVIDIA driver.
 
-This reads pynvml rather than nvitop's wrapper, which answers a denied process query with an empty
-table and an unsupported memory query with the host's RAM. Both must stay unknown here.
+This uses pynvml rather than nvitop's wrapper, which answers a denied process query with an empty table and an
+unsupported memory query with the host's RAM. Both must stay unknown here.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from memwatch.units import MIB
 
 
 def all_gpus() -> list[NvmlProbe]:
-    """By the driver's index. Empty where there is no driver."""
+    """Returns a probe for each GPU, in the driver's order. The list is empty if there is no driver."""
     try:
         return [NvmlProbe(index) for index in range(NvmlProbe(0)._call("nvmlDeviceGetCount"))]
     except UnreadableError:
@@ -25,10 +25,11 @@ def all_gpus() -> list[NvmlProbe]:
 
 
 class NvmlProbe:
+    """Reads one GPU, which is given by its UUID or by the driver's index."""
+
     def __init__(self, device: str | int) -> None:
-        """`device` is a UUID, or the driver's index."""
         try:
-            # A guest imports the watcher's copy, and otherwise it is optional: the agent needs no package.
+            # The package is optional for the library. An injected agent imports the watcher's copy.
             self._nvml: Any = import_module("pynvml")
         except ImportError as error:
             raise UnreadableError("nvidia-ml-py is not installed in this environment") from error
@@ -47,7 +48,7 @@ class NvmlProbe:
         return int(self._call("nvmlDeviceGetIndex", self._handle))
 
     def used_bytes(self) -> int:
-        """All processes together, without what the driver reserves, as nvidia-smi shows it."""
+        """Returns what all processes use together, without the driver's reserve, as nvidia-smi shows it."""
         return int(self._memory().used)
 
     def capacity_and_free_bytes(self) -> tuple[int, int]:
@@ -58,7 +59,7 @@ class NvmlProbe:
         return self._call("nvmlDeviceGetMemoryInfo", self._handle, version=self._nvml.nvmlMemory_v2)
 
     def processes(self) -> list[tuple[int, int | None]]:
-        """(PID, bytes) as the driver lists them. In a container these may be the host's PIDs."""
+        """Returns each process's PID and bytes. In a container the PIDs may be the host's."""
         listed = self._call("nvmlDeviceGetComputeRunningProcesses", self._handle)
         return [(process.pid, process.usedGpuMemory) for process in listed]
 
@@ -73,10 +74,10 @@ class NvmlProbe:
         return sizes[0]
 
     def find_own_pid(self, hold: Callable[[int], AbstractContextManager[int]]) -> int:
-        """The PID under which the driver lists this process, which must already have a context.
+        """Returns the PID under which the driver lists this process, which must already have a context.
 
-        `hold(size)` takes device memory and yields the exact amount. Ours is the entry that grows
-        by that much twice over. Sizes are random, so that ranks starting together differ.
+        `hold(size)` takes device memory and yields the exact amount. Our entry is the one that grows by that
+        amount in two attempts. The sizes are random, so that ranks which start together differ.
         """
         matches: dict[int, int] = {}
         for blocks in sorted(range(11, 64), key=lambda _: os.urandom(4))[:5]:

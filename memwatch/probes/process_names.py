@@ -1,4 +1,4 @@
-"""What another program's processes are called, and which rank each is."""
+"""Works out a title and a rank for another program's processes."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ from collections.abc import Mapping, Sequence
 RANK_VARIABLES = ("RANK", "LOCAL_RANK")
 _ENGINE = re.compile(r"(sglang|VLLM|ray)::[\w.:]+")
 _WORKER = re.compile(r"sglang::scheduler|VLLM::Worker")
-CORE = "VLLM::EngineCore"
+VLLM_CORE_TITLE = "VLLM::EngineCore"
 _AXES = ("DP", "PP", "TP")
 
 
 def title_of(command: Sequence[str]) -> str:
-    """An engine's own title; or else the program, or Python's script or module. Never an argument."""
+    """Returns a process's title: the one its engine has set, or else its program, script or module.
+
+    It never includes an argument, which may hold a key.
+    """
     first = (command[0].split() or ["process"])[0] if command else "process"
     if found := _ENGINE.match(first):
         return found[0][:60]
@@ -35,27 +38,30 @@ def title_of(command: Sequence[str]) -> str:
     return program[:60]
 
 
-def is_an_engine_s(title: str) -> bool:
+def is_engine_title(title: str) -> bool:
+    """Returns whether SGLang, vLLM or Ray has set this title."""
     return bool(_ENGINE.match(title))
 
 
-def is_a_worker_s(title: str) -> bool:
+def is_worker_title(title: str) -> bool:
+    """Returns whether this is the title of an SGLang scheduler or a vLLM worker."""
     return bool(_WORKER.match(title))
 
 
 def rank_in(environment: Mapping[str, str]) -> int | None:
+    """Returns the rank that a launcher such as torchrun has put in an environment, if any."""
     values = (environment.get(name, "") for name in RANK_VARIABLES)
     return next((int(value) for value in values if value.isdecimal() and len(value) < 7), None)
 
 
 def ranks_by_title(titles: Mapping[int, str]) -> dict[int, int]:
-    """By PID, for SGLang's and vLLM's workers.
+    """Returns the global ranks of SGLang's and vLLM's workers, by PID.
 
-    Each title has only a place on some axes, so all are needed.
+    A title gives only an index on the DP, PP and TP axes, so the sizes of the axes come from all the titles.
     """
-    workers = {pid: title for pid, title in titles.items() if is_a_worker_s(title)}
+    workers = {pid: title for pid, title in titles.items() if is_worker_title(title)}
     # Without workers, vLLM's core runs the model itself.
-    workers = workers or {pid: title for pid, title in titles.items() if title.startswith(CORE)}
+    workers = workers or {pid: title for pid, title in titles.items() if title.startswith(VLLM_CORE_TITLE)}
     places = {
         pid: [int(found[1]) if (found := re.search(rf"(?<!MOE)_{axis}(\d+)", title)) else 0 for axis in _AXES]
         for pid, title in workers.items()

@@ -1,4 +1,4 @@
-"""Python's own allocator, which serves objects of up to 512 bytes from arenas that malloc never sees."""
+"""Reads Python's own allocator, which serves objects of up to 512 bytes from arenas outside malloc."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _ARENAS = re.compile(rb"arenas \* \d+ bytes/arena += +([\d,]+)")
 
 
 def in_use_and_mapped_bytes() -> tuple[int, int]:
-    """From the report behind `sys._debugmallocstats`, which can only print to stderr."""
+    """Returns both sizes. It calls the C function behind `sys._debugmallocstats`, which only prints."""
     libc, text = process_library(), ctypes.create_string_buffer(16384)
     try:
         report = libc._PyObject_DebugMallocStats

@@ -1,4 +1,4 @@
-"""The line that allocated an object, from what tracemalloc has seen."""
+"""Finds the line that allocated an object, from what tracemalloc has seen."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import sys
 import tracemalloc
 from collections.abc import Iterable
 
+#: Matches files of the standard library, torch, NumPy and Pillow, which say little about who allocated.
 _GENERAL = re.compile(
     r"-packages[/\\](torch|numpy|PIL)[/\\]|(/lib/python[\d.]+/|\\Lib\\)(?!site-packages|dist-packages)"
     r"|^<frozen |^<__array_function__"
@@ -19,14 +20,14 @@ SHARED_MEMORY = "/dev/shm/"
 
 
 def from_the_site(frames: Iterable[tuple[str, int]]) -> list[str]:
-    """Given innermost first: from the first frame that is in no general library, outwards."""
+    """Formats a stack, innermost frame first, from its first frame outside the general libraries."""
     listed = [(file, line) for file, line in frames if not file.startswith(_PROFILER)]
     first = next((at for at, (file, _) in enumerate(listed) if not _GENERAL.search(file)), 0)
     return [f"{file}:{line}" for file, line in listed[first:] if line and file != "<frozen runpy>"]
 
 
 def stack_of(value: object) -> list[str]:
-    """Empty unless it was made while tracing."""
+    """Returns the stack that allocated an object. It is empty unless the object was made while tracing."""
     if not tracemalloc.is_tracing():
         return []
     if found := tracemalloc.get_object_traceback(value):
@@ -41,9 +42,9 @@ def stack_of(value: object) -> list[str]:
 
 
 def traced_blocks() -> list[tuple[list[str], int, int]]:
-    """For each stack, the bytes and blocks of Python's and NumPy's that are still allocated.
+    """Returns each traced stack with the bytes and blocks that it still has allocated, largest first.
 
-    Largest first.
+    This covers Python's and NumPy's allocations, without the agent's own.
     """
     blocks = []
     for statistic in tracemalloc.take_snapshot().statistics("traceback") if tracemalloc.is_tracing() else ():

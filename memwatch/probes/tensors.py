@@ -1,4 +1,4 @@
-"""Where tensors keep their bytes. torch is the program's own, found through `sys.modules`."""
+"""Finds where tensors keep their bytes. It uses the program's own torch, from `sys.modules`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 
 class Extent(NamedTuple):
-    """The addresses of a whole storage: a view pins all of it."""
+    """The address range of a whole storage. A view keeps all of it alive."""
 
     device: str
     start: int
@@ -15,12 +15,12 @@ class Extent(NamedTuple):
 
 
 def is_tensor(value: object) -> bool:
-    # Not isinstance, which would evaluate `__class__` on proxies and lazy modules.
+    # `isinstance` would evaluate `__class__` on proxies and lazy modules.
     return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def storage_of(tensor: Any) -> Any | None:
-    """None for a tensor with no memory of its own, or none in one piece: meta, empty, sparse."""
+    """Returns a tensor's storage, or None if it has no single block of memory: meta, empty or sparse."""
     try:
         storage = tensor.untyped_storage()
         return storage if storage.data_ptr() else None
@@ -34,7 +34,7 @@ def extent(storage: Any) -> Extent:
 
 
 def tensor_types() -> frozenset[type]:
-    """`Tensor` and all its subclasses."""
+    """Returns `Tensor` and all its subclasses."""
     types = [getattr(sys.modules.get("torch"), "Tensor", None)]
     for kind in filter(None, types):
         types += type.__subclasses__(kind)

@@ -1,4 +1,4 @@
-"""Switches on what finds an allocation's line: tracemalloc, PyTorch's CUDA history, and an audit hook."""
+"""Controls what finds an allocation's line: tracemalloc, PyTorch's CUDA history, and an audit hook."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ from memwatch.probes.cuda_allocator import initialised_torch
 from memwatch.probes.sites import SHARED_MEMORY, from_the_site
 
 _FRAMES, _MAX_TOUCHED = 16, 4096
-#: A sample takes this much of the time, in bursts of this length.
+#: In "sample" mode every allocation is traced for this share of the time, in bursts of this length.
 _SAMPLED_SHARE, _BURST_SECONDS = 0.1, 0.01
-#: A sample is not taken until this long after the last import, where tracing costs most and finds nothing.
+#: No burst begins until this long after the last import, since tracing costs most there and finds nothing.
 _AFTER_IMPORT_SECONDS = 0.25
-#: A module that has imported nothing for this long is taken to be the program itself, at work.
+#: An import that has loaded no further module for this long is taken to be the program's real work.
 _IN_IMPORT_SECONDS = 3
 #: CPython's raw, memory and object allocators.
 _DOMAINS = (0, 1, 2)
@@ -44,23 +44,23 @@ def _allocators() -> list[_Allocator]:
     return found
 
 
-class _Valve:
-    """Pauses tracemalloc without losing its traces, which its own `stop` would.
+class _TracemallocFilter:
+    """Starts tracemalloc and chooses which allocations it sees, without losing traces as `stop` would.
 
-    What is not admitted comes straight from Python's allocator, and still leaves through tracemalloc, which
-    so goes on forgetting what is freed. The "large" blocks are those of over 512 bytes.
+    An allocation that is not admitted goes straight to Python's allocator. Every free still goes through
+    tracemalloc, so it goes on forgetting freed blocks. "large" admits the blocks of over 512 bytes.
     """
 
     def __init__(self) -> None:
         plain = _allocators()
         tracemalloc.start(_FRAMES)
         hooks = _allocators()
-        shut = [
+        large = [
             _Allocator(hook.context, bare.malloc, bare.calloc, hook.realloc, hook.free)
             for hook, bare in zip(hooks, plain, strict=True)
         ]
         # Objects are resized only while they are being made, and so often that tracing it costs 30%.
-        shut[2].realloc = plain[2].realloc
+        large[2].realloc = plain[2].realloc
         # A traced block that moves meanwhile stays counted until its old address is freed again.
         none = [
             _Allocator(hook.context, bare.malloc, bare.calloc, bare.realloc, hook.free)
@@ -68,12 +68,13 @@ class _Valve:
         ]
         # Python's own allocators ignore their context. Debug hooks and other profilers do not.
         if any(bare.context for bare in plain) or "t" in sys.abiflags:
-            shut = none = hooks
-        self._settings = {"all": hooks, "large": [hooks[0], *shut[1:]], "none": none}
+            large = none = hooks
+        self._settings = {"all": hooks, "large": [hooks[0], *large[1:]], "none": none}
 
     def set(self, admitted: _Admitted) -> None:
         calls = zip(_DOMAINS, map(ctypes.byref, self._settings[admitted]), strict=True)
-        # One call into C, so that no other thread can stop tracemalloc between the question and the change.
+        # This is one call into C, so that no other thread can stop tracemalloc between the check and the
+        # change.
         tracing = starmap(tracemalloc.is_tracing, [()] * len(_DOMAINS))
         deque(starmap(ctypes.pythonapi.PyMem_SetAllocator, compress(list(calls), tracing)), maxlen=0)
 
@@ -84,26 +85,28 @@ def seconds_to_next_burst() -> float:
 
 
 def _is_inside_an_import() -> bool:
-    """The import system keeps a lock for each module that any thread is importing."""
+    """Returns whether any thread is importing. The import system then holds a lock for that module."""
     return bool(getattr(sys.modules.get("_frozen_importlib"), "_module_locks", None))
 
 
 class Tracer:
+    """Switches allocation tracing between off, a sample in short bursts, and every allocation."""
+
     def __init__(self) -> None:
-        #: "off", "sample" or "all".
+        #: The current mode: "off", "sample" or "all".
         self.mode = "off"
         #: The stack at which each file in /dev/shm was first opened or mapped.
         self.touched: dict[str, list[str]] = {}
-        #: Without a thread of its own, its owner must call `burst`.
+        #: Whether it starts a thread for the bursts. If not, its owner must call `burst`.
         self.has_own_thread = True
         self._modules, self._imported_at = len(sys.modules), float("-inf")
         self._lock = threading.RLock()
-        self._valve: _Valve | None = None
+        self._filter: _TracemallocFilter | None = None
         self._hooked = self._on_cuda = False
         self._sampler: threading.Thread | None = None
 
     def switch(self, mode: str) -> None:
-        """The program's own tracing, if it has any, is used as it is and left on."""
+        """Sets the mode. If the program has started tracing itself, that is used as it is and left on."""
         if mode not in ("off", "sample", "all"):
             raise ValueError(f"tracing is 'off', 'sample' or 'all', not {mode!r}")
         with self._lock:
@@ -112,7 +115,7 @@ class Tracer:
                 self._stop()
                 return
             if not tracemalloc.is_tracing():
-                self._valve = _Valve()
+                self._filter = _TracemallocFilter()
             self._modules = len(sys.modules)
             self._admit_between_bursts()
             self.follow_cuda()
@@ -121,13 +124,13 @@ class Tracer:
                 self._sampler.start()
 
     def abandon(self) -> None:
-        """In a forked child, where whoever held the lock is gone and CUDA must not be touched."""
+        """Stops tracing in a forked child, where the lock's holder is gone and CUDA must not be touched."""
         if self.mode != "off":
             self._lock, self._on_cuda = threading.RLock(), False
             self.switch("off")
 
     def is_importing(self) -> bool:
-        """Whether a program that is being sampled is importing, or has just done so."""
+        """Returns whether the mode is "sample" and the program is importing, or has just done so."""
         if len(sys.modules) != self._modules:
             self._modules, self._imported_at = len(sys.modules), time.monotonic()
         since = time.monotonic() - self._imported_at
@@ -144,13 +147,19 @@ class Tracer:
             self._admit_between_bursts()
 
     def follow_files(self) -> None:
-        """Fills `touched` while tracing. For a last resort: the hook stays for good, and slows `id()`."""
+        """Fills `touched` from now on while tracing.
+
+        Use it as a last resort: the audit hook cannot be removed, and it slows `id()`.
+        """
         if not self._hooked:
             sys.addaudithook(self._audit)
             self._hooked = True
 
     def follow_cuda(self) -> None:
-        """Once the program has initialised CUDA, which switching its history on would otherwise do."""
+        """Switches on PyTorch's allocation history, but only once the program has initialised CUDA.
+
+        Switching it on earlier would initialise CUDA.
+        """
         if self.mode != "off" and not self._on_cuda and (torch := initialised_torch()) is not None:
             self._on_cuda = not torch._C._cuda_isHistoryEnabled()
             if self._on_cuda:
@@ -158,7 +167,7 @@ class Tracer:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Around the profiler's own work, which tracing would slow a hundredfold."""
+        """Stops tracing small blocks during the profiler's own work, which it would slow severely."""
         with self._lock:
             self._admit("large")
             try:
@@ -170,15 +179,15 @@ class Tracer:
         self._admit("all" if self.mode == "all" else "none" if self.is_importing() else "large")
 
     def _admit(self, admitted: _Admitted) -> None:
-        if self._valve is not None:
-            self._valve.set(admitted)
+        if self._filter is not None:
+            self._filter.set(admitted)
 
     def _stop(self) -> None:
-        if self._valve is not None:
+        if self._filter is not None:
             tracemalloc.stop()
         if self._on_cuda:
             sys.modules["torch"].cuda.memory._record_memory_history(None)
-        self._valve, self._on_cuda, self.touched = None, False, {}
+        self._filter, self._on_cuda, self.touched = None, False, {}
 
     def _sample(self) -> None:
         while True:

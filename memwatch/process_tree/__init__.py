@@ -1,1 +1,6 @@
-"""Recording another program: starting it, and following its processes from inside and from outside."""
+"""Records another program: starts it, and follows its processes from inside and from outside.
+
+`launch` starts the command, and `watcher` follows its tree. Each Python process announces itself at
+`registration`, and gets an `agent_link` to its injected agent. An `external_recorder` writes each process's
+file, from the agent's records or else from /proc. `exit_recorder` completes the file when the process ends.
+"""

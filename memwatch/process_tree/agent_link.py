@@ -1,4 +1,4 @@
-"""The watcher's end of a Python process's mailbox. It starts the agent, drives it and serves its calls."""
+"""The watcher's end of a Python process's mailbox."""
 
 from __future__ import annotations
 
@@ -22,55 +22,64 @@ from memwatch.agent.recorder import SAMPLE_SECONDS
 from memwatch.injection import mailbox
 from memwatch.probes import process_names
 from memwatch.probes.tracing import seconds_to_next_burst
-from memwatch.process_tree.exits import Exit
-from memwatch.process_tree.external_recorder import ExternalRecorder, anonymous_bytes, figures_in
-from memwatch.process_tree.files import AgentFiles
+from memwatch.process_tree.agent_files import AgentFiles
+from memwatch.process_tree.exit_status import ExitStatus
+from memwatch.process_tree.external_recorder import (
+    ExternalRecorder,
+    anonymous_bytes,
+    parse_status,
+    read_status,
+)
 from memwatch.units import GIB, MIB
 
-#: A younger process is sampled from outside, unless it is traced or its agent is asked something.
+#: A process gets no agent before this age, unless it is traced or its agent is asked something.
 _START_SECONDS = 0.5
-#: So is one that holds less than this, until it has grown by this much. An agent would slow its forks.
+#: A process under the first size gets none until it has grown by the second, since an agent slows forks.
 _SMALL_BYTES, _GROWTH_BYTES = 16 * MIB, MIB
-#: Under a lower limit on its address space, a program may need the 12 MiB or so that the agent takes.
-_LEAST_LIMIT_BYTES = GIB // 2
+#: A program with a lower limit on its address space gets none: it may need the 12 MiB or so itself.
+_MIN_ADDRESS_LIMIT_BYTES = GIB // 2
+#: The commands that are passed on to the agent from its channel.
 _COMMANDS = ("vitals", "census", "trace", "forget", "read")
 _POLL_SECONDS, _EXIT_SECONDS = 0.1, 5
 
 
 class AgentLink:
+    """Starts one process's agent, tells it when to sample, and serves its calls, on a thread of its own.
+
+    It also opens the agent's channel on its behalf. `hello` is the message with which the stub registered.
+    """
+
     def __init__(self, pid: int, hello: tuple[Any, ...], box: mailbox.Mailbox, trace: str) -> None:
-        self.pid, self.exit, self._mailbox, self._trace = pid, Exit(pid), box, trace
+        self.pid, self.exit_status, self._mailbox, self._trace = pid, ExitStatus(pid), box, trace
         origin, parent, started, status, ranks, program = hello
         command, python, roots = marshal.loads(program)
-        #: How it began: by "exec", by "fork", or by a fork of "multiprocessing".
+        #: How the process began: by "exec", by "fork", or by a fork of "multiprocessing".
         self.origin, self.parent, self.started = str(origin), int(parent), float(started)
-        self.python, self.title, self.first_figures = (
-            str(python),
-            process_names.title_of(command),
-            figures_in(status),
-        )
+        self.python, self.title = str(python), process_names.title_of(command)
+        self.first_figures = parse_status(status)
         variables = dict(zip(process_names.RANK_VARIABLES, map(os.fsdecode, ranks), strict=True))
-        #: The rank that its environment gave at first, and gives now. It may only have been inherited.
+        #: The rank that its environment gave at first, and gives now. It may have been inherited.
         self.first_rank = self.rank = process_names.rank_in(variables)
         #: Where `channel.ask` reaches its agent.
         self.address = new_address()
         #: The engine's counts, to store with each sample.
         self.counters: dict[str, int] = {}
         self._files = AgentFiles(pid, roots)
-        #: The agent has one command at a time. The turn is given back when it has answered.
-        self._turn, self._sending = threading.Lock(), threading.Lock()
+        #: The agent takes one command at a time. The first lock is held from each command to its answer.
+        self._command_lock, self._send_lock = threading.Lock(), threading.Lock()
         self._pending: tuple[str, Future[Any]] | None = None
         self._start: Future[Any] | None = None
         self._is_wanted, self._stop = trace != "off", threading.Event()
-        self._asked_at, self._least_bytes = 0.0, _SMALL_BYTES
+        self._asked_at, self._lowest_bytes = 0.0, _SMALL_BYTES
         self._running: tuple[threading.Thread, Channel] | None = None
 
     @property
-    def note(self) -> dict[str, Any] | None:
-        """What the process said as it ended, if it did."""
-        return self._mailbox.note  # type: ignore[no-any-return]
+    def exit_note(self) -> dict[str, Any] | None:
+        """What the stub wrote as the process exited, or None if it has not."""
+        return self._mailbox.exit_note  # type: ignore[no-any-return]
 
     def resume(self, recording: ExternalRecorder) -> None:
+        """Starts serving the agent, whose records go to `recording`."""
         self._recording, self._mailbox.watcher = recording, os.getpid()
         self._stop.clear()
         thread = threading.Thread(target=self._serve, daemon=True)
@@ -78,6 +87,7 @@ class AgentLink:
         thread.start()
 
     def suspend(self) -> None:
+        """Ends the thread and closes the channel. The agent's calls wait until a watcher resumes."""
         self._stop.set()
         if self._running is not None:
             (thread, channel), self._running = self._running, None
@@ -86,21 +96,25 @@ class AgentLink:
             channel.close()
 
     def hand_to(self, watcher: int) -> None:
+        """Tells the agent the PID of the process that serves it from now on."""
         self._mailbox.watcher = watcher
 
     def close(self) -> None:
         self.suspend()
         self._mailbox.watcher = 0
         self._mailbox.close()
-        self.exit.close()
+        self.exit_status.close()
+
+    def set_counters(self, counters: dict[str, int]) -> None:
+        self.counters = counters
 
     def is_late(self) -> bool:
-        """Whether the agent has owed a sample for as long as lies between two."""
+        """Returns whether the agent has left a request for a sample unanswered for a whole period."""
         command, _ = self._pending or (None, None)
         return command in ("sample", "burst") and time.monotonic() - self._asked_at > SAMPLE_SECONDS
 
-    def has_been_replaced(self) -> bool:
-        """Whether the process has become another program, by exec."""
+    def has_called_exec(self) -> bool:
+        """Returns whether the process has become another program, and so has lost its mailbox."""
         if self._pending is None or time.monotonic() - self._asked_at < _POLL_SECONDS:
             return False
         with suppress(OSError):
@@ -109,38 +123,41 @@ class AgentLink:
         return False
 
     def has_outlived_its_agent(self) -> bool:
-        """A multiprocessing child ends its agent before it waits for its own threads."""
-        return (note := self.note) is not None and time.time() - note["time"] > _EXIT_SECONDS
+        """Returns whether the process has gone on running well after its exit note.
+
+        A multiprocessing child ends its agent before it waits for its own threads.
+        """
+        return (note := self.exit_note) is not None and time.time() - note["time"] > _EXIT_SECONDS
 
     def ask(self, command: str, **arguments: Any) -> Any:
         """Starts the agent if need be, and waits for its answer. Raises `OSError`."""
         self._is_wanted = True
         while self._start is None or not self._start.done():
-            self._pause(0.01)
+            self._wait_or_raise(0.01)
         self._start.result()
-        while not self._turn.acquire(timeout=_POLL_SECONDS):
-            self._pause(0)
+        while not self._command_lock.acquire(timeout=_POLL_SECONDS):
+            self._wait_or_raise(0)
         answer = self._send(command, arguments)
         while not futures.wait([answer], _POLL_SECONDS).done:
-            self._pause(0)
+            self._wait_or_raise(0)
         result = answer.result()
         if command == "trace":
             self._trace = arguments["mode"]
         return result
 
-    def _pause(self, seconds: float) -> None:
-        if self._stop.wait(seconds) or self.note is not None:
+    def _wait_or_raise(self, seconds: float) -> None:
+        if self._stop.wait(seconds) or self.exit_note is not None:
             raise ConnectionError("the process has ended, or is no longer watched")
 
-    def _is_there(self) -> bool:
+    def _is_serving(self) -> bool:
         return not self._stop.is_set()
 
     def _send(self, command: str, arguments: dict[str, Any]) -> Future[Any]:
-        """The caller holds the turn."""
+        """Sends a command, and returns its future answer. The caller has acquired `_command_lock`."""
         answer: Future[Any] = Future()
         self._pending, self._asked_at = (command, answer), time.monotonic()
-        with self._sending:
-            self._mailbox.to_agent.send(("command", command, arguments), self._is_there)
+        with self._send_lock:
+            self._mailbox.to_agent.send(("command", command, arguments), self._is_serving)
         return answer
 
     def _serve(self) -> None:
@@ -154,7 +171,7 @@ class AgentLink:
             while not self._stop.is_set():
                 now = time.monotonic()
                 due = min(sample_at, burst_at) if self._trace == "sample" else sample_at
-                if now >= due and self._is_running() and self._turn.acquire(blocking=False):
+                if now >= due and self._is_running() and self._command_lock.acquire(blocking=False):
                     if now >= sample_at:
                         sample_at = max(sample_at + SAMPLE_SECONDS, now + SAMPLE_SECONDS * 0.9)
                         identity = {x: getattr(self._recording.info, x) for x in ("title", "role", "rank")}
@@ -164,23 +181,25 @@ class AgentLink:
                         self._send("burst", {})
                 pipe = self._mailbox.to_watcher
                 is_posted = pipe.filled.wait(due - now if due > now else _POLL_SECONDS)
-                if is_posted and (message := pipe.take(self._is_there)) is not None:
+                if is_posted and (message := pipe.take(self._is_serving)) is not None:
                     (self._serve_call if message[0] == "call" else self._take_answer)(*message[1:])
 
     def _is_worth_an_agent(self) -> bool:
         if time.time() - self.started < _START_SECONDS:
             return False
         try:
-            held = anonymous_bytes(figures_in(Path(f"/proc/{self.pid}/status").read_bytes()))
+            held = anonymous_bytes(read_status(self.pid))
         except OSError:
             return False
-        self._least_bytes = min(self._least_bytes, held)
-        return (held >= _SMALL_BYTES or held - self._least_bytes >= _GROWTH_BYTES) and self._has_room()
+        self._lowest_bytes = min(self._lowest_bytes, held)
+        return (
+            held >= _SMALL_BYTES or held - self._lowest_bytes >= _GROWTH_BYTES
+        ) and self._has_address_space()
 
-    def _has_room(self) -> bool:
+    def _has_address_space(self) -> bool:
         with suppress(OSError):
             limits = (resource.prlimit(self.pid, x)[0] for x in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-            return not any(0 <= limit < _LEAST_LIMIT_BYTES for limit in limits)
+            return not any(0 <= limit < _MIN_ADDRESS_LIMIT_BYTES for limit in limits)
         return True
 
     def _is_running(self) -> bool:
@@ -194,7 +213,7 @@ class AgentLink:
             "trace": self._trace,
             "interpreter_bytes": self._recording.interpreter_bytes or 0,
         }
-        self._turn.acquire()
+        self._command_lock.acquire()
         self._start = self._send("start", settings)
         self._mailbox.start.post()
 
@@ -208,7 +227,7 @@ class AgentLink:
         else:
             answer.set_result(json.loads(result))
             self.rank = answer.result() if command == "sample" else self.rank
-        self._turn.release()
+        self._command_lock.release()
 
     def _serve_call(self, name: str, arguments: tuple[Any, ...]) -> None:
         calls: dict[str, Any] = {
@@ -222,8 +241,8 @@ class AgentLink:
             result = calls[name](*arguments)
         except Exception as failure:  # The agent waits for a reply, whatever has gone wrong.
             error = getattr(failure, "errno", None), getattr(failure, "strerror", None) or str(failure)
-        with self._sending:
-            self._mailbox.to_agent.send(("reply", result, error), self._is_there)
+        with self._send_lock:
+            self._mailbox.to_agent.send(("reply", result, error), self._is_serving)
 
     def _save_snapshot(self, snapshot: Any) -> None:
         self._recording.path.with_suffix(".oom.pickle").write_bytes(pickle.dumps(snapshot))

@@ -1,4 +1,4 @@
-"""A process as the kernel and the GPU's driver show it to another."""
+"""Writes the recording of another process, from /proc and NVML or from what its agent sends."""
 
 from __future__ import annotations
 
@@ -21,13 +21,16 @@ from memwatch.recording.records import Batch, Event, ProcessInfo, Sample, Watche
 from memwatch.recording.writer import Writer
 from memwatch.units import MIB
 
-UNSEEN = "from outside, freed memory cannot be told from live, and no owner, line or holder can be seen"
+#: The reason that a ledger gives for what is unknown about a process without an agent.
+UNSEEN = "from outside, freed memory cannot be reported from live, and no owner, line or holder can be seen"
 _FIGURES = re.compile(rb"\n(VmRSS|VmHWM|RssFile|Threads):\s+(\d+)")
-#: By PID and then by the driver's index. None where the driver gives no figure.
+#: Each process's bytes on each GPU, by PID and then by the driver's index. None if the driver gives none.
 GpuTable = Mapping[int, Mapping[int, int | None]]
 
 
 class Gpus:
+    """Reads which processes hold memory on the machine's GPUs."""
+
     def __init__(self) -> None:
         self._probes = all_gpus()
 
@@ -41,37 +44,37 @@ class Gpus:
 
 
 class ExternalRecorder:
-    """Writes the recording that the process cannot: from the kernel's figures, until an agent sends its own.
+    """Writes one process's file: from the kernel's figures at first, and from its agent's once they come.
 
-    It is thread-safe. Every method that writes raises `OSError` if it cannot.
+    `interpreter_bytes` is what a Python process held at its start, or None if it cannot have an agent. The
+    class is thread-safe. Every method that writes raises `OSError` if it cannot.
     """
 
     def __init__(self, run_dir: Path, info: ProcessInfo, interpreter_bytes: int | None = None) -> None:
-        """`interpreter_bytes` is what a Python process held at its start, if it can have an agent."""
         watched: Watched = "outside" if interpreter_bytes is None else "agent"
         # Without start ticks, a reader would take a process that has gone for one that runs.
         self.info = replace(info, watched=watched, start_ticks=info.start_ticks or 0)
         self.interpreter_bytes = interpreter_bytes
         #: The host's last ledger, and when it was last sampled from outside.
-        self.ledger, self.sampled = Ledger(HOST, None, {}), 0.0
-        self._unseen = (
+        self.ledger, self.sampled_at = Ledger(HOST, None, {}), 0.0
+        self._why_no_agent = (
             UNSEEN
             if interpreter_bytes is None
-            else "its agent starts only once it is neither young nor small"
+            else "its agent has not started, because the process is still young or small"
         )
         self._writer, self._peaks = Writer(run_dir, self.info), dict[int, int]()
         self.path = self._writer.path
         self._lock, self.has_agent = threading.RLock(), False
 
     def sample(self, gpus: GpuTable, counters: dict[str, int]) -> None:
-        """A process that has just gone adds nothing."""
+        """Stores a sample from outside, unless the process has an agent or has just gone."""
         with self._lock, suppress(FileNotFoundError, ProcessLookupError):
             if not self.has_agent:
                 on_gpus = [self._on_gpu(index, size) for index, size in gpus.get(self.info.pid, {}).items()]
                 self.add(time.time(), read_status(self.info.pid), counters, on_gpus)
 
-    def sample_in_the_agent_s_place(self, counters: dict[str, int]) -> None:
-        """While the program keeps the GIL from its agent, stores any change in the resident set."""
+    def sample_for_blocked_agent(self, counters: dict[str, int]) -> None:
+        """Stores any change in the resident set while the program keeps the GIL from its agent."""
         with self._lock, suppress(FileNotFoundError, ProcessLookupError, KeyError):
             figures = read_status(self.info.pid)
             if self.has_agent and abs(figures["VmRSS"] - (self.ledger.total_bytes or 0)) > MIB:
@@ -83,7 +86,7 @@ class ExternalRecorder:
         """Stores a sample from the kernel's figures, unless the agent gives better ones."""
         with self._lock:
             if "VmRSS" in figures and not self.has_agent:
-                self._add(at, figures, counters, self._unseen, others)
+                self._add(at, figures, counters, self._why_no_agent, others)
 
     def _add(
         self,
@@ -102,7 +105,7 @@ class ExternalRecorder:
         self.ledger = Ledger(
             HOST, figures["VmRSS"], owners, figures.get("VmHWM"), unknown={ALLOCATOR_FREE: why}
         )
-        self.sampled = max(at, self.sampled)
+        self.sampled_at = max(at, self.sampled_at)
         samples = [Sample(at, ledger, counters) for ledger in (self.ledger, *others)]
         self._writer.write(Batch(samples, [], []), self.info)
 
@@ -111,8 +114,8 @@ class ExternalRecorder:
         samples = [Sample(**x | {"ledger": Ledger.from_json(x["ledger"])}) for x in records["samples"]]
         with self._lock:
             if changes := records["info"]:
-                told = ProcessInfo.from_json(asdict(self.info) | changes)
-                self.info = replace(self.info, **{name: getattr(told, name) for name in changes})
+                reported = ProcessInfo.from_json(asdict(self.info) | changes)
+                self.info = replace(self.info, **{name: getattr(reported, name) for name in changes})
             self.ledger = next((x.ledger for x in reversed(samples) if x.ledger.device == HOST), self.ledger)
             self.has_agent |= bool(samples)
             return self._writer.write(Batch(samples, [], [Event(**x) for x in records["events"]]), self.info)
@@ -124,10 +127,10 @@ class ExternalRecorder:
             self._writer.write(Batch([], [], []), self.info)
 
     def lose_agent(self, reason: str) -> None:
-        """The samples come from outside from now on."""
+        """Goes back to sampling from outside. The ledgers give `reason` for what is then unknown."""
         with self._lock:
             self.info = replace(self.info, watched="outside", agent=None)
-            self._unseen, self.has_agent = reason, False
+            self._why_no_agent, self.has_agent = reason, False
 
     def close(self) -> None:
         with self._lock:
@@ -174,15 +177,15 @@ def listens(pid: int) -> bool:
 
 def read_status(pid: int) -> dict[str, int]:
     """Returns the process's resident sizes in bytes and its thread count. Raises `OSError` if it has gone."""
-    return figures_in(Path(f"/proc/{pid}/status").read_bytes())
+    return parse_status(Path(f"/proc/{pid}/status").read_bytes())
 
 
 def anonymous_bytes(figures: dict[str, int]) -> int:
-    """Returns the part of the resident set that is not of files."""
+    """Returns the part of the resident set that is not backed by files."""
     return figures.get("VmRSS", 0) - figures.get("RssFile", 0)
 
 
-def figures_in(status: bytes) -> dict[str, int]:
-    """Reads the text of a process's `status` file."""
+def parse_status(status: bytes) -> dict[str, int]:
+    """Returns the resident sizes in bytes and the thread count from the text of a `status` file."""
     found = _FIGURES.findall(status)
     return {name.decode(): int(value) * (1 if name == b"Threads" else 1024) for name, value in found}

@@ -1,4 +1,4 @@
-"""Starts a command with the agent in each of its Python processes, and stands in for it."""
+"""Starts a command with the stub in each of its Python processes, and passes on its signals and status."""
 
 from __future__ import annotations
 
@@ -20,13 +20,16 @@ from memwatch.process_tree import registration, signals
 from memwatch.process_tree.watcher import Watcher
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+#: How long the command's Python processes get to end after it, before recording moves to the background.
 _HELPER_SECONDS = 0.5
 
 
 class CannotStartError(MemwatchError):
+    """The command could not be executed."""
+
     def __init__(self, command: str, error: OSError) -> None:
         super().__init__(f"cannot run {command}: {error.strerror}")
-        #: As a shell would give.
+        #: The exit status that a shell would give.
         self.status = 127 if isinstance(error, FileNotFoundError) else 126
 
 
@@ -40,16 +43,17 @@ def start(
     ignore_children: bool = False,
     **options: Any,
 ) -> subprocess.Popen[bytes]:
-    """Call from the main thread, which the command does not outlive. Its orphans become our children.
+    """Starts the command. Make a `Watcher` for the same folder next, which starts the agents.
 
-    Then make a `Watcher` for the same folder, which starts the agents.
+    Call it from the main thread, which the command does not outlive. Its orphans become our children. `mask`
+    is the command's signal mask, and `ignore_children` has it ignore SIGCHLD.
     """
     prctl, nvml = ctypes.CDLL(None).prctl, find_spec("pynvml")
     boot = Path(memwatch.__file__).with_name("injection") / "boot"
-    registration.unclaimed[run_dir] = entrance = registration.RegistrationServer(watch)
+    registration.unclaimed[run_dir] = server = registration.RegistrationServer(watch)
     env = env | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(boot), env.get("PYTHONPATH")])),
-        "MEMWATCH_WATCHER": entrance.address,
+        "MEMWATCH_WATCHER": server.address,
         "MEMWATCH_PYNVML": (nvml and nvml.origin) or "",
     }
 
@@ -68,21 +72,22 @@ def start(
 
 
 def stand_in_for(command: Sequence[str], run_dir: Path, watch: str, metrics_url: str | None) -> int:
-    """Returns the command's exit status, negative for a signal, once its recording is complete."""
+    """Runs and records a command, and returns its exit status, which is negative for a signal."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.CAUGHT)
-    # If it stayed ignored, no status would be kept.
+    # If SIGCHLD stayed ignored here, the kernel would keep no exit status for us.
     was_ignored = signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN
-    with closing(signals.Relay()) as relay:
+    with closing(signals.SignalRelay()) as relay:
         child = start(command, run_dir, watch, dict(os.environ), mask, ignore_children=was_ignored)
         relay.catch_up()
-        _let_go_of_descriptors()
+        _release_inherited_descriptors()
         with suppress(ValueError, OSError):  # Each process of the run takes a few.
             resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
         watcher = Watcher(run_dir, child.pid, metrics_url, started=True, ignored=relay.pid)
         watcher.resume()
         while child.returncode is None:
             received = signal.sigwaitinfo(signals.CAUGHT)
-            watcher.asked_to_stop |= received.si_signo in (signal.SIGINT, signal.SIGTERM)
+            if received.si_signo in (signal.SIGINT, signal.SIGTERM):
+                watcher.note_stop_request()
             if received.si_signo == signal.SIGCHLD:
                 reap(child, watcher)
             if child.returncode is None:
@@ -94,40 +99,40 @@ def stand_in_for(command: Sequence[str], run_dir: Path, watch: str, metrics_url:
         time.sleep(0.02)
         reap(child, watcher)
     if watcher.has_agents():
-        _go_on_in_the_background(watcher)
+        _continue_in_background(watcher)
     else:
         watcher.close()
     return child.returncode
 
 
 def reap(child: subprocess.Popen[bytes], watcher: Watcher) -> None:
-    """Collects the command and any orphan that has ended."""
+    """Reaps the command and any orphan that has ended, and gives their statuses to the watcher."""
     with suppress(ChildProcessError):
         while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) is not None:
             status = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
-            watcher.statuses[ended.si_pid] = status
+            watcher.note_exit(ended.si_pid, status)
             os.waitpid(ended.si_pid, 0)
             if ended.si_pid == child.pid:
                 child.returncode = status
 
 
-def _let_go_of_descriptors() -> None:
-    """Closes our copies of the command's, so that the other end of a pipe sees it when the command does.
+def _release_inherited_descriptors() -> None:
+    """Closes our copies of the command's descriptors, so that a pipe ends when the command closes it.
 
     Those are the inheritable ones. Standard error is kept for our last line.
     """
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):
             if descriptor != 2 and os.get_inheritable(descriptor):
-                _silence(descriptor)
+                _redirect_to_null(descriptor)
 
 
-def _silence(descriptor: int) -> None:
+def _redirect_to_null(descriptor: int) -> None:
     with open(os.devnull, "r+b") as nothing:
         os.dup2(nothing.fileno(), descriptor)
 
 
-def _go_on_in_the_background(watcher: Watcher) -> None:
+def _continue_in_background(watcher: Watcher) -> None:
     """Leaves a copy of this process to record the Python processes that outlive the command."""
     watcher.suspend()
     try:
@@ -140,7 +145,7 @@ def _go_on_in_the_background(watcher: Watcher) -> None:
         return
     try:
         os.setsid()
-        _silence(2)
+        _redirect_to_null(2)
         watcher.resume(is_ancestor=False)
         while watcher.has_agents() and signal.sigtimedwait({signal.SIGINT, signal.SIGTERM}, 0.3) is None:
             pass

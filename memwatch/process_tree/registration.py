@@ -16,16 +16,18 @@ from memwatch.agent.channel import new_address, peer_of
 from memwatch.injection.mailbox import HELLO_BYTES, Mailbox
 from memwatch.process_tree.agent_link import AgentLink
 
-#: Arrivals are taken in batches, so that a program that forks in a loop does not compete with us.
+#: Connections are accepted in batches, so that a program that forks in a loop does not compete with us.
 _BATCH_SECONDS = 0.01
-#: By run folder, those that `launch.start` has opened and no watcher has taken over yet.
+#: By run folder, the servers that `launch.start` has opened and that no watcher has taken over yet.
 unclaimed: dict[Path, RegistrationServer] = {}
 
 
 class RegistrationServer:
+    """Accepts each stub's connection on a thread of its own, and queues an `AgentLink` for the watcher."""
+
     def __init__(self, watch: str) -> None:
         self.address, self._trace = new_address(), "sample" if watch == "trace" else "off"
-        self.arrivals: deque[AgentLink] = deque()
+        self.pending: deque[AgentLink] = deque()
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._listener.bind(f"\0{self.address}")
         self._listener.listen(socket.SOMAXCONN)
@@ -36,7 +38,7 @@ class RegistrationServer:
 
     def resume(self) -> None:
         self._stop.clear()
-        self._thread = threading.Thread(target=self._admit_until_stopped, daemon=True)
+        self._thread = threading.Thread(target=self._accept_until_stopped, daemon=True)
         self._thread.start()
 
     def suspend(self) -> None:
@@ -49,13 +51,18 @@ class RegistrationServer:
             key.fileobj.close()  # type: ignore[union-attr]
         self._selector.close()
 
-    def admit(self) -> None:
-        """Moves every process that is waiting to `arrivals`."""
+    def take(self) -> list[AgentLink]:
+        """Returns the links of the processes that have registered since the last call, oldest first."""
+        self._accept()
+        return [self.pending.popleft() for _ in range(len(self.pending))]
+
+    def _accept(self) -> None:
+        """Moves every process that is waiting to `pending`."""
         with self._lock:
             with suppress(OSError):  # None is left, or we have run out of descriptors.
                 while True:
                     self._selector.register(self._listener.accept()[0], selectors.EVENT_READ)
-            # Oldest first, since a process that calls exec arrives twice.
+            # The oldest is read first, since a process that calls exec registers twice.
             ready = {key.fd for key, _ in self._selector.select(0)}
             for key in list(self._selector.get_map().values()):
                 connection = key.fileobj
@@ -65,10 +72,10 @@ class RegistrationServer:
                     with connection, suppress(OSError, ValueError, EOFError):
                         self._read(connection)
 
-    def _admit_until_stopped(self) -> None:
+    def _accept_until_stopped(self) -> None:
         while not self._stop.is_set():
             if self._selector.select(0.05):
-                self.admit()
+                self._accept()
                 time.sleep(_BATCH_SECONDS)
 
     def _read(self, connection: socket.socket) -> None:
@@ -77,6 +84,6 @@ class RegistrationServer:
         hello, descriptors, *_ = socket.recv_fds(connection, HELLO_BYTES, 1)
         for descriptor in descriptors:
             try:
-                self.arrivals.append(AgentLink(pid, marshal.loads(hello), Mailbox(descriptor), self._trace))
+                self.pending.append(AgentLink(pid, marshal.loads(hello), Mailbox(descriptor), self._trace))
             finally:
                 os.close(descriptor)

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import http.client
 import logging
 import os
 import signal
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -24,23 +20,33 @@ from memwatch.probes import identity, process_names
 from memwatch.probes.machine import Machine
 from memwatch.process_tree import registration
 from memwatch.process_tree.agent_link import AgentLink
-from memwatch.process_tree.engine_metrics import scrape
-from memwatch.process_tree.exit_recorder import ExitRecorder
+from memwatch.process_tree.engine_metrics import MetricsScraper
+from memwatch.process_tree.exit_recorder import ExitRecorder, has_crashed
 from memwatch.process_tree.external_recorder import ExternalRecorder, Gpus
-from memwatch.process_tree.member import TreeMember, begin_recording, end_recording, has_crashed, is_alive
-from memwatch.recording.live import describe_process
+from memwatch.process_tree.member import (
+    TreeMember,
+    begin_external_recording,
+    begin_python_recording,
+    is_alive,
+)
+from memwatch.process_tree.naming import ProcessNamer, rank_from_environment
 
 __all__ = ["TreeMember", "Watcher", "require_process"]
 
-#: It looks for processes this often, unless that would take more than this share of the time.
-_LOOK_SECONDS, _LOOK_SHARE = 0.1, 0.004
-#: How long a Python process has to hand over its mailbox.
-_ARRIVAL_SECONDS = 1
-_SCRAPE_SECONDS = 1
+#: The tree is scanned this often, unless that would take more than this share of the time.
+_SCAN_SECONDS, _SCAN_SHARE = 0.1, 0.004
+#: A Python process that has not registered after this long is watched from outside.
+_REGISTRATION_SECONDS = 1
 _log = logging.getLogger("memwatch")
 
 
 class Watcher:
+    """Scans the processes under `pid` from a background thread, and keeps a recording of each.
+
+    Pass `started` if `launch.start` started the process. Its Python processes then get agents, and its
+    orphans become our children. `ignored` is a child of ours that is no part of the tree.
+    """
+
     def __init__(
         self,
         run_dir: Path,
@@ -50,41 +56,41 @@ class Watcher:
         started: bool = False,
         ignored: int | None = None,
     ) -> None:
-        """If `launch` has `started` it, its Python processes get agents, and its orphans become our children.
-
-        `ignored` is a child of ours that is no part of the tree.
-        """
-        self._run_dir, self._root, self._metrics_url, self._ignored = run_dir, pid, metrics_url, ignored
-        self._lobby = registration.unclaimed.pop(run_dir) if started else None
+        self._run_dir, self._root, self._ignored = run_dir, pid, ignored
+        self._registrations = registration.unclaimed.pop(run_dir) if started else None
         self._is_ancestor = started
-        #: By PID, for whoever collects a process to fill in.
-        self.statuses: dict[int, int] = {}
-        #: Whether it is we who are ending them, so that no ending is a crash.
+        #: Set this before ending the processes on purpose, so that no exit counts as a crash.
         self.stopping = False
-        #: Whether the command has been told to stop. It may then kill its own children, as vLLM does.
-        self.asked_to_stop = False
-        #: vLLM's cores stand for ranks only until a worker is seen.
-        self._has_workers = False
-        self.gpus, self._endings = Gpus(), ExitRecorder()
+        self._was_asked_to_stop = False
+        #: The exit statuses of the children that we have reaped, by PID.
+        self._statuses: dict[int, int] = {}
+        self.gpus = Gpus()
+        self._exits, self._namer, self._scraper = ExitRecorder(), ProcessNamer(), MetricsScraper(metrics_url)
         self._members = {pid: TreeMember(require_process(pid))}
-        #: The latest arrivals. One may have ended by the time that its child's is taken up.
-        self._recent: deque[AgentLink] = deque(maxlen=256)
-        self._counters: dict[str, int] = {}
-        self._scrape_error: str | None = None
-        self._machine, self._sampled = Machine(), 0.0
+        self._machine, self._sampled_at = Machine(), 0.0
         self._oom_kills = self._machine.oom_kills() or 0
         self._lock, self._stop = threading.Lock(), threading.Event()
         self._thread: threading.Thread | None = None
-        self._has_failed = False
+        self._has_warned = False
 
     def members(self, *, fresh: bool = True) -> list[TreeMember]:
+        """Returns the live processes. With `fresh`, it scans the tree first."""
         if fresh:
-            self._look()
+            self._scan()
         with self._lock:
             return [member for member in self._members.values() if member.is_alive()]
 
     def has_agents(self) -> bool:
+        """Returns whether any live process has an agent, or can be given one."""
         return any(member.link is not None for member in self.members())
+
+    def note_exit(self, pid: int, status: int) -> None:
+        """Takes the exit status of a child of ours. Call it just before reaping that child."""
+        self._statuses[pid] = status
+
+    def note_stop_request(self) -> None:
+        """Notes that the command was told to stop. It may then kill its children, as vLLM does."""
+        self._was_asked_to_stop = True
 
     def __enter__(self) -> Watcher:
         try:
@@ -101,22 +107,26 @@ class Watcher:
         """Starts the threads. A fork of the process that started the command is not its ancestor."""
         self._is_ancestor &= is_ancestor
         self._stop = threading.Event()
-        with _uninterrupted():
+        with _stop_signals_blocked():
             for member in self._members.values():
                 if member.link is not None and member.recording is not None:
                     member.link.resume(member.recording)
-            if self._lobby is not None:
-                self._lobby.resume()
-            self._look()
-            self._thread = threading.Thread(target=self._watch, daemon=True)
+            if self._registrations is not None:
+                self._registrations.resume()
+            self._scan()
+            self._thread = threading.Thread(target=self._scan_until_stopped, daemon=True)
             self._thread.start()
-            if self._metrics_url:
-                threading.Thread(target=self._scrape, args=[self._stop], daemon=True).start()
+            self._scraper.start(self._stop)
 
     def suspend(self) -> None:
-        """Ends the threads and closes the files, so that this process can fork."""
-        self._stop_looking()
-        self._endings.command_ended(0 if self.stopping else self.statuses.get(self._root))
+        """Scans once more, ends the threads and closes the files, so that this process can fork."""
+        self._stop.set()
+        if self._thread is not None:
+            self._thread.join()
+        if self._registrations is not None:
+            self._registrations.suspend()
+        self._scan()
+        self._exits.command_ended(0 if self.stopping else self._statuses.get(self._root))
         for member in self._members.values():
             if member.link is not None:
                 member.link.suspend()
@@ -130,242 +140,194 @@ class Watcher:
                 member.link.hand_to(successor)
 
     def close(self) -> None:
-        with _uninterrupted():
+        """Ends every recording. A process that still runs is marked as detached."""
+        with _stop_signals_blocked():
             self.suspend()
             for member in self._members.values():
                 if member.recording is not None:
                     with suppress(OSError):
                         member.recording.update(ended=time.time(), detached=member.is_alive())
-                member.release()
-                member.exit.close()
+                member.close()
             self._members.clear()
-            if self._lobby is not None:
-                self._lobby.close()
-                self._lobby = None
-        if self._endings.dropped:
-            _log.warning("memwatch left out %d small processes that had ended", self._endings.dropped)
-        if self._metrics_url and not self._counters:
-            _log.warning("memwatch read no counts from --metrics-url: %s", self._scrape_error or "no answer")
+            if self._registrations is not None:
+                self._registrations.close()
+                self._registrations = None
+        if self._exits.dropped:
+            _log.warning("memwatch left out %d small processes that had ended", self._exits.dropped)
+        self._scraper.warn_if_empty()
 
-    def _stop_looking(self) -> None:
-        self._stop.set()
-        if self._thread is not None:
-            self._thread.join()
-        if self._lobby is not None:
-            self._lobby.suspend()
-        self._look()
-
-    def _watch(self) -> None:
+    def _scan_until_stopped(self) -> None:
         due = 0.0
-        while not self._stop.wait(_LOOK_SECONDS):
-            if time.monotonic() >= due or (self._lobby is not None and self._lobby.arrivals):
+        while not self._stop.wait(_SCAN_SECONDS):
+            if time.monotonic() >= due or (self._registrations is not None and self._registrations.pending):
                 began, used = time.monotonic(), time.thread_time()
-                self._look()
-                pause = min(SAMPLE_SECONDS, (time.thread_time() - used) / _LOOK_SHARE)
-                due = began + pause - _LOOK_SECONDS / 2
+                self._scan()
+                pause = min(SAMPLE_SECONDS, (time.thread_time() - used) / _SCAN_SHARE)
+                due = began + pause - _SCAN_SECONDS / 2
 
-    def _look(self) -> None:
-        with _uninterrupted(), self._lock:
-            self._discover()
-            # Those that have gone are listed first, so that the arrival of each is taken up before its end.
-            gone = [x for x in self._members.values() if not x.is_alive() and self._is_collected(x)]
-            self._take_up_arrivals()
-            self._bury(gone)
-            with self._writing():
+    def _scan(self) -> None:
+        """Finds the processes that are new or have ended, and samples them all if that is due."""
+        with _stop_signals_blocked(), self._lock:
+            self._find_children()
+            # This list comes first, so that each process's registration is handled before its exit.
+            gone = [x for x in self._members.values() if not x.is_alive() and not self._awaits_status(x)]
+            self._handle_registrations()
+            self._handle_exits(gone)
+            with self._surviving_disk_errors():
                 for member in self._members.values():
                     with suppress(psutil.Error):
-                        self._cover(member)
-                if time.monotonic() - self._sampled >= SAMPLE_SECONDS - _LOOK_SECONDS:
-                    self._sampled = time.monotonic()
-                    self._name()
+                        self._ensure_recorded(member)
+                if time.monotonic() - self._sampled_at >= SAMPLE_SECONDS - _SCAN_SECONDS:
+                    self._sampled_at = time.monotonic()
+                    self._namer.update(self._members)
                     self._sample(list(self._members.values()))
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        """A disk that fails costs the recording, and never the program."""
-        try:
-            yield
-        except OSError as error:
-            if not self._has_failed:
-                _log.warning("memwatch has stopped recording: %s", error)
-            self._has_failed = True
+    def _find_children(self) -> None:
+        """Adds new descendants as members.
 
-    def _discover(self) -> None:
-        """Unless we are its ancestor, an orphan stays a member, and its children become members."""
-        tops = [psutil.Process()] if self._is_ancestor else [x.process for x in self._members.values()]
-        covered = set() if self._is_ancestor else {os.getpid()}
-        for top in tops:
+        If we are the tree's ancestor, orphans come to us. Otherwise every member is searched from.
+        """
+        roots = [psutil.Process()] if self._is_ancestor else [x.process for x in self._members.values()]
+        visited = set() if self._is_ancestor else {os.getpid()}
+        for root in roots:
             with suppress(psutil.Error):
-                for child in () if top.pid in covered else top.children(recursive=True):
-                    covered.add(child.pid)
+                for child in () if root.pid in visited else root.children(recursive=True):
+                    visited.add(child.pid)
                     is_known = child.pid in self._members or child.pid in (os.getpid(), self._ignored)
                     if not is_known and is_alive(child):
                         self._members[child.pid] = TreeMember(child)
 
-    def _take_up_arrivals(self) -> None:
-        if self._lobby is None:
+    def _handle_registrations(self) -> None:
+        """Begins a recording for each Python process that has registered since the last scan."""
+        if self._registrations is None:
             return
-        self._lobby.admit()
-        links = [self._lobby.arrivals.popleft() for _ in range(len(self._lobby.arrivals))]
+        links = self._registrations.take()
+        # A process that calls exec registers again, and only its latest registration counts.
         latest = {link.pid: link for link in links}
         for link in links:
-            self._recent.append(link)
+            self._namer.remember(link)
             if link.pid not in self._members:
                 with suppress(psutil.Error):
                     if is_alive(process := psutil.Process(link.pid)):
                         self._members[link.pid] = TreeMember(process)
             member = self._members.get(link.pid)
-            with self._writing():
+            with self._surviving_disk_errors():
                 if latest[link.pid] is link and member is not None:
-                    self._replace(member)
-                    member.recording = begin_recording(self._run_dir, link, self._own_rank(link))
-                    member.link = link
-                    link.resume(member.recording)
+                    self._end_previous_program(member)
+                    member.attach(self._begin_python_recording(link), link)
                 elif latest[link.pid] is link:
-                    self._record_brief_life(link)
+                    self._record_short_lived(link)
             if member is None or member.link is not link:
                 link.close()
 
-    def _record_brief_life(self, link: AgentLink) -> None:
-        """For a process that came and went between two looks. Of a bare fork, nothing is known by then."""
-        is_ours = link.pid in self.statuses
-        status = self.statuses.pop(link.pid) if is_ours else link.exit.status()
-        if link.origin != "fork" or link.note is not None or has_crashed(status):
-            recording = begin_recording(self._run_dir, link, self._own_rank(link))
-            status = 0 if self.stopping or self.asked_to_stop else status
-            end_recording(self._endings, recording, link, status, is_ours=is_ours, for_memory=False)
+    def _begin_python_recording(self, link: AgentLink) -> ExternalRecorder:
+        return begin_python_recording(self._run_dir, link, self._namer.own_rank(link, self._members.values()))
 
-    def _own_rank(self, link: AgentLink) -> int | None:
-        """None if it has only inherited the rank of the nearest Python process above it."""
-        if link.first_rank is None:
-            return None
-        above = [link.parent]
-        with suppress(psutil.Error):
-            above += [process.pid for process in psutil.Process(link.parent).parents()]
-        links = {
-            x.pid: x for x in (*self._recent, *(x.link for x in self._members.values())) if x is not None
-        }
-        nearest = next((links[pid] for pid in above if pid in links), None)
-        is_inherited = nearest is not None and link.first_rank in (nearest.first_rank, nearest.rank)
-        return None if is_inherited else link.first_rank
+    def _record_short_lived(self, link: AgentLink) -> None:
+        """Records a Python process that came and went between two scans.
 
-    def _bury(self, gone: list[TreeMember]) -> None:
-        kills = (self._machine.oom_kills() or 0) - self._oom_kills if gone else 0
-        # The kernel chooses the largest.
-        for member in sorted(gone, key=lambda x: -((x.recording and x.recording.ledger.total_bytes) or 0)):
+        A plain fork that left no exit note and did not crash is skipped, since nothing is known of it.
+        """
+        is_our_child = link.pid in self._statuses
+        status = self._statuses.pop(link.pid) if is_our_child else link.exit_status.read()
+        if link.origin != "fork" or link.exit_note is not None or has_crashed(status):
+            recording = self._begin_python_recording(link)
+            status = 0 if self.stopping or self._was_asked_to_stop else status
+            self._exits.finish(recording, link, status, is_our_child=is_our_child, may_be_oom_kill=False)
+
+    def _awaits_status(self, member: TreeMember) -> bool:
+        """Returns whether it is a child of ours whose status `note_exit` is about to give."""
+        pid = member.process.pid
+        try:
+            return (
+                not self._stop.is_set() and pid not in self._statuses and member.process.ppid() == os.getpid()
+            )
+        except psutil.Error:
+            return False
+
+    def _handle_exits(self, gone: list[TreeMember]) -> None:
+        """Completes the recordings of processes that have ended, and drops them from the members."""
+        oom_kills = (self._machine.oom_kills() or 0) - self._oom_kills if gone else 0
+        # The kernel kills the largest process, so any new kills are matched to the largest first.
+        for member in sorted(gone, key=lambda member: -member.resident_bytes):
             pid = member.process.pid
-            is_ours = pid in self.statuses
-            status = self.statuses[pid] if is_ours else member.exit.status()
-            if self.stopping or (self.asked_to_stop and pid != self._root and kills <= 0):
+            is_our_child = pid in self._statuses
+            status = self._statuses[pid] if is_our_child else member.exit_status.read()
+            if self.stopping or (self._was_asked_to_stop and pid != self._root and oom_kills <= 0):
                 status = 0
             if member.link is not None:
                 member.link.suspend()
             if member.recording is not None:
-                with self._writing():
-                    kills -= end_recording(
-                        self._endings,
+                with self._surviving_disk_errors():
+                    oom_kills -= self._exits.finish(
                         member.recording,
                         member.link,
                         status,
-                        is_ours=is_ours,
-                        for_memory=kills > 0,
+                        is_our_child=is_our_child,
+                        may_be_oom_kill=oom_kills > 0,
                     )
-            member.release()
-            member.exit.close()
+            member.close()
             del self._members[pid]
             if pid != self._root:
-                self.statuses.pop(pid, None)
+                self._statuses.pop(pid, None)
         if gone or all(member.is_alive() for member in self._members.values()):
             self._oom_kills = self._machine.oom_kills() or 0
 
-    def _is_collected(self, member: TreeMember) -> bool:
-        """Our own child's status is about to be known."""
-        try:
-            is_last_look = self._stop.is_set()
-            return is_last_look or member.process.pid in self.statuses or member.process.ppid() != os.getpid()
-        except psutil.Error:
-            return True
-
-    def _cover(self, member: TreeMember) -> None:
-        """From outside, if it has no agent or has become a program that cannot have one."""
-        if member.link is not None and member.link.has_been_replaced():
-            self._replace(member)
-            member.seen = time.monotonic()
+    def _ensure_recorded(self, member: TreeMember) -> None:
+        """Records a process from outside if it has no agent, or has lost it by exec or on its way out."""
+        if member.link is not None and member.link.has_called_exec():
+            self._end_previous_program(member)
         if member.recording and member.link and member.link.has_outlived_its_agent():
             member.recording.lose_agent("its agent had ended")
         if member.recording is not None or not member.is_alive():
             return
         process = member.process
-        can_have_one = self._lobby is not None and "python" in os.path.basename(_program(process))
-        if can_have_one and time.monotonic() - member.seen < _ARRIVAL_SECONDS:
+        may_register = self._registrations is not None and _may_be_python(process)
+        if may_register and time.monotonic() - member.unrecorded_since < _REGISTRATION_SECONDS:
             return
-        rank = _rank_of(process)
-        info = describe_process(process.pid, "other" if rank is None else "worker", rank)
-        member.recording = ExternalRecorder(
-            self._run_dir, replace(info, title=process_names.title_of(process.cmdline()))
-        )
+        rank, title = rank_from_environment(process), process_names.title_of(process.cmdline())
+        member.attach(begin_external_recording(self._run_dir, process.pid, rank, title))
         self._sample([member])
 
-    def _name(self) -> None:
-        """An engine's processes change their titles as they start, and a program may set its own rank."""
-        titles = {}
-        for pid, member in self._members.items():
-            with suppress(psutil.Error):
-                titles[pid] = process_names.title_of(member.process.cmdline())
-        self._has_workers |= any(map(process_names.is_a_worker_s, titles.values()))
-        ranks = process_names.ranks_by_title(titles)
-        for pid, title in titles.items():
-            link, recording = self._members[pid].link, self._members[pid].recording
-            if recording is None or not self._members[pid].is_alive():
-                continue
-            said: dict[str, Any] = (
-                {"title": title} if link is None or process_names.is_an_engine_s(title) else {}
-            )
-            if self._has_workers and title.startswith(process_names.CORE):
-                said |= {"role": "other", "rank": None}
-            elif pid in ranks:
-                said |= {"role": "worker", "rank": ranks[pid]}
-            elif (
-                link is not None and recording.info.rank is None and link.rank not in (None, link.first_rank)
-            ):
-                said |= {"role": "worker", "rank": link.rank}
-            if any(getattr(recording.info, name) != value for name, value in said.items()):
-                recording.update(**said)
+    def _end_previous_program(self, member: TreeMember) -> None:
+        """Ends the recording of what the process was before it called exec, if there is one."""
+        recording = member.recording
+        member.detach()
+        if recording is not None:
+            self._exits.replaced(recording.path)
 
     def _sample(self, members: list[TreeMember]) -> None:
+        """Gives the agents the latest counters, and samples from outside wherever no agent does."""
         gpus = self.gpus.table() if any(x.recording and not x.recording.has_agent for x in members) else {}
-        room = {}
-        with suppress(OSError, LookupError, ValueError):  # It tells how long a growing process has left.
-            room[f"available_bytes/{HOST}"] = self._machine.available().size
+        available = {}
+        with suppress(OSError, LookupError, ValueError):  # This tells how long a growing process has left.
+            available[f"available_bytes/{HOST}"] = self._machine.available().size
         for member in members:
-            counters = self._counters | room
+            counters = self._scraper.counters | available
             if member.process.pid == self._root and "served" in counters:
                 counters = counters | {"requests": counters["served"]}
             if member.link is not None:
-                member.link.counters = counters
+                member.link.set_counters(counters)
             if member.recording is not None:
                 with suppress(OSError):
                     counters = counters | {"cpu_ns": identity.cpu_ns(member.process.pid)}
                 member.recording.sample(gpus, counters)
                 if member.link is not None and member.link.is_late():
-                    member.recording.sample_in_the_agent_s_place(counters)
+                    member.recording.sample_for_blocked_agent(counters)
 
-    def _replace(self, member: TreeMember) -> None:
-        recording = member.recording
-        member.release()
-        if recording is not None:
-            self._endings.replaced(recording.path)
-
-    def _scrape(self, stop: threading.Event) -> None:
-        while self._metrics_url and not stop.wait(_SCRAPE_SECONDS):
-            try:
-                self._counters = scrape(self._metrics_url, 5)
-            except (OSError, ValueError, http.client.HTTPException) as error:
-                self._scrape_error = str(error)
+    @contextmanager
+    def _surviving_disk_errors(self) -> Iterator[None]:
+        """Turns a failed write into one warning, so that a bad disk never stops the program."""
+        try:
+            yield
+        except OSError as error:
+            if not self._has_warned:
+                _log.warning("memwatch has stopped recording: %s", error)
+            self._has_warned = True
 
 
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
+def _stop_signals_blocked() -> Iterator[None]:
     """Holds back a request to stop until the block has ended. Threads that start in it never get one."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
     try:
@@ -375,24 +337,16 @@ def _uninterrupted() -> Iterator[None]:
 
 
 def require_process(pid: int) -> psutil.Process:
+    """Returns the process, or raises `MemwatchError` if there is none with that PID."""
     try:
         return psutil.Process(pid)
     except (psutil.Error, OverflowError) as error:
         raise MemwatchError(f"there is no process {pid}") from error
 
 
-def _program(process: psutil.Process) -> str:
-    """Not psutil's, which remembers the first. For one that has gone or is not ours to see, Python."""
+def _may_be_python(process: psutil.Process) -> bool:
+    """Returns False only if it is known to run another program. psutil's `exe` would miss an exec."""
     try:
-        return os.readlink(f"/proc/{process.pid}/exe")
+        return "python" in os.path.basename(os.readlink(f"/proc/{process.pid}/exe"))
     except OSError:
-        return "python"
-
-
-def _rank_of(process: psutil.Process) -> int | None:
-    """None if it has only inherited its parent's."""
-    try:
-        rank, parent = process_names.rank_in(process.environ()), process.parent()
-        return None if parent is not None and process_names.rank_in(parent.environ()) == rank else rank
-    except psutil.AccessDenied:
-        return None
+        return True

@@ -1,1 +1,1 @@
-"""A run on disk: one SQLite file a process. The format is described in docs/recording.md."""
+"""Stores a run on disk, with one SQLite file for each process. docs/recording.md gives the format."""

@@ -1,4 +1,4 @@
-"""A file can be sound to SQLite and still hold nonsense, which must fail here and not mid-report."""
+"""Validates stored records, so that a file with nonsense in it fails as it is read and not mid-report."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ _TIMES, _LAST_TIME = ("time", "started", "ended", "since"), 10**11
 
 
 def checked(record: Record) -> Record:
-    """Raises `ValueError` unless each field is what its annotation says. A float may stand for an integer."""
+    """Returns the record, or raises `ValueError` if a field does not match its annotation.
+
+    A float is accepted in place of an integer.
+    """
     for field in fields(record):  # type: ignore[arg-type]
         value = getattr(record, field.name)
         if not _is(value, str(field.type)) or (field.name in _TIMES and not 0 <= (value or 0) < _LAST_TIME):

@@ -1,4 +1,4 @@
-"""Where runs are kept."""
+"""Creates and finds the folders in which runs are kept."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from memwatch.recording.schema import SUFFIX
 from memwatch.units import GIB, format_bytes
 
 DEFAULT_ROOT = Path("memwatch-runs")
-#: Old runs are worth a warning from this size, or from this share of the room that they leave.
-_MUCH_BYTES, _MUCH_SHARE = GIB, 0.1
+#: A warning is given once old runs take this many bytes, or this share of the disk's free space.
+_WARNING_BYTES, _WARNING_SHARE = GIB, 0.1
 _DATED = re.compile(r"\d{8}-\d{6}(-\d+)?")
 _log = logging.getLogger("memwatch")
 
@@ -44,11 +44,11 @@ def new_run_folder(wanted: Path | None = None) -> Path:
 
 
 def _warn_of_old_runs(root: Path) -> None:
-    """None is ever deleted: the oldest may be the one that someone needs."""
+    """Warns if old runs take much space. None is deleted, since someone may need even the oldest."""
     with suppress(OSError):
         runs, free = runs_under(root), shutil.disk_usage(root).free
         size = sum(file.stat().st_size for run in runs for file in run.iterdir() if file.is_file())
-        if size > min(_MUCH_BYTES, _MUCH_SHARE * free):
+        if size > min(_WARNING_BYTES, _WARNING_SHARE * free):
             _log.warning(
                 "memwatch: %d earlier runs take %s in %s, whose disk has %s free. "
                 "Delete those you do not need.",
@@ -57,7 +57,7 @@ def _warn_of_old_runs(root: Path) -> None:
 
 
 def is_dated(folder: Path) -> bool:
-    """Whether the folder has a name that `new_run_folder` gives."""
+    """Returns whether the folder has a name that `new_run_folder` gives."""
     return bool(_DATED.fullmatch(folder.name))
 
 

@@ -1,4 +1,4 @@
-"""Records made from a running process's answer, or from its silence."""
+"""Makes records for a running process without reading its file."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from memwatch.recording.records import Event, Low, Process, ProcessInfo, Sample
 
 
 def process_from_reading(reading: dict[str, Any]) -> Process:
-    """From the result of `Recorder.reading`."""
+    """Converts the result of `Recorder.reading`."""
     samples = [Sample(reading["time"], Ledger.from_json(x), reading["counters"]) for x in reading["ledgers"]]
     events = [Event(**event) for event in reading["events"]]
     lows = {device: [Low(*point) for point in points] for device, points in reading["lows"].items()}
@@ -20,7 +20,7 @@ def process_from_reading(reading: dict[str, Any]) -> Process:
 
 
 def unreachable(info: ProcessInfo, devices: list[str], reason: str) -> Process:
-    """A process of which nothing can be read, so that it is shown as unknown instead of left out."""
+    """Returns records for a process that does not answer, so that it is shown as unknown and not left out."""
     unknown = dict.fromkeys(("total_bytes", "peak_bytes", "unattributed_bytes"), reason)
     return Process(
         info, "running", [Sample(time.time(), Ledger(d, None, {}, unknown=unknown)) for d in devices]

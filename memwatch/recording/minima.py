@@ -1,4 +1,4 @@
-"""The levels that are judged in a ledger, and their low points over a run of any length."""
+"""Picks the levels of a ledger that are judged for growth, and keeps their minima over a whole run."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ TOTAL = "total"
 UNCLAIMED = "unattributed and free"
 #: These are missing from a `Low` when they are unknown. Any other owner is missing when it is empty.
 MAY_BE_UNKNOWN = (TOTAL, UNCLAIMED, UNATTRIBUTED, ALLOCATOR_FREE, LIBRARIES)
-_SLOTS, _MOST_LEVELS = 128, 40
+_SLOTS, _MAX_LEVELS = 128, 40
 _FIELDS = Low._fields[:-1]
 
 
@@ -46,7 +46,7 @@ def low_of(sample: Sample) -> Low | None:
 
 
 class WindowMinima:
-    """Keeps the lowest of each level in stretches that are longer the older they are.
+    """Keeps the minimum of each level in a fixed number of windows, which are longer the older they are.
 
     All its memory is taken in advance, so that it never looks like growth itself.
     """
@@ -64,13 +64,14 @@ class WindowMinima:
         for name in _FIELDS:
             self._fields[name][self._count] = getattr(low, name)
         for name in low.levels:
-            if name not in self._levels and (name in MAY_BE_UNKNOWN or len(self._levels) < _MOST_LEVELS):
+            if name not in self._levels and (name in MAY_BE_UNKNOWN or len(self._levels) < _MAX_LEVELS):
                 self._levels[name] = _column(math.inf if name in MAY_BE_UNKNOWN else 0)
         for name, column in self._levels.items():
             column[self._count] = low.levels.get(name, math.inf if name in MAY_BE_UNKNOWN else 0)
         self._count += 1
 
     def points(self) -> list[Low]:
+        """Returns each window's minima, oldest first."""
         points = []
         for at in range(self._count):
             time, *counts = (column[at] for column in self._fields.values())
@@ -79,7 +80,7 @@ class WindowMinima:
         return points
 
     def _merge(self, latest: Low) -> None:
-        """Joins the two stretches that are shortest for their age, both in seconds and in requests."""
+        """Joins the two adjacent windows that are shortest for their age, in seconds and in requests."""
         times, requests = self._fields["time"], self._fields["requests"]
 
         def length(at: int) -> float:

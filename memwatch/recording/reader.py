@@ -22,26 +22,26 @@ from memwatch.recording.records import Event, Phase, Process, ProcessInfo, Sampl
 # A process that cannot be looked up, on another host say, counts as dead after this much silence.
 _SILENT_SECONDS = 10
 _SAMPLES = "SELECT time, ledger, counters, phase FROM samples"
-_LEAST_EVENTS = 200
+_LATEST_ONLY_EVENTS = 200
 _WHOLE = {"samples": _SAMPLES, "phases": "SELECT * FROM phases", "events": "SELECT * FROM events"}
 # Beside a lone MAX or MIN, SQLite takes a group's other columns from that row.
-_STRETCH = "CAST((time - :first) / :stretch AS INTEGER)"
+_WINDOW = "CAST((time - :first) / :seconds AS INTEGER)"
 _THINNED = {
-    # Of each stretch the highest, and the lowest for telling growth; and the run's start and end.
+    # These are each window's highest and lowest sample, the latest phase peaks, and the run's start and end.
     "samples": f"""
         WITH narrow AS (SELECT rowid AS id, time, device, total_bytes, in_use_bytes, phase FROM samples)
         {_SAMPLES} WHERE rowid IN (
             SELECT id FROM (
                 SELECT id, MAX(IFNULL(total_bytes, 0) + in_use_bytes / 1e15)
-                FROM narrow GROUP BY device, {_STRETCH}
+                FROM narrow GROUP BY device, {_WINDOW}
             )
-            UNION SELECT id FROM (SELECT id, MIN(in_use_bytes) FROM narrow GROUP BY device, {_STRETCH})
+            UNION SELECT id FROM (SELECT id, MIN(in_use_bytes) FROM narrow GROUP BY device, {_WINDOW})
             UNION SELECT id FROM (SELECT id FROM narrow WHERE phase IS NOT NULL ORDER BY id DESC LIMIT :few)
             UNION SELECT id FROM (SELECT id FROM narrow ORDER BY id LIMIT :few)
             UNION SELECT id FROM (SELECT id FROM narrow ORDER BY id DESC LIMIT :few / 2)
             UNION SELECT MAX(id) FROM narrow GROUP BY device
         )""",
-    # One row for each kind of step, and the last, which tells what a process died in.
+    # These are one row for each kind of step, and the last row, which tells what a process died in.
     "phases": """
         SELECT time, name, device, seconds, count, peak, rise, startup, shape FROM (
             SELECT name, device, SUM(seconds) AS seconds, SUM(count) AS count, MAX(rise_bytes) AS rise
@@ -51,14 +51,15 @@ _THINNED = {
             FROM phases WHERE rowid < :last GROUP BY name, device
         ) USING (name, device) UNION ALL SELECT * FROM phases WHERE rowid = :last""",
     "events": f"""
-        SELECT MIN(time), kind, SUM(count), SUM(nbytes), message FROM events GROUP BY kind, {_STRETCH}""",
+        SELECT MIN(time), kind, SUM(count), SUM(nbytes), message FROM events GROUP BY kind, {_WINDOW}""",
 }
 
 
 def read_process(path: Path, *, latest_only: bool = False, rows: int | None = None) -> Process:
-    """Raises `MemwatchError`.
+    """Reads one file. Raises `MemwatchError` if it is missing, damaged or of a newer format.
 
-    With `latest_only`, just the last phase, and sample of each device. With `rows`, about that many of each.
+    `latest_only` reads just the last phase and each device's last sample. `rows` thins each table to about
+    that many rows.
     """
     try:
         with _snapshot(path) as db:
@@ -70,8 +71,8 @@ def read_process(path: Path, *, latest_only: bool = False, rows: int | None = No
                 phase_rows = db.execute("SELECT * FROM phases ORDER BY rowid DESC LIMIT 1").fetchall()
             else:
                 sample_rows, phase_rows = (_at_most(db, table, rows) for table in ("samples", "phases"))
-            event_rows = _at_most(db, "events", _LEAST_EVENTS if latest_only else rows)
-        # Parsed only now that the lock is released, because the writer waits for it.
+            event_rows = _at_most(db, "events", _LATEST_ONLY_EVENTS if latest_only else rows)
+        # The rows are parsed only after the lock is released, because the writer waits for that lock.
         samples = sorted((checked(_sample(*row)) for row in sample_rows), key=lambda sample: sample.time)
         phases = sorted((checked(_phase(*row)) for row in phase_rows), key=lambda phase: phase.time)
         events = sorted(
@@ -94,7 +95,8 @@ def read_process(path: Path, *, latest_only: bool = False, rows: int | None = No
 
 
 def _at_most(db: sqlite3.Connection, table: str, rows: int | None) -> list[Any]:
-    # Rows are added in order of time and thinning writes them afresh, so the last's number is their count.
+    """Returns a table's rows, thinned to about `rows` if it has more."""
+    # Rows are only appended, and thinning writes them afresh, so the last rowid is the number of rows.
     (last,) = db.execute(f"SELECT MAX(rowid) FROM {table}").fetchone()
     if rows is None or (last or 0) <= rows:
         return db.execute(_WHOLE[table]).fetchall()
@@ -104,7 +106,7 @@ def _at_most(db: sqlite3.Connection, table: str, rows: int | None) -> list[Any]:
     )
     bounds = {
         "first": first,
-        "stretch": max(abs(end - first), 1e-6) / (rows // 3),
+        "seconds": max(abs(end - first), 1e-6) / (rows // 3),
         "few": rows // 8,
         "last": last,
     }
@@ -113,6 +115,7 @@ def _at_most(db: sqlite3.Connection, table: str, rows: int | None) -> list[Any]:
 
 @contextmanager
 def _snapshot(path: Path) -> Iterator[sqlite3.Connection]:
+    """Yields a consistent view of the file, even if it is being written."""
     if path.stat().st_size == 0:
         raise MemwatchError(f"{path} is empty: its process ended before its first record")
     with ExitStack() as stack:
@@ -152,7 +155,7 @@ def _info(db: sqlite3.Connection, path: Path) -> ProcessInfo:
 
 
 def _integer(given: Any) -> int | None:
-    """For what a program passed to its recorder. A NumPy number was stored as text, or as its bytes."""
+    """Converts what a program gave its recorder as an integer. NumPy's are stored as text or as bytes."""
     with suppress(TypeError, ValueError, OverflowError):
         number = int.from_bytes(given, "little") if isinstance(given, bytes) else int(given)
         return number if abs(number) < 2**60 else None

@@ -1,4 +1,4 @@
-"""What a recording holds. Times are seconds since the epoch."""
+"""The records that a recording holds. Times are seconds since the epoch."""
 
 from __future__ import annotations
 
@@ -9,16 +9,19 @@ from typing import Any, Literal, NamedTuple
 from memwatch.ledger import HOST, Ledger
 from memwatch.plans import Plan
 
-#: "ended" is for a process that was seen to have gone, with nothing to tell how.
-#: "detached" is for one that was still running when watching ended.
+#: How a process stands. "ended" means that it was seen to have gone, with nothing to tell how.
+#: "detached" means that it was still running when watching ended.
 Status = Literal["running", "finished", "ended", "failed", "killed", "detached"]
-#: By the program's own recorder, by an agent that was put into it, or from outside.
+#: Who took the samples: the program's own recorder, an injected agent, or the watcher from outside.
 Watched = Literal["library", "agent", "outside"]
-_AT_WORK = ("kv/active", "kv/cross/active", "activations", "vision/activations")
+#: These owners hold memory only while a request is in progress.
+_BUSY_OWNERS = ("kv/active", "kv/cross/active", "activations", "vision/activations")
 
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem that memwatch has found, with its evidence and a remedy. docs/ledger.md lists the kinds."""
+
     kind: str
     pid: int | None
     rank: int | None
@@ -28,17 +31,20 @@ class Finding:
     owner: str | None = None
     bytes: int | None = None
     bytes_per_request: int | None = None
+    #: The kind of request, or the phase, that causes it.
     trigger: str | None = None
+    #: The line that allocated the memory, as `file:line`.
     site: str | None = None
+    #: The chain of references that keeps the memory alive.
     held_by: str | None = None
-    #: Innermost frame first.
+    #: The stack behind `site`, innermost frame first.
     stack: list[str] = field(default_factory=list)
     #: The figures behind it, as JSON. They differ by kind.
     details: dict[str, Any] = field(default_factory=dict)
     bytes_per_second: int | None = None
 
     def evidence(self) -> list[str]:
-        """Where it was allocated, who holds it and why, as lines."""
+        """Returns lines that say where the memory was allocated, who holds it and why."""
         lines = (
             [f"Allocated at {self.site}", *(f"  called from {x}" for x in self.stack[:3])]
             if self.site
@@ -56,7 +62,7 @@ class Allocation:
     """What one line has allocated and not freed, as far as it was traced."""
 
     device: str
-    #: The line, and its callers.
+    #: The line that allocated, followed by its callers.
     stack: list[str]
     size: int
     count: int
@@ -67,29 +73,35 @@ class Allocation:
 
 @dataclass(frozen=True)
 class ProcessInfo:
+    """What a recording says of its process as a whole: who it is, how it ended, and what it reported."""
+
     pid: int
+    #: One of "frontend", "worker" and "other".
     role: str
     rank: int | None
     host: str
     started: float
+    #: This and `start_ticks` let a reader tell whether the process still runs. See `probes.identity`.
     pid_space: str | None = None
     start_ticks: int | None = None
-    #: None until the process closes its recording.
+    #: When the process closed its recording, or None if it has not.
     ended: float | None = None
+    #: The type of its uncaught exception, or another short reason why it failed.
     failure: str | None = None
+    #: Versions, settings and hardware, as given to `Recorder.describe`.
     facts: dict[str, Any] = field(default_factory=dict)
     #: The GPU that it declared its own.
     device: str | None = None
-    #: What it reported while it ran, of itself or of others.
+    #: The findings that it reported while it ran, about itself or about other processes.
     findings: list[Finding] = field(default_factory=list)
-    #: By device.
+    #: Its memory plans, by device.
     plans: dict[str, Plan] = field(default_factory=dict)
-    #: Where its agent answers while it runs.
+    #: The address at which its agent answers while it runs.
     agent: str | None = None
-    #: The last listing, if it was traced. Largest first.
+    #: The last listing of traced allocations, largest first.
     allocations: list[Allocation] = field(default_factory=list)
     watched: Watched = "library"
-    #: For another program's process: its script, module or title. Never its arguments, which may hold a key.
+    #: The script, module or title of another program's process. It never has arguments, which may hold a key.
     title: str | None = None
     #: Whether `ended` was set by a watcher that could not tell how it ended.
     vanished: bool = False
@@ -109,6 +121,7 @@ class ProcessInfo:
         return HOST if self.role == "frontend" else self.device
 
     def strays_on(self, device: str) -> bool:
+        """Returns whether `device` is a GPU other than the one that this process should use."""
         return device not in (HOST, self.own_device or device)
 
     @property
@@ -118,26 +131,28 @@ class ProcessInfo:
 
     @property
     def label(self) -> str:
-        """To begin a sentence with."""
+        """The process's name and PID, in a form that can begin a sentence."""
         return f"{self.name if self.title else self.name.capitalize()} (pid {self.pid})"
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One device's ledger at one time, with the process's counters then."""
+
     time: float
     ledger: Ledger
     counters: dict[str, int] = field(default_factory=dict)
-    #: Set on a reading that stands for the peak of this phase.
+    #: The phase's name, if this sample stands for the peak of a phase.
     phase: str | None = None
 
     @property
     def requests(self) -> int:
-        """How many have reached the process so far. 0 where they are not counted."""
+        """How many requests have reached the process so far, or 0 if they are not counted."""
         return self.counters.get("served") or self.counters.get("requests", 0)
 
 
 class Low(NamedTuple):
-    """The lowest of each level that is judged for growth, in a stretch of a run that begins at `time`."""
+    """The minimum of each level that is judged for growth, in a window of a run that begins at `time`."""
 
     time: float
     requests: int
@@ -158,7 +173,7 @@ class Phase:
     device: str
     seconds: float
     count: int
-    #: The resident set on the host; PyTorch's allocated bytes on CUDA. None if unreadable.
+    #: The peak of the resident set on the host, or of PyTorch's allocated bytes on CUDA. None if unreadable.
     peak_bytes: int | None
     #: How far above its starting level the phase went.
     rise_bytes: int | None
@@ -167,6 +182,7 @@ class Phase:
     shape: dict[str, Any] = field(default_factory=dict)
 
     def merge(self, other: Phase) -> Phase:
+        """Returns the two combined: times and counts are summed, and the higher peak is kept."""
         rises = [rise for rise in (self.rise_bytes, other.rise_bytes) if rise is not None]
         return replace(
             other if (other.peak_bytes or 0) > (self.peak_bytes or 0) else self,
@@ -178,7 +194,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class Event:
-    """`count` events of one kind, with the time and message of the first."""
+    """One or more events of one kind, with the time and message of the first and their total size."""
 
     time: float
     kind: str
@@ -193,6 +209,8 @@ class Event:
 
 @dataclass(frozen=True)
 class Batch:
+    """Records that are written in one transaction."""
+
     samples: list[Sample]
     phases: list[Phase]
     events: list[Event]
@@ -207,12 +225,12 @@ class Process:
     samples: list[Sample]
     phases: list[Phase] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
-    #: By device, for a live reading, which has no earlier samples.
+    #: By device, the minima so far. Only a live reading has them, in place of earlier samples.
     lows: dict[str, list[Low]] = field(default_factory=dict)
 
     @property
     def devices(self) -> list[str]:
-        """Accelerators first."""
+        """The devices that have samples, accelerators first."""
         devices = {sample.ledger.device for sample in self.samples}
         return sorted(devices, key=lambda device: (device == HOST, len(device), device))
 
@@ -230,7 +248,7 @@ class Process:
         return max(self.timeline(device), key=height)
 
     def at_start(self, device: str) -> Sample | None:
-        """The last sample before its first request. None if nothing tells where its start-up ended."""
+        """Returns the last sample before the first request, or None if nothing tells where start-up ended."""
         timeline = [sample for sample in self.timeline(device) if sample.phase is None]
         if any(sample.requests for sample in timeline):
             return next((sample for sample in reversed(timeline) if not sample.requests), None)
@@ -239,18 +257,19 @@ class Process:
         return next((x for x in reversed(timeline) if ready is not None and ready <= x.time <= work), None)
 
     def at_rest(self, device: str) -> Sample | None:
-        """The last sample that shows no work in progress."""
+        """Returns the last sample that shows no work in progress."""
         for sample in reversed(self.timeline(device)):
-            if sample.phase is None and not any(map(sample.ledger.owners.get, _AT_WORK)):
+            if sample.phase is None and not any(map(sample.ledger.owners.get, _BUSY_OWNERS)):
                 return sample
         return None
 
     def planned_peaks(self, device: str) -> dict[str, int]:
-        """The most that each item of the device's plan has held since the plan was made."""
+        """Returns the most that each item of the device's plan has held since the plan was made."""
         plan = self.info.plans[device]
         return plan.peaks(sample.ledger for sample in self.timeline(device) if sample.time >= plan.since)
 
     def phase_totals(self, device: str) -> list[Phase]:
+        """Returns one merged record for each phase name."""
         totals: dict[str, Phase] = {}
         for phase in self.phases:
             if phase.device == device:
@@ -258,6 +277,7 @@ class Process:
         return list(totals.values())
 
     def event_totals(self) -> dict[str, Event]:
+        """Returns one merged event for each kind."""
         totals: dict[str, Event] = {}
         for event in self.events:
             totals[event.kind] = totals[event.kind].merge(event) if event.kind in totals else event
@@ -265,16 +285,18 @@ class Process:
 
 
 def height(sample: Sample) -> tuple[int, int]:
-    """Orders samples, to find the one at a peak."""
+    """Returns the key by which samples are compared to find a peak."""
     return sample.ledger.total_bytes or 0, sample.ledger.in_use_bytes
 
 
 @dataclass(frozen=True)
 class Run:
-    #: None for a live reading that is not being recorded.
+    """The recordings of all the processes of one run."""
+
+    #: The run's folder or file. It is None for a live reading that is not being recorded.
     path: Path | None
     processes: list[Process]
-    #: What the reader should know: a file that could not be read, a neighbouring run that crashed.
+    #: Remarks for the user, such as a file that could not be read or another run that crashed.
     notes: list[str] = field(default_factory=list)
 
     @property

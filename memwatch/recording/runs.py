@@ -17,7 +17,8 @@ from memwatch.recording.records import Process, Run
 from memwatch.recording.schema import SUFFIX
 from memwatch.units import format_time
 
-ROWS, _LEAST_ROWS = 24_000, 200
+#: A run is thinned to about this many rows as it is read, but no process to fewer than the second number.
+ROWS, _MIN_ROWS = 24_000, 200
 _RECENT_SECONDS = 7 * 24 * 3600
 _RECENT_RUNS = 10
 #: A note that begins with this is about a process whose file could not be read.
@@ -33,7 +34,7 @@ def open_run(path: Path | None = None, rows: int | None = ROWS) -> Run:
         return open_newest(path, rows)
     newest, *_ = runs = _newest_first(path)
     later = [f"A later run is inside this one's folder: {_command(newest)}"] if newest != path else []
-    return _read_run(path, later + _notes_of_others([run for run in runs if run != path]), rows)
+    return _read_run(path, later + _notes_on_other_runs([run for run in runs if run != path]), rows)
 
 
 def open_newest(path: Path | None = None, rows: int | None = ROWS) -> Run:
@@ -54,11 +55,11 @@ def open_newest(path: Path | None = None, rows: int | None = ROWS) -> Run:
         notes.append(f"This is the newest of {len(runs)} runs in {path}. For the first: {_command(path)}")
     if empty := unrecorded_after(newest, path):
         notes.append(f"This is not the latest run: {empty} holds no recording.")
-    return _read_run(newest, notes + _notes_of_others(runs[1:]), rows)
+    return _read_run(newest, notes + _notes_on_other_runs(runs[1:]), rows)
 
 
 def unrecorded_after(run: Path, root: Path) -> Path | None:
-    """Returns the folder, under `root`, of a later run that recorded nothing: it was killed at once, say."""
+    """Returns the folder under `root` of a later run that recorded nothing, as when it is killed at once."""
     beside = [x for x in run.parent.glob("*/") if x.name > run.name] if run != root and is_dated(run) else []
     return max((x for x in (*run.glob("*/"), *beside) if is_dated(x) and not recordings_in(x)), default=None)
 
@@ -78,7 +79,7 @@ def _order(process: Process) -> tuple[bool, int, float]:
 
 def _read_run(folder: Path, notes: list[str], rows: int | None) -> Run:
     processes, problems, files = [], [], recordings_in(folder)
-    each = rows and max(_LEAST_ROWS, rows // len(files))
+    each = rows and max(_MIN_ROWS, rows // len(files))
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:  # SQLite does most of it, without the GIL.
         for reading in [pool.submit(read_process, file, rows=each) for file in files]:
             try:
@@ -91,7 +92,7 @@ def _read_run(folder: Path, notes: list[str], rows: int | None) -> Run:
     return Run(folder, processes, [LEFT_OUT + problem for problem in problems] + notes)
 
 
-def _glance(folder: Path) -> list[Process]:
+def _read_latest(folder: Path) -> list[Process]:
     processes = []
     for file in recordings_in(folder):
         with suppress(MemwatchError):
@@ -109,16 +110,19 @@ def _command(run: Path) -> str:
 
 
 def _started(folder: Path) -> float:
-    """From the recording, because copying a run changes its files' times."""
+    """Returns when a run began. It asks the recording first, because copying changes a file's times."""
     for file in recordings_in(folder):
         with suppress(MemwatchError):
             return read_process(file, latest_only=True).info.started
     return folder.stat().st_mtime
 
 
-def _notes_of_others(newest_first: list[Path]) -> list[str]:
-    """A supervisor restarts a dead server at once, so the newest run is often not the one to read."""
-    recent = [(folder, process) for folder in newest_first[:_RECENT_RUNS] for process in _glance(folder)]
+def _notes_on_other_runs(newest_first: list[Path]) -> list[str]:
+    """Returns notes that point to another run that crashed lately, and to one that is still going.
+
+    A supervisor restarts a dead server at once, so the newest run is often not the one to read.
+    """
+    recent = [(folder, process) for folder in newest_first[:_RECENT_RUNS] for process in _read_latest(folder)]
     crashes = [
         f"Another run crashed at {format_time(process.last_time)}: {_command(folder)}"
         for folder, process in recent
@@ -133,7 +137,7 @@ def _notes_of_others(newest_first: list[Path]) -> list[str]:
 def latest_crash(root: Path) -> Path | None:
     """Returns the newest of the runs that `root` stands for in which a process crashed lately."""
     newest_first = _newest_first(root)[:_RECENT_RUNS]
-    return next((folder for folder in newest_first if any(map(_crashed_lately, _glance(folder)))), None)
+    return next((folder for folder in newest_first if any(map(_crashed_lately, _read_latest(folder)))), None)
 
 
 def _crashed_lately(process: Process) -> bool:

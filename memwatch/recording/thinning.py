@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 
 class _Rule(NamedTuple):
+    """Says how the rows of one table are merged."""
+
     table: str
-    #: Rows are merged within each stretch of time, and only if they agree in these columns.
+    #: Rows form a group if they lie in one window of time and agree in these columns.
     series: str
-    #: The first row of each group in each of these orders stays.
+    #: Each of these is a sort order. The first row of a group in any of them is kept.
     keep: tuple[str, ...]
-    #: Columns in which that row takes over from the whole group.
+    #: For these columns, a kept row gets this SQL aggregate over its whole group.
     merged: dict[str, str]
 
 
@@ -46,7 +48,7 @@ def _thin_table(db: sqlite3.Connection, rule: _Rule, rows: int) -> None:
         f"SELECT time FROM {table} ORDER BY time LIMIT 1 OFFSET {rows * 3 // 4}"
     ).fetchone()
     (series,) = db.execute(f"SELECT COUNT(*) FROM (SELECT DISTINCT {rule.series} FROM {table})").fetchone()
-    stretch = max(cutoff - first, 1e-6) / max(1, rows // 4 // series // len(rule.keep))
+    seconds = max(cutoff - first, 1e-6) / max(1, rows // 4 // series // len(rule.keep))
     columns = [row[1] for row in db.execute(f"PRAGMA table_info({table})")]
     merged = ", ".join(
         f"{rule.merged[column]}({column}) OVER merged AS {column}" if column in rule.merged else column
@@ -58,11 +60,11 @@ def _thin_table(db: sqlite3.Connection, rule: _Rule, rows: int) -> None:
         SELECT {", ".join(columns)} FROM (
             SELECT {merged}, {is_first} AS stays
             FROM {table} WHERE time < :cutoff
-            WINDOW merged AS (PARTITION BY {rule.series}, CAST((time - :first) / :stretch AS INTEGER))
+            WINDOW merged AS (PARTITION BY {rule.series}, CAST((time - :first) / :seconds AS INTEGER))
         ) WHERE stays UNION ALL SELECT * FROM {table} WHERE time >= :cutoff ORDER BY time""",
-        {"first": first, "cutoff": cutoff, "stretch": stretch},
+        {"first": first, "cutoff": cutoff, "seconds": seconds},
     )
-    # Written afresh: deleting rows in place would leave every page half full, and free none.
+    # The table is written afresh, since deleting rows in place would leave pages half full and free none.
     db.execute(f"DELETE FROM {table}")
     db.execute(f"INSERT INTO {table} SELECT * FROM thinned")
     db.execute("DROP TABLE thinned")

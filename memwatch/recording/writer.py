@@ -22,6 +22,8 @@ _json = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 
 class Writer:
+    """Writes one process's file, and thins it to stay under `max_bytes`. It is not thread-safe."""
+
     def __init__(self, folder: Path, info: ProcessInfo, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
         rank = "" if info.rank is None else f"-{info.rank}"
         # The random part keeps files apart when PIDs repeat: across hosts, containers and restarts.
@@ -32,12 +34,12 @@ class Writer:
         self._failure_mark: socket.socket | None = None
 
     def warn_once(self, error: OSError) -> None:
-        """Only the first of this machine's processes in the run warns that it cannot record."""
+        """Warns that recording has stopped, unless another of the run's processes on this machine has."""
         if self._is_first_to_fail():
             logging.getLogger("memwatch").warning("memwatch has stopped recording: %s", error)
 
     def _is_first_to_fail(self) -> bool:
-        """The mark is a socket's name, since that takes no disk."""
+        """Tries to bind a socket name that stands for the run. Unlike a file, that works on a full disk."""
         try:
             self._failure_mark = socket.socket(socket.AF_UNIX)
             self._failure_mark.bind(f"\0memwatch-{hashlib.sha256(bytes(self.path.parent)).hexdigest()}")
@@ -76,11 +78,12 @@ class Writer:
         return db
 
     def release_cache(self) -> None:
+        """Frees SQLite's page cache."""
         if self._db is not None:
             self._db.execute("PRAGMA shrink_memory")
 
     def close(self) -> None:
-        """A later `write` opens the file again."""
+        """Closes the file. A later `write` opens it again."""
         for opened in (self._db, self._failure_mark):
             if opened is not None:
                 opened.close()
@@ -88,7 +91,7 @@ class Writer:
 
 
 def amend(path: Path, info: ProcessInfo) -> None:
-    """For a watcher that knows more of a process that has gone.
+    """Replaces the `ProcessInfo` in the file of a process that has gone, when a watcher knows more.
 
     A file that cannot be changed stays as it is.
     """

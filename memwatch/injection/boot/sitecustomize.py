@@ -1,4 +1,4 @@
-"""`memwatch run` puts this folder on PYTHONPATH. Any Python must be able to parse this file."""
+"""Installs the stub. `memwatch run` puts this folder on PYTHONPATH, so any Python must parse this file."""
 
 import os
 import sys
@@ -28,6 +28,6 @@ if __name__ == "sitecustomize":
             _install(_here)
         except Exception:  # The program must run. It is then watched from outside, and the report says so.
             pass
-    # The program's own takes our place. If it has none, `site` expects the ImportError.
+    # The program's own sitecustomize takes our place. If it has none, `site` expects the ImportError.
     _ours = sys.modules.pop("sitecustomize")
     __import__("sitecustomize")

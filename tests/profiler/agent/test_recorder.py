@@ -80,8 +80,8 @@ def test_a_disk_that_fails_stops_the_recording_with_one_warning_and_not_the_prog
 def test_a_reader_that_holds_the_file_delays_records_but_loses_none(tmp_path):
     with memwatch.record(tmp_path) as recorder:
         wait_for(lambda: recorder.path.exists() and recorder.path.stat().st_size)
-        restored, restore = [], recorder._buffer.restore
-        recorder._buffer.restore = lambda batch: (restore(batch), restored.extend(batch.events))
+        restored, restore = [], recorder._sampler._buffer.restore
+        recorder._sampler._buffer.restore = lambda batch: (restore(batch), restored.extend(batch.events))
         with closing(sqlite3.connect(recorder.path, isolation_level=None)) as db:
             db.execute("BEGIN")
             db.execute("SELECT * FROM samples").fetchall()

@@ -67,7 +67,7 @@ def unclosed(size=GIB, **info):
 )
 def test_how_a_process_that_said_nothing_ended(tmp_path, status, for_memory, command, expected):
     (path,), seen = write(tmp_path, unclosed()), exit_recorder.ExitRecorder()
-    seen.gone(path, status, for_memory=for_memory)
+    seen.complete(path, status, may_be_oom_kill=for_memory)
     seen.command_ended(command)
     run = open_run(tmp_path)
     assert (run.processes[0].status, [finding.kind for finding in analyse(run)]) == expected
@@ -77,5 +77,5 @@ def test_of_many_short_processes_the_largest_are_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(exit_recorder, "KEPT", 3)
     seen = exit_recorder.ExitRecorder()
     for path in write(tmp_path, *(unclosed(size * MIB) for size in (5, 1, 9, 2, 7))):
-        seen.gone(path, 0, for_memory=False)
+        seen.complete(path, 0, may_be_oom_kill=False)
     assert {p.last("cpu").ledger.total_bytes // MIB for p in open_run(tmp_path).processes} == {5, 7, 9}

@@ -11,8 +11,8 @@ from memwatch.agent.channel import ask
 from memwatch.analysis.findings import analyse
 from memwatch.ledger import ALLOCATOR_FREE, Ledger
 from memwatch.process_tree import exit_recorder
+from memwatch.process_tree.agent_files import AgentFiles
 from memwatch.process_tree.external_recorder import ExternalRecorder
-from memwatch.process_tree.files import AgentFiles
 from memwatch.process_tree.watcher import Watcher
 from memwatch.recording.runs import open_run
 from memwatch.units import MIB
@@ -43,7 +43,7 @@ def test_children_that_crash_displace_none_that_ended_well(tmp_path, monkeypatch
     seen = exit_recorder.ExitRecorder()
     unclosed = [process([Ledger("cpu", x * MIB, {}, x * MIB)], "killed") for x in (1, 9, 8)]
     for path, status in zip(write(tmp_path, *unclosed), (0, 3, -signal.SIGSEGV), strict=True):
-        seen.gone(path, status, for_memory=False)
+        seen.complete(path, status, may_be_oom_kill=False)
     assert {x.status for x in open_run(tmp_path).processes} == {"finished", "failed", "killed"}
 
 

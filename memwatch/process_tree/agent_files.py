@@ -7,16 +7,18 @@ import os
 import re
 from collections.abc import Sequence
 
-_OF_THE_MACHINE = r"/proc(/meminfo|/vmstat|/\d+/(statm|comm))?|/dev/shm|/sys/(fs/cgroup|kernel/mm)/.*"
+_MACHINE_FILES = r"/proc(/meminfo|/vmstat|/\d+/(statm|comm))?|/dev/shm|/sys/(fs/cgroup|kernel/mm)/.*"
 
 
 class AgentFiles:
-    """A program may give up its privileges after it starts, so only what the agent needs can be read."""
+    """Reads only what one agent needs: memory figures, and Python files in the `code` folders.
+
+    It allows nothing else, because a program may give up its privileges after it starts.
+    """
 
     def __init__(self, pid: int, code: Sequence[str]) -> None:
-        """`code` has the folders that the agent is imported from."""
         self._own = f"/proc/{pid}"
-        self._figures = re.compile(f"{_OF_THE_MACHINE}|{self._own}/.*")
+        self._figures = re.compile(f"{_MACHINE_FILES}|{self._own}/.*")
         self._code = tuple(os.path.normpath(folder) + "/" for folder in code if folder)
 
     def read(self, path: str, size: int | None = None, offset: int = 0) -> bytes:

@@ -1,0 +1,38 @@
+"""The commands that every agent answers, for `/memory` and for leak checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from memwatch.agent.inspector import Inspector
+from memwatch.agent.sampler import Sampler
+from memwatch.ledger import PROFILER
+
+Command = Callable[..., Any]
+
+
+def standard_commands(sampler: Sampler, inspector: Inspector) -> dict[str, Command]:
+    """Returns the commands by name. Each takes keyword arguments, and returns something that fits JSON."""
+
+    def charged_to_profiler(command: Command) -> Command:
+        def run(**arguments: Any) -> Any:
+            with sampler.builder.charging(PROFILER, sampler.lock, refunds=True):
+                return command(**arguments)
+
+        return run
+
+    def resource_usage(**options: Any) -> dict[str, Any]:
+        # All records are written first and none is made meanwhile, so that they do not count as growth.
+        with sampler.write_lock, sampler.lock:
+            sampler.flush(release_cache=True)
+            usage = inspector.vitals(**options)
+            return usage | {"served": sampler.counters["served"] if sampler.info.role == "worker" else 0}
+
+    return {
+        "read": sampler.reading,
+        "vitals": resource_usage,
+        "trace": inspector.trace,
+        "census": charged_to_profiler(inspector.census),
+        "forget": charged_to_profiler(inspector.forget),
+    }
