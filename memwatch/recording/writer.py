@@ -18,6 +18,8 @@ from memwatch.recording.records import Batch, ProcessInfo
 from memwatch.recording.schema import DEFAULT_MAX_BYTES as DEFAULT_MAX_BYTES
 from memwatch.recording.thinning import thin
 
+#: The longest that a write waits for a reader to release the file.
+_BUSY_SECONDS = 2
 _json = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 
@@ -67,7 +69,7 @@ class Writer:
 
     def _open(self) -> sqlite3.Connection:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        db = sqlite3.connect(self.path, timeout=2, isolation_level=None, check_same_thread=False)
+        db = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         # A rollback journal, not WAL: each commit lands in the one file that people copy, and it works
         # on network file systems. No fsync: the page cache survives `kill -9`, whereas waiting for a
         # busy disk would lose the last seconds before one.
@@ -95,7 +97,7 @@ def amend(path: Path, info: ProcessInfo) -> None:
 
     A file that cannot be changed stays as it is.
     """
-    with suppress(sqlite3.Error), closing(sqlite3.connect(path, timeout=2)) as db, db:
+    with suppress(sqlite3.Error), closing(sqlite3.connect(path, timeout=_BUSY_SECONDS)) as db, db:
         db.execute("REPLACE INTO process VALUES (1, ?)", (_json(asdict(info)),))
 
 

@@ -11,7 +11,7 @@ UNAVAILABLE = 2**64 - 1
 
 
 class Tensor:
-    """Its own storage, too."""
+    """A stand-in for a tensor, which also serves as its own storage."""
 
     def __init__(self, gpu, size):
         self._gpu, self._size, self.device = gpu, size, f"cuda:{gpu.ordinal}"
@@ -94,7 +94,7 @@ class Gpu:
 
 
 def torch_with(gpus):
-    """`gpus` are the visible ones, in the order of CUDA_VISIBLE_DEVICES."""
+    """Returns a stand-in for `torch` that sees these GPUs, in the order of CUDA_VISIBLE_DEVICES."""
     cuda = SimpleNamespace(
         is_initialized=lambda: any(gpu.outside for gpu in gpus),
         device_count=lambda: len(gpus),

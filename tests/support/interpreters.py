@@ -25,5 +25,5 @@ def _find(version):
 
 
 def interpreter(version):
-    """Skips the test if that version is not installed."""
+    """Returns the path of that version of Python, or skips the test if it is not installed."""
     return _find(version) or pytest.skip(f"Python {version} is not installed")

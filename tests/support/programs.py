@@ -1,4 +1,4 @@
-"""Running the command, and other programs, as users do."""
+"""Runs the `memwatch` command and Python programs as a user would, and plants faults in them."""
 
 import os
 import subprocess
@@ -10,12 +10,14 @@ from harness.servers import COMMAND
 
 
 def memwatch(*arguments, cwd=None, env=None, timeout=400):
+    """Runs the command to its end, and returns the completed process whatever its status."""
     environment = {**os.environ, "COLUMNS": "100", **(env or {})}
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)
 
 
 def python(source, *arguments, env=None, flags=(), interpreter=sys.executable):
+    """Runs source text in a new interpreter, which must succeed, and returns the completed process."""
     command = [interpreter, *flags, "-c", textwrap.dedent(source), *map(str, arguments)]
     done = subprocess.run(
         command, env=env and {**os.environ, **env}, capture_output=True, text=True, timeout=240
@@ -25,6 +27,7 @@ def python(source, *arguments, env=None, flags=(), interpreter=sys.executable):
 
 
 def wait_for(condition, seconds=30):
+    """Returns the first true result of `condition()`, or fails the test after that many seconds."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -33,7 +36,10 @@ def wait_for(condition, seconds=30):
 
 
 def plant(folder, source, rank=None):
-    """An environment in which a rank, "frontend", "everywhere" or each worker runs `source` first."""
+    """Returns environment variables with which chosen processes run `source` as they start.
+
+    `rank` is a worker's rank, "frontend", "everywhere" for every Python process, or None for every worker.
+    """
     mark = {None: "memwatch_runtime.worker", "frontend": "serve"}.get(rank, f"--rank={rank}")
     guarded = f"import sys\nif {rank == 'everywhere'} or {mark!r} in sys.orig_argv:\n"
     (folder / "sitecustomize.py").write_text(guarded + textwrap.indent(textwrap.dedent(source), "    "))
@@ -45,7 +51,10 @@ PLANTING_SEED = 4711
 
 
 def unowned_tensor_on_request(folder, device):
-    """A signal would not do: it may go to another thread, and leave an idle worker asleep."""
+    """Returns an environment in which a request with `PLANTING_SEED` makes the worker keep a tensor.
+
+    A signal could not trigger it, since that may go to another thread and leave an idle worker asleep.
+    """
     return plant(
         folder,
         f"""

@@ -11,7 +11,7 @@ START = 1_700_000_000.0
 
 
 def process(ledgers, status="finished", rank=0, events=(), phases=(), **info):
-    """One ledger a second."""
+    """Returns a worker's records, with the given ledgers as samples one second apart."""
     ended = START + len(ledgers) if status in ("finished", "failed") else None
     info = replace(ProcessInfo(100 + (rank or 0), "worker", rank, "node-a", START, ended=ended), **info)
     samples = [Sample(START + second, ledger, {"requests": second}) for second, ledger in enumerate(ledgers)]
@@ -19,6 +19,7 @@ def process(ledgers, status="finished", rank=0, events=(), phases=(), **info):
 
 
 def gpu_ledger(active=0, inside=0, outside=0, **changes):
+    """Returns a GPU's ledger. `inside` and `outside` are its unattributed bytes, and `active` is KV."""
     owners = {
         "baseline/context": 600 * MIB,
         "weights": 15 * GIB,
@@ -30,7 +31,7 @@ def gpu_ledger(active=0, inside=0, outside=0, **changes):
 
 
 def busy_worker(rank=0, **info):
-    """A minute on a GPU, with a spike at 20 s and a budget."""
+    """Returns a minute of a worker's records on a GPU, with a spike at 20 s and a budget."""
     ledgers = [
         gpu_ledger(second * 300 * MIB, 3 * GIB * (second == 20), budget_bytes=40 * GIB)
         for second in range(60)
@@ -41,6 +42,7 @@ def busy_worker(rank=0, **info):
 
 
 def write(folder, *processes):
+    """Writes each process's file into the folder, and returns the paths."""
     paths = []
     for each in processes:
         writer = Writer(folder, each.info)

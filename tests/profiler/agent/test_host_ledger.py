@@ -1,4 +1,4 @@
-"""The ledger of the tests' own process."""
+"""The host's ledger, mostly of the test's own process."""
 
 import gc
 import mmap
@@ -24,6 +24,7 @@ def tensor(size):
 
 
 def earlier_tensors():
+    """Returns a source of the tensors that earlier tests have left, so that they can be given an owner."""
     references = [weakref.ref(each) for each in filter(is_tensor, gc.get_objects())]
     return lambda: [reference() for reference in references]
 
@@ -105,7 +106,7 @@ def test_a_pool_counts_only_its_resident_rows(recorder):
 
 def test_reading_the_ledger_touches_nothing():
     untouched = torch.frombuffer(mmap.mmap(-1, 256 * MIB, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
-    with Recorder(None) as recorder:  # Which searches the mappings for thread heaps.
+    with Recorder(None) as recorder:  # This searches the mappings for thread heaps.
         recorder.own("pool", untouched)
         assert host(recorder).owners["pool"] == 0
 

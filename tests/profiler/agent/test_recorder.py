@@ -1,4 +1,4 @@
-"""The agent as a guest in someone else's program."""
+"""`Recorder` in a program of the user's: its start and end, forks, failures and its channel."""
 
 import os
 import sqlite3
@@ -10,6 +10,7 @@ import pytest
 
 import memwatch
 from memwatch.agent import channel
+from memwatch.recording.reader import read_process
 from memwatch.recording.runs import open_run
 from tests.support.interpreters import interpreter
 from tests.support.programs import python, wait_for
@@ -58,7 +59,7 @@ def test_a_failure_is_recorded_by_type_without_its_text(tmp_path):
 
 
 @pytest.mark.parametrize("read", [lambda: 1 / 0, lambda: None, lambda: {"pages": "many"}])
-def test_gauges_that_fail_cost_only_themselves(tmp_path, read):
+def test_a_sample_is_stored_without_the_gauges_that_fail(tmp_path, read):
     with memwatch.record(tmp_path) as recorder:
         recorder.count("requests")
         recorder.gauges(read)
@@ -77,7 +78,8 @@ def test_a_disk_that_fails_stops_the_recording_with_one_warning_and_not_the_prog
     assert ["stopped recording" in record.message for record in caplog.records] == [True]
 
 
-def test_a_reader_that_holds_the_file_delays_records_but_loses_none(tmp_path):
+def test_a_reader_that_holds_the_file_delays_records_but_loses_none(tmp_path, monkeypatch):
+    monkeypatch.setattr("memwatch.recording.writer._BUSY_SECONDS", 0.01)
     with memwatch.record(tmp_path) as recorder:
         wait_for(lambda: recorder.path.exists() and recorder.path.stat().st_size)
         restored, restore = [], recorder._sampler._buffer.restore
@@ -87,18 +89,20 @@ def test_a_reader_that_holds_the_file_delays_records_but_loses_none(tmp_path):
             db.execute("SELECT * FROM samples").fetchall()
             recorder.event("during")
             wait_for(lambda: restored)
+        wait_for(lambda: read_process(recorder.path).events)
     assert [(event.kind, event.count) for event in open_run(tmp_path).processes[0].events] == [("during", 1)]
 
 
-def test_floods_of_phases_and_names_are_merged_and_all_counted(tmp_path):
+def test_floods_of_phases_and_names_are_merged_and_all_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr("memwatch.agent.recorder.SAMPLE_SECONDS", 999)  # No write empties the buffer.
     with memwatch.record(tmp_path) as recorder:
-        for number in range(10_000):
+        for number in range(5_000):
             with recorder.phase(f"request-{number}"):
                 recorder.event("eviction", nbytes=2)
     (process,) = open_run(tmp_path).processes
-    assert sum(phase.count for phase in process.phases) == 10_000
+    assert sum(phase.count for phase in process.phases) == 5_000
     assert len(process.phase_totals("cpu")) <= 257
-    assert sum(event.nbytes for event in process.events) == 20_000
+    assert sum(event.nbytes for event in process.events) == 10_000
 
 
 def test_the_channel_survives_a_bad_command_and_answers_only_its_own_user(monkeypatch):

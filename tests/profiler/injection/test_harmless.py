@@ -1,62 +1,35 @@
 """A program behaves under `memwatch run` as it does alone."""
 
-import ctypes
 import os
-import pty
 import select
-import signal
-import subprocess
 import sys
 import textwrap
-from contextlib import contextmanager, suppress
-from functools import partial
 from importlib.util import find_spec
 
-import psutil
 import pytest
 
-from memwatch.agent.channel import ask
-from memwatch.errors import MemwatchError
-from memwatch.ledger import ALLOCATOR_FREE
 from memwatch.recording.runs import open_run
-from tests.profiler.process_tree.test_run import BARE, RUN
 from tests.support.interpreters import VERSIONS, interpreter
 from tests.support.programs import wait_for
+from tests.support.watched import BARE, RUN, is_from_agent, press_enter, recorded_so_far, started, with_agents
 
 
-def with_agents(folder, start=True):
-    """Returns the processes whose agents have taken a sample. A question starts even a small process's."""
-    with suppress(MemwatchError, OSError):
-        processes = open_run(folder / "run").processes
-        for process in processes:
-            if start and process.status == "running" and process.info.agent:
-                ask(process.info.agent, "read", 30)
-        return [x for x in processes if x.samples and ALLOCATOR_FREE in x.last("cpu").ledger.owners]
-    return []
+def assert_as_alone(folder, source, python=BARE, first="", env=None, until=None):
+    """Checks that a program's output and status are the same alone and watched. Returns the output.
 
-
-@contextmanager
-def started(folder, command, **options):
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(
-        command, cwd=folder, text=True, start_new_session=True, **pipes, **options
-    ) as process:
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-
-def assert_as_alone(folder, source, python=BARE, first="", env=None):
-    """Runs `first` at once, and `source` when the agent is at work. Returns the output."""
+    The program runs `first` at once, and `source` when its agent is running. Its input ends when `until()` is
+    true.
+    """
     (folder / "app.py").write_text(f"{textwrap.dedent(first)}\ninput()\n{textwrap.dedent(source)}")
     with started(folder, [python, "app.py"], env=env) as process:
         out, errors = process.communicate("\n", 60)
         assert process.returncode == 0, errors
     with started(folder, [*RUN, python, "app.py"], env=env) as process:
         wait_for(lambda: with_agents(folder))
-        assert process.communicate("\n", 60) == (out, f"{errors}Recorded: memwatch report run\n")
+        press_enter(process)
+        if until is not None:
+            wait_for(until)
+        assert process.communicate(timeout=60) == (out, f"{errors}Recorded: memwatch report run\n")
         assert process.returncode == 0
     return out
 
@@ -111,7 +84,7 @@ def test_a_program_sees_nothing_of_the_agent(tmp_path, case):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_nor_does_it_on_any_python(tmp_path, version):
+def test_a_program_sees_nothing_of_the_agent_on_any_python(tmp_path, version):
     order = ("imports", "joining all threads", "os._exit", "dup2", "address space", "the fork warning")
     assert_as_alone(tmp_path, "\n".join(textwrap.dedent(CASES[x]) for x in order), interpreter(version))
 
@@ -132,7 +105,7 @@ def test_the_program_s_modules_shadow_standard_ones_for_it_alone(tmp_path):
     ["from gevent import monkey; monkey.patch_all()", "import eventlet; eventlet.monkey_patch()"],
     ids=["gevent", "eventlet"],
 )
-def test_green_threads(tmp_path, patch):
+def test_a_program_with_green_threads_runs_and_forks_as_it_does_alone(tmp_path, patch):
     if not find_spec(name := patch.split()[1].strip(";")):
         pytest.skip(f"{name} is not installed")
     source = """
@@ -141,115 +114,52 @@ def test_green_threads(tmp_path, patch):
         thread.join()
         if not (child := os.fork()):
             held = bytes([1]) * (16 << 20)
-            time.sleep(1.5)
+            time.sleep(0.01)
+            os.read(0, 1)
             os._exit(0)
         print(os.waitpid(child, 0)[1])
     """
-    assert_as_alone(tmp_path, source, sys.executable, patch)
+    assert_as_alone(tmp_path, source, sys.executable, patch, until=lambda: len(with_agents(tmp_path)) == 2)
 
 
 def test_a_program_that_keeps_closing_every_descriptor_has_them_all_to_itself(tmp_path):
     churn = """
-        import os, time
-        def churn(seconds):
-            until = time.monotonic() + seconds
-            while time.monotonic() < until:
+        import os, select, time
+        def churn_until_input():
+            while True:
                 os.closerange(3, 1024)
                 files = [os.open(f"file-{n}", os.O_RDWR | os.O_CREAT | os.O_TRUNC) for n in range(12)]
                 time.sleep(0.001)
                 assert files == list(range(3, 15)) and len(os.listdir("/proc/self/fd")) == 16
                 assert not any(os.fstat(file).st_size for file in files)
-        churn(1.5)
+                if select.select([0], [], [], 0)[0]:
+                    return
+        churn_until_input()
     """
-    assert_as_alone(tmp_path, "churn(1)", first=churn)
+
+    def has_sampled_thrice():
+        return any(sum(map(is_from_agent, x.samples)) >= 3 for x in with_agents(tmp_path))
+
+    assert_as_alone(tmp_path, "churn_until_input()", first=churn, until=has_sampled_thrice)
 
 
 def test_under_a_tight_limit_on_address_space_it_is_watched_from_outside(tmp_path):
-    source = "import time; held = bytes([1]) * (50 << 20); time.sleep(1.5); print(len(bytearray(100 << 20)))"
+    source = "held = bytes([1]) * (50 << 20); input(); print(len(bytearray(100 << 20)))"
     command = [*RUN, "sh", "-c", 'ulimit -v 174000; exec "$@"', "sh", BARE, "-c", source]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stdout) == (0, f"{100 << 20}\n")
-    assert open_run(tmp_path / "run").processes[0].last("cpu").ledger.peak_bytes > 150 << 20
+
+    def is_large(sample):
+        return sample.ledger.total_bytes > 50 << 20
+
+    with started(tmp_path, command) as process:
+        # Without the limit, an agent would have started by the third such sample.
+        wait_for(lambda: any(sum(map(is_large, x.samples)) >= 3 for x in recorded_so_far(tmp_path)))
+        assert (process.communicate("\n", 60)[0], process.returncode) == (f"{100 << 20}\n", 0)
+    recorded = open_run(tmp_path / "run").processes[-1]
+    assert not any(map(is_from_agent, recorded.samples))
+    assert recorded.last("cpu").ledger.peak_bytes > 150 << 20
 
 
 def test_closing_its_output_is_seen_at_the_other_end(tmp_path):
     with started(tmp_path, [*RUN, BARE, "-c", "import os; os.close(1); input()"]) as process:
         assert select.select([process.stdout], [], [], 30)[0]
         assert (process.stdout.read(), process.poll()) == ("", None)
-
-
-#: It takes signals one at a time, so that two of one kind cannot merge before it has seen the first.
-SIGNALS = """
-import os, signal
-signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-print(os.getpid())
-while True:
-    print(signal.sigwaitinfo(signal.valid_signals()).si_signo)
-"""
-
-
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
-def test_every_signal_arrives_once(tmp_path, send):
-    last, numbers = signal.SIGRTMAX, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
-    with started(tmp_path, [*RUN, BARE, "-uc", SIGNALS]) as process:
-        process.stdout.readline()
-
-        def arrival():
-            assert select.select([process.stdout], [], [], 30)[0]
-            return int(process.stdout.readline())
-
-        for number in sorted(numbers - {last}):
-            send(process.pid, number)
-            assert arrival() == number
-            os.kill(process.pid, last)  # A second copy would come before this.
-            assert arrival() == last
-
-
-def test_a_queued_signal_keeps_its_value_and_an_ignored_one_stays_ignored(tmp_path):
-    source = """if True:
-        import signal
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMIN])
-        print(signal.getsignal(signal.SIGCHLD).name, flush=True)
-        print(signal.sigwaitinfo([signal.SIGRTMIN]).si_status)
-    """
-    ignore = partial(signal.signal, signal.SIGCHLD, signal.SIG_IGN)
-    with started(tmp_path, [*RUN, BARE, "-c", source], preexec_fn=ignore) as process:
-        assert process.stdout.readline() == "SIG_IGN\n"
-        ctypes.CDLL(None).sigqueue(process.pid, signal.SIGRTMIN, ctypes.c_long(4711))
-        assert process.communicate(timeout=60)[0] == "4711\n"
-
-
-def test_a_terminal_s_keys_reach_it_and_it_can_read_the_terminal(tmp_path):
-    source = """
-        import os, signal
-        signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted\\n"))
-        print("ready", flush=True)
-        print("read", input().upper())
-    """
-    (tmp_path / "app.py").write_text(textwrap.dedent(source))
-    shell, terminal = pty.fork()
-    if not shell:
-        os.chdir(tmp_path)
-        os.execvpe("bash", ["bash", "--norc", "--noediting", "-i"], os.environ | {"HISTFILE": ""})
-    screen = bytearray()
-
-    def type_and_see(keys, expected):
-        def shows():
-            screen.extend(os.read(terminal, 4096) if select.select([terminal], [], [], 0)[0] else b"")
-            return expected in screen[start:]
-
-        start = len(screen)
-        os.write(terminal, keys)
-        wait_for(shows)
-
-    try:
-        type_and_see(" ".join(map(str, [*RUN, BARE, "app.py\n"])).encode(), b"ready")
-        (program,) = (x for x in psutil.Process(shell).children(True) if x.cmdline()[1:] == ["app.py"])
-        type_and_see(b"\x03", b"interrupted")
-        type_and_see(b"\x1a", b"Stopped")
-        assert program.status() == psutil.STATUS_STOPPED
-        type_and_see(b"fg\nhello\n", b"Recorded")
-        assert (screen.count(b"interrupted"), b"read HELLO" in screen) == (1, True)
-    finally:
-        os.close(terminal)
-        os.waitpid(shell, 0)

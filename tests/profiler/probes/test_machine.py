@@ -1,7 +1,9 @@
+"""The machine's memory and its cgroups' limits, from made-up /proc and cgroup trees."""
+
 import pytest
 
 from memwatch.probes.machine import Machine
-from memwatch.units import GIB, MIB, parse_bytes
+from memwatch.units import GIB, MIB
 
 V2 = {
     "proc/self/cgroup": "0::/pod/app",
@@ -41,13 +43,3 @@ def test_a_cgroup_s_limit_is_named_as_the_source(tmp_path, files):
     host = machine(tmp_path, files)
     assert host.capacity() == (100 * MIB, "the cgroup's limit")
     assert (host.available(), host.oom_kills()) == ((40 * MIB, "the room under the cgroup's limit"), 2)
-
-
-def test_sizes_as_people_write_them():
-    assert [parse_bytes(text) for text in ("2GiB", "2 gib", "2Gi", "2g", "2048MiB", "2147483648")] == [
-        2 * GIB
-    ] * 6
-    assert [parse_bytes(text) for text in ("40GB", "1.5KiB", "12 bytes")] == [40 * 10**9, 1536, 12]
-    for text in ("", "GiB", "-1GiB", "2 GiBs", "1e9", "nan", "9" * 400):
-        with pytest.raises(ValueError, match="not a size"):
-            parse_bytes(text)

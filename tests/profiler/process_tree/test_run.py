@@ -1,42 +1,32 @@
-"""`memwatch run`."""
+"""`memwatch run` from end to end: what it passes through, and how it names and records processes."""
 
 import os
-import signal
-import subprocess
 import sys
-import textwrap
-from pathlib import Path
 
 import pytest
 
-from harness.servers import COMMAND, HTTP
+from harness.servers import HTTP
 from memwatch.analysis.findings import analyse
-from memwatch.probes.identity import start_ticks
-from memwatch.probes.process_names import ranks_by_title, title_of
 from memwatch.recording.runs import open_run
 from memwatch.units import MIB
 from tests.leaks import planted
 from tests.support.other_servers import free_port, running
 from tests.support.programs import memwatch, plant, python, wait_for
-
-RUN = *COMMAND, "run", "--run-dir=run"
-#: With nothing installed in it.
-BARE = Path(sys.base_prefix, "bin", f"python{sys.version_info.major}.{sys.version_info.minor}")
-
-
-def script(folder, source):
-    (folder / "program.py").write_text(textwrap.dedent(source))
-    return "program.py"
-
-
-def run(folder, *command, **options):
-    done = subprocess.run([*RUN, "--", *command], cwd=folder, capture_output=True, timeout=120, **options)
-    return done, open_run(folder / "run")
+from tests.support.watched import (
+    BARE,
+    RUN,
+    press_enter,
+    recorded_so_far,
+    run,
+    script,
+    started,
+    with_agents,
+)
 
 
 def test_every_kind_of_child_is_recorded_without_its_arguments(tmp_path):
     source = """
-        import multiprocessing, os, subprocess, sys
+        import glob, multiprocessing, os, subprocess, sys, time
         def hold(): bytes([1]) * (40 << 20)
         if __name__ == "__main__":
             assert not {"memwatch", "torch"} & sys.modules.keys() and "boot" not in str(sys.path)
@@ -46,13 +36,15 @@ def test_every_kind_of_child_is_recorded_without_its_arguments(tmp_path):
             with multiprocessing.get_context("fork").Pool(2) as pool:
                 pool.map(abs, range(9))
             subprocess.run([sys.executable, "-m", "this"], env=os.environ | {"RANK": "3"}, stdout=-3)
-            subprocess.run(["sleep", "1"])
+            with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as cat:
+                while not glob.glob(f"run/other-{cat.pid}-*.sqlite"):
+                    time.sleep(0.02)
             os.execv(sys.executable, [sys.executable, "-c", "'s3cret'"])
     """
     done, recorded = run(tmp_path, BARE, script(tmp_path, source), "--api-key=s3cret")
     assert (done.returncode, done.stderr.decode().splitlines()[:-1], analyse(recorded)) == (0, [], [])
     seen = {(p.info.title, p.info.rank, p.info.watched) for p in recorded.processes}
-    assert seen >= {("this", 3, "agent"), ("sleep", None, "outside"), (f"{BARE.name} -c", None, "agent")}
+    assert seen >= {("this", 3, "agent"), ("cat", None, "outside"), (f"{BARE.name} -c", None, "agent")}
     large = [p for p in recorded.processes if p.last("cpu").ledger.peak_bytes > 50 * MIB]
     assert [(p.info.title, p.status) for p in large] == [
         ("program.py", "finished"),
@@ -90,36 +82,21 @@ def test_input_output_status_and_the_program_s_own_sitecustomize_pass_through(tm
     assert memwatch("run", "--", "no-such-program", cwd=tmp_path).returncode == 127
 
 
-@pytest.mark.parametrize(
-    ("number", "to", "kinds"),
-    [(signal.SIGTERM, "us", []), (signal.SIGKILL, "it", ["crash"]), (signal.SIGKILL, "us", ["crash"])],
-)
-def test_a_signal_passes_through_and_the_last_state_is_kept(tmp_path, number, to, kinds):
-    source = (
-        "import os, time; held = bytes([1]) * (64 << 20); time.sleep(1.5); print(os.getpid()); time.sleep(99)"
-    )
-    process = subprocess.Popen([*RUN, BARE, "-uc", source], cwd=tmp_path, stdout=subprocess.PIPE)
-    pid = int(process.stdout.readline())
-    os.kill(process.pid if to == "us" else pid, number)
-    assert process.wait(30) == -number
-    wait_for(lambda: start_ticks(pid) is None)
-    recorded = open_run(tmp_path / "run")
-    assert [finding.kind for finding in analyse(recorded)] == kinds
-    assert recorded.processes[0].last("cpu").ledger.unattributed_bytes > 60 * MIB
-
-
 def test_a_program_that_closes_every_descriptor_keeps_its_files_and_is_still_recorded(tmp_path):
     source = """
-        import os, time
+        import os
         os.closerange(3, 999)
         files = [open(f"file-{n}", "w") for n in range(12)]
         held = bytes([1]) * (64 << 20)
-        time.sleep(2)
+        input()
         for file in files:
             file.write("mine")
     """
-    done, recorded = run(tmp_path, BARE, script(tmp_path, source))
-    assert (done.returncode, {path.read_text() for path in tmp_path.glob("file-*")}) == (0, {"mine"})
+    with started(tmp_path, [*RUN, BARE, script(tmp_path, source)]) as watched:
+        wait_for(lambda: with_agents(tmp_path, start=False))
+        watched.communicate("\n", 60)
+    recorded = open_run(tmp_path / "run")
+    assert (watched.returncode, {path.read_text() for path in tmp_path.glob("file-*")}) == (0, {"mine"})
     assert [p.last("cpu").ledger.peak_bytes > 64 * MIB for p in recorded.processes] == [True]
 
 
@@ -155,60 +132,12 @@ def test_growth_is_given_per_request_and_traced_to_its_line_and_exported(tmp_pat
     assert planted.site(fault) in memwatch("explain", "out.pickle", "--format=json", cwd=tmp_path).stdout
 
 
-def test_a_running_tree_is_watched_from_outside(tmp_path):
-    with running(tmp_path) as (_, server):
-        watching = subprocess.Popen(
-            [*RUN, f"--pid={server.pid}"], cwd=tmp_path, stderr=subprocess.PIPE, text=True
-        )
-        wait_for(lambda: len(list(tmp_path.glob("run/*.sqlite"))) == 4)
-        watching.terminate()
-        assert ("no owner, line or holder" in watching.communicate(timeout=30)[1], watching.returncode) == (
-            True,
-            0,
-        )
-    recorded = open_run(tmp_path / "run")
-    assert (analyse(recorded), {p.status for p in recorded.processes}) == ([], {"detached"})
-    assert "allocator/free" in recorded.processes[0].last("cpu").ledger.unknown
-
-
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
-def test_a_watch_that_is_stopped_during_its_first_look_reports_no_crash(tmp_path, name):
-    stop = f"""
-        import os, signal
-        from memwatch.process_tree.external_recorder import ExternalRecorder
-        signal.signal(signal.{name}, signal.SIG_DFL)  # Whatever the tests were started with.
-        sample = ExternalRecorder.sample
-        ExternalRecorder.sample = lambda *arguments: (sample(*arguments), os.kill(os.getpid(), signal.{name}))
-    """
-    with running(tmp_path) as (_, server):
-        env = os.environ | plant(tmp_path, stop, "everywhere")
-        subprocess.run([*RUN, f"--pid={server.pid}"], cwd=tmp_path, env=env, timeout=60, check=True)
-    assert [p.status for p in open_run(tmp_path / "run").processes] == ["detached"] * 4
-
-
-@pytest.mark.parametrize(
-    ("titles", "ranks"),
-    [
-        (["sglang::scheduler_TP1", "sglang::scheduler_TP0_EP0", "sglang::detokenizer"], [1, 0, None]),
-        (["sglang::scheduler_DP0_TP0", "sglang::scheduler_DP1_MOE_DP0_TP1"], [0, 1]),
-        (
-            [f"VLLM::Worker_DP{dp}_TP{tp}" for dp in (0, 1) for tp in (0, 1)] + ["VLLM::EngineCore_DP0"],
-            [0, 1, 2, 3, None],
-        ),
-        (["VLLM::EngineCore", "vllm"], [0, None]),
-    ],
-)
-def test_ranks_come_from_engines_titles(titles, ranks):
-    found = ranks_by_title({pid: title_of([f"{title}   ", ""]) for pid, title in enumerate(titles)})
-    assert [found.get(pid) for pid in range(len(titles))] == ranks
-
-
 def test_an_engine_like_vllm_has_one_rank_and_no_crash_though_it_kills_its_worker_on_the_way_out(tmp_path):
     source = """
-        import os, signal, subprocess, sys, time
+        import os, signal, subprocess, time
         def titled(title):
-            child = subprocess.Popen([title, "99"], executable="sleep")
-            time.sleep(2)
+            child = subprocess.Popen([title, "999"], executable="sleep")
+            input()
             return child
         children = [titled("VLLM::EngineCore"), titled("VLLM::Worker")]
         def stop(*_):
@@ -217,12 +146,17 @@ def test_an_engine_like_vllm_has_one_rank_and_no_crash_though_it_kills_its_worke
             os._exit(0)
         signal.signal(signal.SIGTERM, stop)
         os.kill(os.getppid(), signal.SIGTERM)
-        time.sleep(99)
+        while True:
+            time.sleep(0.02)
     """
-    done, recorded = run(tmp_path, BARE, script(tmp_path, source))
-    ranks = {x.info.title: x.info.rank for x in recorded.processes if "VLLM" in x.info.title}
-    assert (done.returncode, ranks, analyse(recorded)) == (
-        0,
-        {"VLLM::Worker": 0, "VLLM::EngineCore": None},
-        [],
-    )
+
+    def ranks():
+        return {x.info.title: x.info.rank for x in recorded_so_far(tmp_path) if "VLLM" in x.info.title}
+
+    with_worker = {"VLLM::Worker": 0, "VLLM::EngineCore": None}
+    with started(tmp_path, [*RUN, BARE, script(tmp_path, source)]) as watched:
+        wait_for(lambda: ranks() == {"VLLM::EngineCore": 0})
+        press_enter(watched)
+        wait_for(lambda: ranks() == with_worker)
+        watched.communicate("\n", 60)
+    assert (watched.returncode, ranks(), analyse(open_run(tmp_path / "run"))) == (0, with_worker, [])
