@@ -65,7 +65,8 @@ class Recorder:
         self._writer = None if run_dir is None else Writer(run_dir, info, max_bytes)
         self._builder = LedgerBuilder(budgets or {})
         self._sampler = sampler = Sampler(info, self._builder, self._writer)
-        self.inspector = Inspector(self.ledgers, [self])
+        # The channel's thread reaches the sampler directly, so a census must be told that it is ours too.
+        self.inspector = Inspector(self.ledgers, [self, sampler])
         self._allocations = AllocationLister(sampler, self.inspector.tracer, _LISTING_SECONDS, _LISTING_SHARE)
         self._closed, self._wake_thread = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._sample_until_closed, name="memwatch", daemon=True)
