@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import threading
 import time
@@ -14,8 +13,6 @@ from typing import Any
 
 from memwatch.errors import UnreadableError
 from memwatch.ledger import ALLOCATOR_FREE, HOST, INTERPRETER, LIBRARIES, PROFILER, Ledger
-from memwatch.probes.levels import DESCRIPTORS, ON_GPUS, RESIDENT, THREADS
-from memwatch.probes.machine import Machine
 from memwatch.probes.nvml import all_gpus
 from memwatch.recording.records import Batch, Event, ProcessInfo, Sample, Watched
 from memwatch.recording.writer import Writer
@@ -143,36 +140,6 @@ class ExternalRecorder:
         else:
             self._peaks[index] = max(size, self._peaks.get(index, 0))
         return Ledger(f"cuda:{index}", size, {}, self._peaks.get(index), unknown=unknown, driver_index=index)
-
-
-def vitals(pid: int, gpus: GpuTable) -> dict[str, Any]:
-    """In the shape of an agent's. Raises `OSError` once it has gone."""
-    if "VmRSS" not in (figures := read_status(pid)):
-        raise ProcessLookupError(pid)
-    levels = {RESIDENT: anonymous_bytes(figures), THREADS: figures["Threads"]}
-    unknown = {"a leak that fits in memory that it had freed": UNSEEN}
-    if pid in gpus:
-        levels[ON_GPUS] = sum(size or 0 for size in gpus[pid].values())
-    try:
-        levels[DESCRIPTORS] = len(os.listdir(f"/proc/{pid}/fd"))
-    except PermissionError:
-        unknown[DESCRIPTORS] = "it is another user's"
-    return {"levels": levels, "unknown": unknown, "room": {HOST: Machine().available().size}}
-
-
-def listens(pid: int) -> bool:
-    """On any TCP port, in whatever network namespace it has. True if that cannot be seen."""
-    try:
-        sockets = set()
-        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-            with suppress(FileNotFoundError):
-                sockets.add(os.readlink(descriptor))
-        rows = (
-            row.split() for x in Path(f"/proc/{pid}/net").glob("tcp*") for row in x.read_text().splitlines()
-        )
-        return any(row[3] == "0A" and f"socket:[{row[9]}]" in sockets for row in rows)
-    except OSError as error:
-        return isinstance(error, PermissionError)
 
 
 def read_status(pid: int) -> dict[str, int]:
