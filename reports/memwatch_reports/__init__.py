@@ -1,1 +1,4 @@
-"""Views of a recording, one format a file. None of them imports torch."""
+"""Renders recordings and results for people and programs, with one module for each view or format.
+
+Nothing here imports torch.
+"""

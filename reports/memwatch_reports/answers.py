@@ -1,4 +1,4 @@
-"""Each process's answer about growth, and the rule for an all-clear, as every view gives them."""
+"""Words each process's answer about growth, and decides when a view may give an all-clear."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,21 +12,25 @@ from memwatch.recording.runs import LEFT_OUT
 from memwatch_reports.states import Json, listed
 
 STEADY, CANNOT_TELL = "steady", "cannot tell"
-#: Most important first.
+#: The verdicts, most important first.
 _VERDICTS = ("leak", "growing", CANNOT_TELL, STEADY)
 _FIGURES = re.compile(r"-?\d[\d,.]*( ?([KMG]?i?B|ms|s|min|h|days)\b)?")
-#: Up to this many answers are each given a line.
+#: Up to this many answers get a line each. Beyond that, similar ones share a line.
 _ALL_LISTED = 8
 
 
 class Line(NamedTuple):
+    """One line of a view's list of answers. It may stand for several processes."""
+
     verdict: str
-    #: The processes, and their device.
+    #: The names of the processes and of their device.
     who: str
     text: str
 
 
 class Conclusion(NamedTuple):
+    """The sentence that a view shows when there are no findings."""
+
     is_all_clear: bool
     text: str
 
@@ -35,13 +39,16 @@ def answers(run: Run) -> list[dict[str, Any]]:
     """Returns the JSON's `growth[]`: an answer for each process and device."""
     return [
         {"pid": p.info.pid, "rank": p.info.rank, "name": p.info.name, "host": p.info.host, "device": device}
-        | asdict(outlook)
-        for p, device, outlook in growth_verdicts(run)
+        | asdict(verdict)
+        for p, device, verdict in growth_verdicts(run)
     ]
 
 
 def lines(growth: Sequence[Json], most: int = _ALL_LISTED) -> list[Line]:
-    """Gives each answer a line. Of more than `most`, those that differ only in their figures share one."""
+    """Returns a line for each answer, most important first.
+
+    If there are more than `most` answers, those that differ only in their figures share a line.
+    """
     groups: dict[object, list[Json]] = {}
     for index, answer in enumerate(growth):
         kind = answer["verdict"], answer["device"].partition(":")[0], _FIGURES.sub("", answer["text"])
@@ -52,6 +59,7 @@ def lines(growth: Sequence[Json], most: int = _ALL_LISTED) -> list[Line]:
 
 
 def _line(group: list[Json], all_names: list[str]) -> Line:
+    """Returns the line for a group of similar answers, with the figures of the largest."""
     largest = max(group, key=lambda answer: answer["size"] or 0)
     devices = listed(list(dict.fromkeys(x["device"] for x in group)))
     who, text = listed([answer["name"] for answer in group]), largest["text"].removesuffix(".") + "."

@@ -1,4 +1,4 @@
-"""The JSON that `/memory` and `report --format json` share."""
+"""Builds the JSON that `/memory` and `report --format json` share."""
 
 import json
 import time
@@ -17,9 +17,11 @@ FORMAT = 1
 def summary(
     run: Run, now: float | None = None, *, live: bool = False, pause: str | None = None
 ) -> dict[str, Any]:
-    """Returns the last ledgers, as read at `now`. Live ones give their age, and the others their peak.
+    """Returns the run's last ledgers, findings and processes, as read at the time `now`.
 
-    `pause` says why the server takes no requests, or is empty if it does. By default its events tell.
+    With `live`, each ledger gives its age. Otherwise it gives its peak, its phases, and its figures at start
+    and at rest. `pause` says why the server takes no requests, or is empty if it takes them. By default that
+    is read from the run's events.
     """
     now, pause = now or time.time(), states.recorded_pause(run) if pause is None else pause
     return {
@@ -46,6 +48,7 @@ def render(run: Run, now: float | None = None) -> str:
 
 
 def _ledger(process: Process, device: str, now: float | None) -> dict[str, Any]:
+    """Returns one entry of `ledgers[]`. `now` is given only for a live report."""
     info, last = process.info, process.last(device)
     named = ("pid", "role", "rank", "name", "host", "started")
     ledger = {name: getattr(info, name) for name in named} | _reading(last)
@@ -63,7 +66,7 @@ def _ledger(process: Process, device: str, now: float | None) -> dict[str, Any]:
 
 
 def _devices(run: Run) -> list[dict[str, Any]]:
-    """The table of processes by devices, a device at a time."""
+    """Returns `devices[]`: for each device of each host, the processes that hold memory on it."""
     table: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for process in run.processes:
         for device in process.devices:

@@ -1,4 +1,4 @@
-"""What `memwatch diff` prints."""
+"""Renders the result of `memwatch diff`, as text or JSON."""
 
 import json
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from memwatch_reports.terminal import bare_table, finding_lines, plain
 
 
 def as_text(comparison: Comparison, sources: tuple[str, str]) -> RenderableType:
-    """`sources` are the paths of A and B."""
+    """Draws the verdict, the regressions and the changes. `sources` are the paths of A and B."""
     count, tolerance = len(comparison.findings), format_bytes(comparison.tolerance_bytes)
     verdict = f"{count} regression{'s' * (count != 1)}" if count else "No regression"
     parts: list[RenderableType] = [
@@ -40,12 +40,12 @@ def as_text(comparison: Comparison, sources: tuple[str, str]) -> RenderableType:
 
 
 def as_json(comparison: Comparison, sources: tuple[str, str], after: Report) -> str:
-    said = {"format": FORMAT, "sources": sources, "ledgers": after["ledgers"], **asdict(comparison)}
-    return json.dumps(said, indent=2) + "\n"
+    report = {"format": FORMAT, "sources": sources, "ledgers": after["ledgers"], **asdict(comparison)}
+    return json.dumps(report, indent=2) + "\n"
 
 
 def _section(title: str, changes: list[Change]) -> Iterator[RenderableType]:
-    """B's sizes and their change from A, for the owners that moved by a mebibyte."""
+    """Yields a table of B's sizes and their change from A, for the owners that moved by 1 MiB or more."""
     cells = {(change.owner, change.moment): change for change in changes}
     moments = [moment for moment in MOMENTS if (TOTAL, moment) in cells]
     table = bare_table("owner")

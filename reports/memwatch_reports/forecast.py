@@ -1,4 +1,4 @@
-"""What `memwatch plan` prints."""
+"""Defines the result of `memwatch plan`, and renders it as text or JSON."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -15,17 +15,21 @@ from memwatch_reports.terminal import plain, plan_table
 
 @dataclass(frozen=True)
 class Forecast:
+    """How a model's memory would be divided, and how much would fit.
+
+    `plan` and the sizes in bytes are for one rank. The counts of tokens and requests are for one replica.
+    """
+
     model: str
     device: str
     tp_size: int
     dp_size: int
-    #: The plan and the bytes are for one rank; the rest for one replica.
     plan: Plan
     frontend_plan: Plan
-    #: The embeddings to which images are scaled down, if the checkpoint allows more.
+    #: The number of tokens that images are scaled down to, if the checkpoint allows more.
     images_scaled_to: int | None
     kv_bytes_per_token: int
-    #: Of those, the ones that are held only for the last `window` tokens.
+    #: The part of `kv_bytes_per_token` that is held only for the last `window` tokens.
     window_bytes_per_token: int
     window: int | None
     cross_bytes_per_image: int
@@ -76,6 +80,7 @@ def as_json(forecast: Forecast) -> str:
 
 
 def _ledger(plan: Plan, role: str, rank: int | None, device: str) -> dict[str, object]:
+    """Returns a plan in the shape of a ledger's JSON."""
     return {
         "pid": None,
         "role": role,

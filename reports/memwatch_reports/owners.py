@@ -1,12 +1,12 @@
-"""The order and colours in which every view shows owners."""
+"""Gives owners the order and the colours that every view uses."""
 
 import zlib
 from collections.abc import Iterable
 
 from memwatch.ledger import ALLOCATOR_FREE, UNATTRIBUTED
 
-# From the bottom of a stack up: what never changes, then what does, then what nobody claims.
-# Each family has one hue, and every colour reads on both a light and a dark background.
+# The order is that of a stacked chart, from the bottom up: fixed owners, then those that vary, and last the
+# memory that no owner claims. Related owners share a hue, and every colour suits a light and a dark page.
 _COLOURS = {
     "baseline": "#737e90",
     "baseline/interpreter": "#5b6575",
@@ -40,15 +40,16 @@ _COLOURS = {
     "activations": "#f2ac3c",
     "vision/activations": "#f6cd7a",
 }
-_LAST = {ALLOCATOR_FREE: "#d3c7a8", UNATTRIBUTED: "#e5484d"}
-_SPARE = {"headroom": "#d3c7a8", "not needed": "#c2c9d4"}
-_FOR_OTHERS = ("#c2579a", "#8aa63a", "#2aa7c7", "#a9744f", "#6b49ab", "#e08fb9", "#4f8a5b")
+_TOP_OF_STACK = {ALLOCATOR_FREE: "#d3c7a8", UNATTRIBUTED: "#e5484d"}
+_PLAN_ONLY = {"headroom": "#d3c7a8", "not needed": "#c2c9d4"}
+_FALLBACK_COLOURS = ("#c2579a", "#8aa63a", "#2aa7c7", "#a9744f", "#6b49ab", "#e08fb9", "#4f8a5b")
 
 
 def in_order(owners: Iterable[str]) -> list[str]:
-    known, last = list(_COLOURS), list(_LAST)
+    """Returns the distinct owners in stacking order. A program's own owners follow the known ones."""
+    known, last = list(_COLOURS), list(_TOP_OF_STACK)
 
-    def place(owner: str) -> tuple[bool, int, str]:
+    def position(owner: str) -> tuple[bool, int, str]:
         index = (
             known.index(owner)
             if owner in known
@@ -56,10 +57,10 @@ def in_order(owners: Iterable[str]) -> list[str]:
         )
         return not owner.startswith("baseline"), index, owner
 
-    return sorted(set(owners), key=place)
+    return sorted(set(owners), key=position)
 
 
 def colour(owner: str) -> str:
-    return (_COLOURS | _LAST | _SPARE).get(owner) or _FOR_OTHERS[
-        zlib.crc32(owner.encode()) % len(_FOR_OTHERS)
-    ]
+    """Returns the owner's colour. An owner that is not known gets one by a hash of its name."""
+    known = (_COLOURS | _TOP_OF_STACK | _PLAN_ONLY).get(owner)
+    return known or _FALLBACK_COLOURS[zlib.crc32(owner.encode()) % len(_FALLBACK_COLOURS)]

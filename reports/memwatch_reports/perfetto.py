@@ -1,4 +1,4 @@
-"""A trace for ui.perfetto.dev, in the Trace Event format: counters, phases and events by process."""
+"""Renders each process's counters, phases and events for ui.perfetto.dev, in the Trace Event format."""
 
 import json
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from memwatch.recording.records import Process, Run
 
 
 def render(run: Run) -> str:
-    # Numbered afresh, because PIDs from different hosts can be equal.
+    # Processes are numbered from 1, because PIDs from different hosts can be equal.
     events = [
         event | {"pid": number, "tid": event.get("tid", 0)}
         for number, process in enumerate(run.processes, 1)
@@ -44,7 +44,7 @@ def _events(process: Process, origin: float) -> Iterator[dict[str, Any]]:
             yield {"ph": "C", "name": f"{device} bytes", "ts": at(sample.time), "args": known}
     for phase in process.phases:
         details = {"count": phase.count, "peak_bytes": phase.peak_bytes, "rise_bytes": phase.rise_bytes}
-        # Merged steps were not one after another, so they are a mark and not a slice.
+        # Merged steps did not run back to back, so they are drawn as an instant and not as a slice.
         kind = {"ph": "X", "dur": round(phase.seconds * 1e6)} if phase.count == 1 else {"ph": "i", "s": "t"}
         track = tracks.get(phase.device, 0)
         yield kind | {"name": phase.name, "tid": track, "ts": at(phase.time), "args": phase.shape | details}

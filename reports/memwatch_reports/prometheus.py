@@ -1,4 +1,4 @@
-"""A reading as Prometheus series. A figure that is unknown has no sample, and is counted as unknown."""
+"""Exports a live reading as Prometheus series. An unknown figure has no sample, and is counted as unknown."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,60 +10,63 @@ from memwatch.ledger import UNATTRIBUTED
 from memwatch.recording.records import Run
 from memwatch_reports import states
 
-_WHERE = ["role", "rank", "device"]
+_LEDGER_LABELS = ["role", "rank", "device"]
 _TOTALS = {
     "total_bytes": "What the kernel or the driver counts for the process.",
-    "peak_bytes": "The most that it has held.",
-    "budget_bytes": "Its ceiling.",
+    "peak_bytes": "The most that the process has held.",
+    "budget_bytes": "The most that the process may hold.",
 }
 
 
 class Reading:
-    """A collector."""
+    """A Prometheus collector for the memory series of one reading, taken at the time `now`."""
 
     def __init__(self, run: Run, now: float) -> None:
         self._run, self._now = run, now
 
     def collect(self) -> Iterator[Metric]:
-        totals = {name: _gauge(f"memory_{name}", text, _WHERE) for name, text in _TOTALS.items()}
+        totals = {name: _gauge(f"memory_{name}", text, _LEDGER_LABELS) for name, text in _TOTALS.items()}
         owners = _gauge(
-            "memory_bytes", "Memory by owner. The owners add up to the total.", [*_WHERE, "owner"]
+            "memory_bytes", "Memory by owner. The owners add up to the total.", [*_LEDGER_LABELS, "owner"]
         )
-        unknown = _gauge("memory_unknown_figures", "How many figures could not be read.", _WHERE)
+        unknown = _gauge("memory_unknown_figures", "How many figures could not be read.", _LEDGER_LABELS)
         age = _gauge(
-            "memory_age_seconds", "The age of the reading: over a second if the rank is silent.", _WHERE
+            "memory_age_seconds",
+            "The age of the reading: over a second if the rank is silent.",
+            _LEDGER_LABELS,
         )
         pages = _gauge("kv_pages", "KV pages by state.", ["rank", "state"])
-        up = _gauge("process_up", "1 if the process's figures are current, and otherwise 0.", _WHERE[:2])
+        up = _gauge(
+            "process_up", "1 if the process's figures are current, and otherwise 0.", _LEDGER_LABELS[:2]
+        )
         failures = CounterMetricFamily(
-            "memwatch_out_of_memory", "Allocations that failed.", labels=_WHERE[:2]
+            "memwatch_out_of_memory", "Allocations that failed.", labels=_LEDGER_LABELS[:2]
         )
         for process in self._run.processes:
             rank = "" if process.info.rank is None else str(process.info.rank)
             state = states.state_of(process, self._now, "")
             up.add_metric([process.info.role, rank], state == "running")
-            if state != "unreachable":  # A zero would read as a reset, and its end as new failures.
+            # A zero would look like a counter reset, and the rank's return like new failures.
+            if state != "unreachable":
                 event = process.event_totals().get("out_of_memory")
                 failures.add_metric([process.info.role, rank], event.count if event else 0)
             for device in process.devices:
-                sample, where = process.last(device), [process.info.role, rank, device]
+                sample, labels = process.last(device), [process.info.role, rank, device]
                 ledger = sample.ledger
                 for name, family in totals.items():
                     if (size := getattr(ledger, name)) is not None:
-                        family.add_metric(where, size)
+                        family.add_metric(labels, size)
                 for owner, size in (ledger.owners | {UNATTRIBUTED: ledger.unattributed_bytes}).items():
                     if size is not None:
-                        owners.add_metric([*where, owner], size)
-                unknown.add_metric(where, len(ledger.unknown))
+                        owners.add_metric([*labels, owner], size)
+                unknown.add_metric(labels, len(ledger.unknown))
                 if state != "unreachable":
-                    age.add_metric(where, max(0, self._now - sample.time))
+                    age.add_metric(labels, max(0, self._now - sample.time))
             for name, count in process.samples[-1].counters.items() if process.samples else ():
                 if name.startswith("kv_pages_"):
                     pages.add_metric([rank, name.removeprefix("kv_pages_")], count)
-        findings, counts = (
-            _gauge("findings", "Findings by kind.", ["kind"]),
-            Counter(x.kind for x in analyse(self._run)),
-        )
+        findings = _gauge("findings", "Findings by kind.", ["kind"])
+        counts = Counter(finding.kind for finding in analyse(self._run))
         for kind in KINDS:
             findings.add_metric([kind], counts[kind])
         yield from (*totals.values(), owners, unknown, age, up, failures, pages, findings)

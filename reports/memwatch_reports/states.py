@@ -13,7 +13,7 @@ SILENT_SECONDS = 5
 #: The states of a process that may be running, but whose figures are not current.
 STALE = ("silent", "unreachable")
 #: What a notice says of one process in each state, and of several.
-_TROUBLES = {
+_PREDICATES = {
     "silent": (
         "is silent: it is hung, stopped or too busy",
         "are silent: they are hung, stopped or too busy",
@@ -22,12 +22,14 @@ _TROUBLES = {
     "killed": ("was killed", "were killed"),
     "failed": ("has failed", "have failed"),
 }
-_MOST_NAMES = 4
+_MAX_NAMES = 4
 Json = Mapping[str, Any]
 
 
 class Notice(NamedTuple):
-    #: The state that it is about.
+    """A warning at the top of a view, such as that a rank is silent or the server is paused."""
+
+    #: The state that the notice is about.
     state: str
     text: str
     #: The age of the oldest figures that it is about, if there are any.
@@ -39,12 +41,13 @@ class Notice(NamedTuple):
 
 
 def recorded_pause(run: Run) -> str:
-    """Returns a clause that says what the recorded events leave paused, or "" if nothing is."""
+    """Returns a clause that says what the recorded events leave paused, or "" if nothing is paused."""
     released = sorted({x for p in run.processes if p.status == "running" for x in _released(p)})
     return f"the server is paused, with {', '.join(released)} released" if released else ""
 
 
 def _released(process: Process) -> set[str]:
+    """Returns the owners that the process has released in a pause and not yet resumed."""
     released: set[str] = set()
     for event in process.events:
         if event.kind == "pause":
@@ -65,7 +68,7 @@ def state_of(process: Process, now: float, pause: str) -> str:
 
 
 def is_unreachable(process: Process) -> bool:
-    """Whether its last reading only stands in for an answer that did not come."""
+    """Returns whether the process's last reading is only a placeholder, because it did not answer."""
     ledgers = [process.last(device).ledger for device in process.devices]
     return bool(ledgers) and all(x.total_bytes is None and not x.owners for x in ledgers)
 
@@ -79,21 +82,21 @@ def describe(process: Process, now: float, pause: str) -> dict[str, Any]:
 
 def notices(processes: Iterable[Json], pause: str | None, *, live: bool) -> list[Notice]:
     """Returns what a reader must know before trusting the figures. A live view also names lost ranks."""
-    by_state: dict[str, list[Json]] = {state: [] for state in _TROUBLES}
+    by_state: dict[str, list[Json]] = {state: [] for state in _PREDICATES}
     for process in processes:
         is_lost_rank = live and process["role"] != "other"
         if process["state"] in STALE or (is_lost_rank and process["state"] in by_state):
             by_state[process["state"]].append(process)
     found = []
-    for state, alike in by_state.items():
-        if alike:
-            ages = [x["age_seconds"] for x in alike if x["age_seconds"] is not None]
-            text = f"{listed([x['name'] for x in alike])} {_TROUBLES[state][len(alike) > 1]}."
+    for state, in_state in by_state.items():
+        if in_state:
+            ages = [x["age_seconds"] for x in in_state if x["age_seconds"] is not None]
+            text = f"{listed([x['name'] for x in in_state])} {_PREDICATES[state][len(in_state) > 1]}."
             found.append(Notice(state, text, max(ages, default=None)))
     return found + ([Notice("paused", f"{pause[0].upper()}{pause[1:]}.")] if pause else [])
 
 
-def listed(names: list[str], most: int = _MOST_NAMES) -> str:
+def listed(names: list[str], most: int = _MAX_NAMES) -> str:
     """Joins the first few distinct names, and counts the rest."""
     shown = dict(islice(Counter(names).items(), most))
     rest = len(names) - sum(shown.values())

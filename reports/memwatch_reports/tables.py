@@ -1,4 +1,4 @@
-"""The rows that the terminal and the page both show."""
+"""Builds the rows and captions that the terminal report and the HTML page both show."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,9 +10,11 @@ from memwatch.recording.records import Event, Finding, Phase, Process, Run, Samp
 from memwatch.units import format_bytes, format_seconds, format_time
 from memwatch_reports.owners import in_order
 
+#: The keys of `Ledger.unknown` that are not owners.
 _FIGURES = ("total_bytes", "peak_bytes", "unattributed_bytes")
+#: Up to the first number of ledgers are all shown in full. Of more, only the second number are.
 _ALL_IN_FULL, _FEATURED = 18, 8
-#: A budget of more than this many times the total is left off a picture, which it would flatten.
+#: A budget of more than this many times the total is left off a chart, which it would flatten.
 FAR_BUDGET = 3
 #: A peak within this factor of the highest sample needs no caveat.
 _SAME_PEAK = 1.02
@@ -20,14 +22,18 @@ _PAUSES, _PAUSES_LISTED = ("pause", "resume"), 10
 
 
 class Row(NamedTuple):
+    """One row of a table of owners."""
+
     label: str
-    #: "owner", "part" (of the row above), or "total".
+    #: It is "owner", "total", or "part" for a part of the row above.
     kind: str
-    #: One for each ledger: its size as text, and its share of that ledger's total if it has one.
+    #: A cell for each ledger: the size as text, and its share of that ledger's total if that is known.
     cells: list[tuple[str, float | None]]
 
 
 def ledger_rows(ledgers: Sequence[Ledger]) -> list[Row]:
+    """Returns the rows that show several ledgers side by side. `-` marks an owner that a ledger lacks."""
+
     def row(label: str, kind: str, sizes: Sequence[int | None], absent: Sequence[bool] = ()) -> Row:
         cells = [
             ("-", None)
@@ -65,7 +71,7 @@ def ledger_rows(ledgers: Sequence[Ledger]) -> list[Row]:
 
 
 def caveats(ledgers: Sequence[Ledger]) -> list[str]:
-    """Why each unknown or estimated figure is so."""
+    """Returns a line with the reason for each figure that is unknown or estimated."""
     lines = [
         f"{name.removesuffix('_bytes')} is {state}: {reason}"
         for ledger in ledgers
@@ -77,7 +83,7 @@ def caveats(ledgers: Sequence[Ledger]) -> list[str]:
 
 
 def plan_rows(plan: Plan, peaks: Mapping[str, int] | None = None) -> list[Row]:
-    """Each item as planned and, given `peaks`, at its highest. `~` marks an estimate."""
+    """Returns each item's planned size and, given `peaks`, its highest size. `~` marks an estimate."""
 
     def row(label: str, kind: str, planned: int, *peak: int | None) -> Row:
         text = "~" * (label in plan.estimated) + format_bytes(planned)
@@ -95,15 +101,21 @@ def plan_rows(plan: Plan, peaks: Mapping[str, int] | None = None) -> list[Row]:
 
 
 def plan_notes(plan: Plan) -> list[str]:
-    estimates = ["~ marks an estimate."] * bool(plan.estimated)
-    estimates += ["KV gets what the rest leaves."] * bool(plan.estimated and "kv" in plan.items)
-    return [f"The budget is {plan.source}.", *estimates]
+    """Returns the sentences that go under a plan's table."""
+    notes = [f"The budget is {plan.source}."]
+    if plan.estimated:
+        notes.append("~ marks an estimate.")
+        if "kv" in plan.items:
+            notes.append("KV gets what the rest leaves.")
+    return notes
 
 
 class DeviceTable(NamedTuple):
-    #: The host's memory, then each GPU by its number in nvidia-smi.
+    """What each process holds on each device."""
+
+    #: The columns: the host's memory, and then each GPU by its number in nvidia-smi.
     devices: list[str]
-    #: Each process's name and, for each device, its total and whether that is not its own device.
+    #: Each process's name and, for each device, its total there and whether that is the wrong device.
     rows: list[tuple[str, list[tuple[str, bool]]]]
 
 
@@ -131,6 +143,7 @@ PHASE_COLUMNS = ("phase", "count", "time", "peak", "rise", "at its peak")
 
 
 def phase_row(phase: Phase) -> tuple[str, ...]:
+    """Returns a phase's cells, in the order of `PHASE_COLUMNS`."""
     named = (
         f"{name} {x:,}" if isinstance(x, int | float) else f"{name} {x}" for name, x in phase.shape.items()
     )
@@ -143,7 +156,7 @@ ALLOCATION_COLUMNS = ("line", "traced and live", "blocks", "grown lately")
 
 
 def allocation_rows(process: Process, device: str) -> list[tuple[str, ...]]:
-    """The lines that keep growing, and then those that hold most."""
+    """Returns the top ten traced lines: first those that keep growing, and then those that hold most."""
     lines = [line for line in process.info.allocations if line.device == device]
     lines.sort(key=lambda line: (-max(0, line.grown), -line.size))
     return [
@@ -161,7 +174,10 @@ def listed_events(process: Process) -> list[Event]:
 
 
 def event_size(event: Event) -> str:
-    """Several pauses free the same memory over again, so their sizes are not summed."""
+    """Returns the event's size as text.
+
+    Repeated pauses free the same memory each time, so they get an average, as do failed allocations.
+    """
     if event.nbytes is None or event.count == 1:
         return "" if event.nbytes is None else format_bytes(event.nbytes)
     if event.kind in (*_PAUSES, "out_of_memory"):
@@ -175,7 +191,7 @@ def describe_event(event: Event) -> str:
 
 
 def evidence(finding: Finding) -> list[str]:
-    """What a finding has beyond its message and remedy."""
+    """Returns the lines that support a finding, beyond its message and its remedy."""
     lines = finding.evidence()
     if owners := finding.details.get("owners") or finding.details.get("remaining"):
         held = [f"{owner} {format_bytes(owners[owner])}" for owner in in_order(owners) if owners[owner]]
@@ -188,25 +204,24 @@ def evidence(finding: Finding) -> list[str]:
 
 
 def featured(run: Run, findings: Sequence[Finding]) -> tuple[list[tuple[Process, str]], str]:
-    """The ledgers to show in full, and what to say if those are not all."""
+    """Returns the ledgers to show in full and, if those are not all, a sentence that says so."""
     ledgers = [(process, device) for process in run.processes for device in process.devices]
     if len(ledgers) <= _ALL_IN_FULL:
         return ledgers, ""
-    places = {(x.pid, x.rank, x.device): at for at, x in reversed(list(enumerate(findings)))}
+    positions = {(x.pid, x.rank, x.device): at for at, x in reversed(list(enumerate(findings)))}
 
     def importance(each: tuple[Process, str]) -> tuple[int, int]:
         (process, device), info = each, each[0].info
-        place = places.get(
-            (info.pid, info.rank, device), places.get((info.pid, info.rank, None), len(findings))
+        position = positions.get(
+            (info.pid, info.rank, device), positions.get((info.pid, info.rank, None), len(findings))
         )
-        return place, -(process.last(device).ledger.peak_bytes or 0)
+        return position, -(process.last(device).ledger.peak_bytes or 0)
 
-    said = (
-        f"Of {len(ledgers)} ledgers, {_FEATURED} are shown in full: those with "
-        "findings, and then the largest. "
-        "For another, give `memwatch report` its process's file."
+    note = (
+        f"Of {len(ledgers)} ledgers, {_FEATURED} are shown in full: those with findings, and then the "
+        "largest. To see another, run `memwatch report` on its process's file."
     )
-    return sorted(ledgers, key=importance)[:_FEATURED], said
+    return sorted(ledgers, key=importance)[:_FEATURED], note
 
 
 def last_label(state: str) -> str:
@@ -221,10 +236,13 @@ def state_label(state: str) -> str:
 
 
 class Peak(NamedTuple):
+    """A process's peak on one device, and the sample that comes nearest to it."""
+
     #: The most that the process has held, which may have been between two samples.
     size: int | None
-    #: The highest sample, and a title for it that says "at peak" only if it has that size.
+    #: The highest sample.
     sample: Sample
+    #: The heading for that sample. It says "at peak" only if the sample has the peak's size.
     title: str
     caveats: list[str]
 
@@ -243,7 +261,7 @@ def peak(run: Run, process: Process, device: str) -> Peak:
 
 
 def facts(run: Run) -> dict[str, object]:
-    """What the processes said of themselves. The first to give a fact has the say."""
+    """Returns the settings and versions that the processes recorded. The first to give a fact wins."""
     return {
         name: value
         for p in reversed(run.processes)
@@ -253,6 +271,7 @@ def facts(run: Run) -> dict[str, object]:
 
 
 def headline(run: Run) -> str:
+    """Returns the line that gives the run's start, its length and its count of requests."""
     requests = sum(p.samples[-1].counters.get("requests", 0) for p in run.processes if p.samples)
     served = [f"{requests:,} request{'s' * (requests != 1)}"] if requests else []
     return " · ".join([f"started {format_time(run.started)}", format_seconds(run.seconds), *served])

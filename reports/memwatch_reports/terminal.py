@@ -1,4 +1,4 @@
-"""The report as text."""
+"""Renders a run as text, and provides the lines and tables that the other terminal views share."""
 
 import re
 import time
@@ -32,12 +32,12 @@ _VERDICT_STYLES = {answers.STEADY: "green", answers.CANNOT_TELL: "yellow"}
 
 
 def plain(text: object, style: str = "") -> Text:
-    """Text from a recording or a user: neither markup nor terminal escapes take effect."""
+    """Wraps text from a recording or a user, so that neither markup nor terminal escapes take effect."""
     return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", str(text)), style)
 
 
 def render(run: Run, now: float | None = None) -> RenderableType:
-    """`now` is when the run was read."""
+    """Draws the whole report. `now` is the time at which the run was read."""
     model, pause = tables.facts(run).get("model"), states.recorded_pause(run)
     now = now or time.time()
     notices = states.notices((states.describe(p, now, pause) for p in run.processes), pause, live=False)
@@ -87,11 +87,13 @@ def finding_lines(finding: Finding) -> list[RenderableType]:
 
 
 def ledger_table(columns: Mapping[str, Ledger]) -> RenderableType:
+    """Draws ledgers side by side, each under its title, with the reasons for any unknown figures."""
     table = _owner_table(columns, tables.ledger_rows(list(columns.values())))
     return Group(table, *(plain(line, "yellow") for line in tables.caveats(list(columns.values()))))
 
 
 def plan_table(plan: Plan, peaks: Mapping[str, int] | None = None) -> RenderableType:
+    """Draws a plan and, given `peaks`, the highest size that each item reached."""
     table = _owner_table(["plan"] if peaks is None else ["plan", "highest"], tables.plan_rows(plan, peaks))
     return Group(table, *(plain(line, "dim") for line in tables.plan_notes(plan)))
 
@@ -116,7 +118,7 @@ def _owner_table(titles: Iterable[str], rows: list[tables.Row]) -> Table:
 
 
 def device_table(run: Run) -> Table:
-    """Processes by devices. `!` marks memory on a device that is not the process's own."""
+    """Draws what each process holds on each device. `!` marks memory on a device that is not its own."""
     table, (devices, rows) = bare_table("process"), tables.device_table(run)
     for device in devices:
         table.add_column(plain(device), justify="right", overflow="fold")
@@ -128,6 +130,7 @@ def device_table(run: Run) -> Table:
 
 
 def bare_table(*columns: str) -> Table:
+    """Returns an empty table with no borders, in the style that every terminal view uses."""
     return Table(
         *columns,
         box=box.SIMPLE_HEAD,
@@ -139,6 +142,7 @@ def bare_table(*columns: str) -> Table:
 
 
 def _section(run: Run, process: Process, device: str, state: str) -> Iterator[RenderableType]:
+    """Yields one process's chart and tables for one device."""
     info, peak, last = process.info, tables.peak(run, process, device), process.last(device)
     title = plain(f"{info.name} · {device} · pid {info.pid} on {info.host} · ", "bold")
     yield from ("", Text.assemble(title, (tables.state_label(state), _STATE_STYLES.get(state, "bold red"))))
@@ -169,13 +173,13 @@ def _section(run: Run, process: Process, device: str, state: str) -> Iterator[Re
 
 
 def _chart(run: Run, process: Process, device: str) -> Iterator[Text]:
-    """The total over the whole run. A column between two samples repeats the earlier one."""
+    """Yields a chart of the total over the whole run. A column with no sample repeats the one before it."""
     timeline = process.timeline(device)
-    stretches = highest_in_each(timeline, run.started, run.started + run.seconds, _CHART_COLUMNS)
-    while stretches[-1] is None:
-        stretches.pop()
+    buckets = highest_in_each(timeline, run.started, run.started + run.seconds, _CHART_COLUMNS)
+    while buckets[-1] is None:
+        buckets.pop()
     levels: list[int | None] = []
-    for sample in stretches:
+    for sample in buckets:
         levels.append(sample.ledger.total_bytes if sample else levels[-1] if levels else 0)
     top = max(level or 0 for level in levels)
     if not top:

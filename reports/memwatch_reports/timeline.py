@@ -6,10 +6,10 @@ from memwatch.recording.records import Sample, height
 
 
 def highest_in_each(samples: Sequence[Sample], start: float, end: float, count: int) -> list[Sample | None]:
-    """The highest sample in each of `count` equal stretches of time; None where there is none."""
-    stretches: list[Sample | None] = [None] * count
+    """Returns the highest sample in each of `count` equal intervals, or None for one with no sample."""
+    buckets: list[Sample | None] = [None] * count
     for sample in samples:
         index = min(count - 1, max(0, int((sample.time - start) / max(end - start, 1e-9) * count)))
-        if (best := stretches[index]) is None or height(sample) > height(best):
-            stretches[index] = sample
-    return stretches
+        if (best := buckets[index]) is None or height(sample) > height(best):
+            buckets[index] = sample
+    return buckets

@@ -1,4 +1,7 @@
-"""A traced run for pytorch.org/memory_viz: a block for each line, and a device for each ledger."""
+"""Renders a traced run as a snapshot for pytorch.org/memory_viz.
+
+Each traced source line becomes one block, and each ledger becomes one device.
+"""
 
 import pickle
 from typing import Any

@@ -1,4 +1,4 @@
-"""The report as one HTML file that works offline."""
+"""Renders a run as one HTML file that works offline, and as the server's live page."""
 
 import time
 from collections.abc import Iterator
@@ -20,28 +20,32 @@ from memwatch_reports.timeline import highest_in_each
 
 _MAX_POINTS = 1500
 _MAX_EVENT_MARKS = 150
-#: Recorded text cannot imitate this, since the template escapes every "<" in it.
-_PLOTLY_PLACE, _PIECE_BYTES = b"<!-- plotly -->", 256 * KIB
+#: The template has this marker where Plotly goes. Recorded text cannot imitate it, since "<" is escaped.
+_PLOTLY_MARKER = b"<!-- plotly -->"
+_CHUNK_BYTES = 256 * KIB
 
 
 @dataclass(frozen=True)
 class _Card:
+    """The section of the page for one process on one device."""
+
     process: Process
     device: str
     peak: tables.Peak
     last: Sample
     state: str
-    #: Its answer about growth.
+    #: The process's answer about growth on this device.
     verdict: str | None
 
     @property
-    def passing_owners(self) -> list[str]:
-        """Those in the chart but not in the table beside it, which is the legend for the rest."""
+    def transient_owners(self) -> list[str]:
+        """The owners that are in the chart but not in the table beside it, and so need their own legend."""
         drawn = {owner for sample in self.process.timeline(self.device) for owner in sample.ledger.owners}
         return in_order(drawn - self.peak.sample.ledger.owners.keys() - self.last.ledger.owners.keys())
 
     @property
     def drawn_budget(self) -> int | None:
+        """The budget to draw, or None if there is none or it would flatten the chart."""
         budget = self.last.ledger.budget_bytes
         return (
             budget
@@ -64,26 +68,27 @@ def _template() -> jinja2.Template:
 
 
 def render(run: Run, now: float | None = None) -> str:
-    """Returns a page that stands alone. `now` is when the run was read."""
+    """Returns a self-contained page. `now` is the time at which the run was read."""
     return b"".join(
         with_plotly(_render(run, now or time.time(), states.recorded_pause(run), "file"))
     ).decode()
 
 
 def render_live(run: Run, now: float, pause: str, *, update: bool) -> str:
-    """Returns a page that keeps fetching updates, for `with_plotly`; or an update, which has no scripts.
+    """Returns the live page, to be passed through `with_plotly`, or with `update` a copy with no scripts.
 
-    `pause` says why the server takes no requests, or is empty if it does.
+    The live page keeps fetching such copies. `pause` says why the server takes no requests, or is empty if it
+    takes them.
     """
     return _render(run, now, pause, "update" if update else "live")
 
 
 def with_plotly(page: str) -> Iterator[bytes]:
-    """Yields the page in pieces, with Plotly in its place. Whole, it would lift a server's peak by 30 MiB."""
-    before, _, after = page.encode(errors="replace").partition(_PLOTLY_PLACE)
+    """Yields the page with Plotly inserted, in chunks. A whole copy would add 30 MiB to a server's peak."""
+    before, _, after = page.encode(errors="replace").partition(_PLOTLY_MARKER)
     yield before + b"<script>"
     with (files("plotly") / "package_data/plotly.min.js").open("rb") as script:
-        yield from iter(partial(script.read, _PIECE_BYTES), b"")
+        yield from iter(partial(script.read, _CHUNK_BYTES), b"")
     yield b"</script>" + after
 
 
@@ -106,7 +111,7 @@ def _render(run: Run, now: float, pause: str, mode: Literal["file", "live", "upd
         (states.describe(p, now, pause) for p in run.processes), pause, live=mode != "file"
     )
     is_stale = any(notice.state in states.STALE for notice in notices)
-    is_going = any(process.status == "running" for process in run.processes)
+    is_running = any(process.status == "running" for process in run.processes)
     return _template().render(
         run=run,
         mode=mode,
@@ -114,7 +119,7 @@ def _render(run: Run, now: float, pause: str, mode: Literal["file", "live", "upd
         left_out=left_out,
         overview=overview(run, findings) if left_out else [],
         notices=notices,
-        written=format_time(now) if mode == "file" and is_going else None,
+        written=format_time(now) if mode == "file" and is_running else None,
         findings=findings,
         conclusion=answers.conclusion(growth, run.notes, is_stale=is_stale),
         answers=answers.lines(growth),
@@ -129,6 +134,7 @@ def _render(run: Run, now: float, pause: str, mode: Literal["file", "live", "upd
 
 
 def _chart(run: Run, card: _Card) -> dict[str, Any]:
+    """Returns the data from which report.js draws one card's chart."""
     samples = card.process.timeline(card.device)
     if len(samples) > _MAX_POINTS:
         highest = filter(None, highest_in_each(samples[1:-1], samples[0].time, samples[-1].time, _MAX_POINTS))
@@ -158,6 +164,7 @@ def _chart(run: Run, card: _Card) -> dict[str, Any]:
 
 
 def _event_marks(run: Run, process: Process) -> list[Event]:
+    """Merges events of one kind that are too close together to be drawn apart."""
     marks: dict[tuple[str, int], Event] = {}
     for event in process.events:
         key = event.kind, int((event.time - run.started) / max(run.seconds, 1e-9) * _MAX_EVENT_MARKS)

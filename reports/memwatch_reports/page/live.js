@@ -1,14 +1,14 @@
 // Fetches the page again every two seconds and changes only what differs, so that the charts, the zoom,
-// a selection and whatever is unfolded all stay. While no update arrives, the page says so.
+// the selected text and unfolded sections all stay. While no update arrives, the page says so.
 "use strict";
 
 const UPDATE_MS = 2000, OVERDUE_MS = 8000, GIVE_UP_MS = 20000, LONGEST_DRAG_MS = 5000, RESTART_SHOWN_MS = 60000;
 const NO_ANSWER = "The server does not answer.";
 const NEEDS_KEY = "The server asks for a key, and sends no update. If the key is new, reload the page to give it.";
 const contact = document.getElementById("contact");
-// These are Date's times, since performance.now() stands still while a laptop sleeps.
+// These times come from Date, since performance.now() stands still while a laptop sleeps.
 let updatedAt = Date.now(), draggedAt = 0, restartedAt = 0;
-let timer = setTimeout(keepUp, UPDATE_MS); // Null during an update.
+let timer = setTimeout(keepUp, UPDATE_MS); // It is null during an update.
 let wasRefused = false;
 let problem = null; // Why the last update failed, as a sentence.
 
@@ -53,7 +53,8 @@ function setText(selector, text, className) {
   }
 }
 
-// The next update undoes what this changes, as it does any other difference.
+// Advances the ages on the page, and marks the page as not live if updates have stopped.
+// The next update undoes these changes, as it does any other difference.
 function showAge() {
   const waited = Date.now() - updatedAt, isLost = problem !== null || waited > OVERDUE_MS;
   const hasRestarted = Date.now() - restartedAt < RESTART_SHOWN_MS;
@@ -63,7 +64,7 @@ function showAge() {
   contact.hidden = !isLost && !hasRestarted;
   document.body.classList.toggle("lost", isLost);
   if (isLost) {
-    // A hidden tab asks for nothing, so its figures are old through no fault of the server's.
+    // A hidden tab fetches no updates, so its figures can be old even though the server is well.
     const why = problem ?? "No update has arrived.";
     setText("#contact", `${why} The figures are ${formatAge(waited / 1000)} old.`, "notice lost");
     setText("#live", "not live", "status lost");
@@ -77,11 +78,12 @@ function showAge() {
 }
 
 function request(credentials, ms) {
-  // Not location.href, since fetch refuses a URL that has a password in it.
+  // This avoids location.href, since fetch refuses a URL that has a password in it.
   return fetch(`${location.origin}${location.pathname}?update=1`, { credentials, signal: AbortSignal.timeout(ms) });
 }
 
-// A request that needs a key waits for the browser's sign-in dialogue. One without credentials does not.
+// Tells a server that is down from one that wants a key. An ordinary request would wait for the browser's
+// sign-in dialogue, so this one sends no credentials.
 async function whyNoAnswer() {
   const reply = await request("omit", UPDATE_MS / 2).catch(() => null);
   return reply?.status === 401 ? NEEDS_KEY : NO_ANSWER;
@@ -111,7 +113,7 @@ async function fetchPage() {
 async function update() {
   const page = await fetchPage();
   if (typeof page === "string") {
-    problem = page; // What was last seen stays, since that is when it is wanted.
+    problem = page; // The last figures stay, since they are most needed when the server is lost.
     return;
   }
   const hasRestarted = page.querySelector("main").dataset.run !== document.querySelector("main").dataset.run;

@@ -1,4 +1,4 @@
-"""Every process as a small chart on one scale, so that among many the odd one stands out."""
+"""Draws every process as a small chart on one scale, so that an outlier among many stands out."""
 
 from statistics import median
 from typing import NamedTuple
@@ -10,24 +10,27 @@ _POINTS = 48
 
 
 class Tile(NamedTuple):
+    """The small chart of one process."""
+
     name: str
     last_bytes: int | None
-    #: Of an SVG polyline, in a box of `_POINTS` by 100.
+    #: The points of an SVG polyline, in a box of `_POINTS` by 100.
     points: str
-    #: The kind of its first finding.
-    trouble: str | None
+    #: The kind of the process's first finding, if it has one.
+    finding_kind: str | None
 
 
 def overview(run: Run, findings: list[Finding]) -> list[Tile]:
-    troubles = {(finding.pid, finding.rank): finding.kind for finding in reversed(findings)}
+    kinds = {(finding.pid, finding.rank): finding.kind for finding in reversed(findings)}
     lines = []
     for process in (process for process in run.processes if process.samples):
-        stretches = highest_in_each(
+        buckets = highest_in_each(
             process.timeline(process.devices[0]), run.started, run.started + run.seconds, _POINTS
         )
-        lines.append((process, [(at, x.ledger.total_bytes or 0) for at, x in enumerate(stretches) if x]))
+        lines.append((process, [(at, x.ledger.total_bytes or 0) for at, x in enumerate(buckets) if x]))
     top = max(size for _, line in lines for _, size in line)
-    # Most of each total is weights and KV, which would flatten the differences.
+    # The scale does not start at zero: most of each total is weights and KV, which would hide the
+    # differences.
     bottom = 0.9 * median(median(size for _, size in line) for _, line in lines)
     return [
         Tile(
@@ -36,7 +39,7 @@ def overview(run: Run, findings: list[Finding]) -> list[Tile]:
             " ".join(
                 f"{at},{100 - 100 * max(0, size - bottom) / max(1, top - bottom):.0f}" for at, size in line
             ),
-            troubles.get((process.info.pid, process.info.rank)),
+            kinds.get((process.info.pid, process.info.rank)),
         )
         for process, line in lines
     ]

@@ -7,7 +7,7 @@ const MIB = 2 ** 20, GIB = 2 ** 30;
 const ALARMS = new Set(["stall", "preemption", "kv_miscount", "reading_failed"]);
 const SYMBOLS = new Map([["pause", "square"], ["resume", "triangle-right"]]);
 let run, charts, tick, tickName;
-let zoom = null; // In seconds, or null for the whole run.
+let zoom = null; // The range that is shown, in seconds. It is null for the whole run.
 
 function formatBytes(size) {
   if (size === null) return "unknown";
@@ -58,7 +58,7 @@ function draw(chart, card) {
     xaxis: {
       ...axis, range: (zoom ?? [0, Math.max(run.seconds, 0.1)]).map((seconds) => seconds / tick), ticksuffix: tickName, showgrid: false,
       showspikes: true, spikemode: "across", spikedash: "solid", spikecolor: ink,
-      spikethickness: -2, // Drawn one pixel wide, and without the halo that a positive width gets.
+      spikethickness: -2, // This draws it one pixel wide, without the halo that a positive width gets.
     },
     yaxis: {
       ...axis, range: [0, (1.05 * top) / unit], domain: [0, 1 - laneHeight],
