@@ -5,7 +5,7 @@ groups:
         expr: memwatch_findings{kind="leak"} > 0
         for: 15m
         annotations:
-          summary: Memory is growing with no plateau. /memory has the rate, and /census the holder.
+          summary: Memory is growing with no plateau. /memory has the rate, and /census names the holder.
       - alert: MemwatchBudgetRunsOut
         expr: >
           sum by (instance, role, rank, device) (deriv(memwatch_memory_bytes{owner="unattributed"}[1h])) * 6 * 3600
@@ -20,7 +20,7 @@ groups:
       - alert: MemwatchOverBudget
         expr: delta(memwatch_findings{kind="over_budget"}[10m]) > 0
         annotations:
-          summary: A process has passed its budget, or an owner its plan. /memory has the details.
+          summary: A process has passed its budget, or an owner has passed its plan. /memory has the details.
       - alert: MemwatchWrongDevice
         expr: memwatch_findings{kind="wrong_device"} > 0
         annotations:

@@ -1,4 +1,7 @@
-"""Pure functions from records to findings. The agent imports them, so they use only the standard library."""
+"""Pure functions from records to findings.
+
+The agent imports this package inside other programs, so it uses only the standard library.
+"""
 
 #: Growth that finds no plateau within this many requests is a leak.
 HORIZON = 2000

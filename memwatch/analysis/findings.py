@@ -1,4 +1,4 @@
-"""Analysis: pure functions from records to findings."""
+"""Applies every rule to a run and collects the findings. `analyse` is the entry point."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from memwatch.plans import HEADROOM
 from memwatch.recording.records import Finding, Process, Run
 from memwatch.units import MIB, format_bytes, format_seconds
 
-#: Most important first.
+#: The kinds of finding, most important first.
 KINDS = (
     "stall",
     "kv_miscount",
@@ -40,11 +40,12 @@ KINDS = (
 # Unattributed memory is a finding only when it is large both in bytes and as a share of the total.
 _NOTABLE_BYTES = 64 * MIB
 _NOTABLE_SHARE = 0.05
-# The same for a rank's excess over its peers. Owners that differ by design, or with load, are left out.
+# A rank's excess over its peers is a finding only when it passes both of these.
 _EXCESS_BYTES = 128 * MIB
 _EXCESS_SHARE = 0.1
-# Only a replica's first rank samples, so only it loads the kernels for that.
-_UNEVEN = (
+# These owners differ between ranks by design or with load, so the comparison leaves them out. For example,
+# only a replica's first rank samples tokens, so only it loads the kernels for sampling.
+_UNEVEN_OWNERS = (
     "weights",
     "kv/",
     "vision/",
@@ -54,26 +55,28 @@ _UNEVEN = (
     "profiler",
     "baseline/kernels",
 )
-# And for an owner's excess over its plan.
+# An owner's excess over its plan is a finding only when it passes both of these.
 _UNPLANNED_BYTES = 16 * MIB
 _UNPLANNED_SHARE = 0.05
 
 
 def analyse(run: Run) -> list[Finding]:
+    """Returns the run's findings, most important first. They include those that its processes recorded."""
     findings = [*_imbalance(run), *growth_findings(run)]
     for process in run.processes:
         findings += [*process.info.findings, *_crash(process), *_kv(process)]
         for device in process.devices:
             ledger = process.last(device).ledger
-            stray = process.info.strays_on(device)
-            for rule in (
-                [_wrong_device] if stray else [_over_budget, _over_plan, _unattributed, _double_claim]
-            ):
+            if process.info.strays_on(device):
+                findings += _wrong_device(process, ledger)
+                continue
+            for rule in (_over_budget, _over_plan, _unattributed, _double_claim):
                 findings += rule(process, ledger)
     return by_importance(findings)
 
 
 def by_importance(findings: list[Finding]) -> list[Finding]:
+    """Sorts findings by the order of `KINDS`, and then largest first. Other kinds come last."""
     return sorted(
         findings, key=lambda finding: ((*KINDS, finding.kind).index(finding.kind), -(finding.bytes or 0))
     )
@@ -88,6 +91,7 @@ def _finding(
     owner: str | None = None,
     size: int | None = None,
 ) -> Finding:
+    """Returns a finding whose message is the process's label followed by the predicate `what`."""
     info = process.info
     message = f"{info.label} {what.removesuffix('.')}."
     return Finding(kind, info.pid, info.rank, message, remedy, device, owner, size)
@@ -110,7 +114,7 @@ def _crash(process: Process) -> Iterator[Finding]:
 
 
 def killed_for_memory(process: Process) -> Finding:
-    """For a process that the kernel is known to have killed, from its last records."""
+    """Returns the finding for a process that the kernel's OOM killer is known to have killed."""
     ledger = process.last(HOST).ledger if HOST in process.devices else None
     size, budget = (ledger.total_bytes, ledger.budget_bytes) if ledger else (None, None)
     within = "" if budget is None else f", with a budget of {format_bytes(budget)}"
@@ -124,15 +128,15 @@ def killed_for_memory(process: Process) -> Finding:
 
 
 def _last_state(process: Process, device: str | None) -> str:
-    """What the last records of a process that has gone say, as sentences with a space before each."""
-    said = f" Its last recorded phase was {process.phases[-1].name}." if process.phases else ""
+    """Describes an ended process's last phase and largest owners. Each sentence has a space before it."""
+    text = f" Its last recorded phase was {process.phases[-1].name}." if process.phases else ""
     if device in process.devices:
         ledger = process.last(device).ledger
         sizes = {**ledger.owners, UNATTRIBUTED: ledger.unattributed_bytes or 0}
         largest = sorted(filter(sizes.get, sizes), key=lambda owner: -sizes[owner])[:3]
         if largest:
-            said += f" It held most in {', '.join(f'{x} ({format_bytes(sizes[x])})' for x in largest)}."
-    return said
+            text += f" It held most in {', '.join(f'{x} ({format_bytes(sizes[x])})' for x in largest)}."
+    return text
 
 
 def _kv(process: Process) -> Iterator[Finding]:
@@ -167,17 +171,22 @@ def _wrong_device(process: Process, ledger: Ledger) -> Iterator[Finding]:
 
 
 def _imbalance(run: Run) -> Iterator[Finding]:
+    """Yields a finding for each rank that holds much more than the median of its peers."""
     ranks = []
     for process in run.processes:
         if process.info.rank is not None and (device := process.info.own_device or HOST) in process.devices:
             ledger = process.last(device).ledger
             if ledger.total_bytes is not None and not ledger.estimated:
-                uneven = sum(size for owner, size in ledger.owners.items() if owner.startswith(_UNEVEN))
+                uneven = sum(
+                    size for owner, size in ledger.owners.items() if owner.startswith(_UNEVEN_OWNERS)
+                )
                 ranks.append((process, ledger, ledger.total_bytes - uneven))
     for process, ledger, held in ranks:
         # A rank that died during start-up is no measure of what the others should hold.
         peers = [
-            (x, size) for p, x, size in ranks if p is not process and x.owners.keys() >= _one_time(ledger)
+            (x, size)
+            for p, x, size in ranks
+            if p is not process and x.owners.keys() >= _startup_owners(ledger)
         ]
         if not peers:
             continue
@@ -189,15 +198,17 @@ def _imbalance(run: Run) -> Iterator[Finding]:
             yield _finding("imbalance", process, what, remedy, ledger.device, owner, excess)
 
 
-def _one_time(ledger: Ledger) -> set[str]:
+def _startup_owners(ledger: Ledger) -> set[str]:
     return ledger.owners.keys() & {"baseline/imports", "baseline/kernels", "weights"}
 
 
 def _furthest_above(ledger: Ledger, peers: list[Ledger]) -> str:
+    """Returns the owner in which the ledger exceeds the median of its peers by most."""
+
     def size(of: Ledger, owner: str) -> int:
         return of.unattributed_bytes or 0 if owner == UNATTRIBUTED else of.owners.get(owner, 0)
 
-    owners = [UNATTRIBUTED, *(owner for owner in ledger.owners if not owner.startswith(_UNEVEN))]
+    owners = [UNATTRIBUTED, *(owner for owner in ledger.owners if not owner.startswith(_UNEVEN_OWNERS))]
     return max(owners, key=lambda owner: size(ledger, owner) - median(size(peer, owner) for peer in peers))
 
 
@@ -227,16 +238,16 @@ def _unattributed(process: Process, ledger: Ledger) -> Iterator[Finding]:
     floor = max(_NOTABLE_BYTES, _NOTABLE_SHARE * (ledger.total_bytes or 0))
     inside, outside = ledger.unattributed_inside_bytes, ledger.unattributed_outside_bytes
     size = ledger.unattributed_bytes if inside is None else inside
-    if process.info.watched != "library":  # It declares no owners, not even its context.
+    if process.info.watched != "library":  # Such a program declares no owners, not even its CUDA context.
         size, floor = None, max(floor, USUAL_OUTSIDE_BYTES)
     if size is not None and size > floor:
         what = f"holds {format_bytes(size)} on {ledger.device} that no owner claims"
         remedy = (
-            "The timeline shows when it came, and a census or `memwatch check` who holds it. "
-            "If it is meant, declare its owner."
+            "The timeline shows when it appeared, and a census or `memwatch check` shows what holds it. "
+            "If it is intended, declare its owner."
         )
         yield _finding("unattributed", process, what, remedy, ledger.device, UNATTRIBUTED, size)
-    # An estimated total includes the neighbours' changes, which would be blamed on this process.
+    # An estimated total includes other processes' changes, which would be blamed on this process.
     if outside is not None and outside > floor and "total_bytes" not in ledger.estimated:
         what = f"holds {format_bytes(outside)} on {ledger.device} outside PyTorch's allocator, with no owner"
         remedy = "Look for libraries that allocate for themselves: the CUDA context, NCCL, kernel workspaces."

@@ -1,4 +1,4 @@
-"""The growth analysis: pure functions from a series of levels to one of four answers.
+"""The growth analysis: pure functions from a series of memory levels to one of four answers.
 
 Recordings, live readings, traced lines, `memwatch check` and the pytest plugin all use it. They differ
 only in their `Limits`, and in whether progress is counted in requests or in seconds.
@@ -17,7 +17,7 @@ from itertools import accumulate, groupby, pairwise
 from typing import Literal, NamedTuple
 
 Answer = Literal["steady", "growing", "leak", "cannot tell"]
-#: Why it cannot tell.
+#: The reason why an answer is "cannot tell".
 Doubt = Literal["too short", "slight", "recent rise", "may be a cycle"]
 #: Growth in fewer steps than this, or over a short stretch, must be this many times the notable amount.
 _MANY_STEPS, _STRONG = 5, 4
@@ -28,26 +28,29 @@ _SLOWER = 8
 
 
 class Point(NamedTuple):
-    #: Requests or seconds. It increases from each point to the next.
+    """One reading of a memory level, in bytes."""
+
+    #: How far the run has gone, in requests or seconds. It increases from each point to the next.
     progress: float
     level: int
-    #: Whether the process was importing or starting since the previous point, so that a rise is no growth.
+    #: Whether the process was importing or starting since the previous point. If so, a rise is not counted.
     starting: bool = False
 
 
 class Noise(NamedTuple):
-    """Growth is noise if it is below either of these."""
+    """The noise floor. Growth is noise if its rate is below `per_unit` or its size is below `amount`."""
 
     per_unit: float
     amount: int
 
     def allows(self, span: float) -> float:
+        """Returns the most growth that is still noise over `span` requests or seconds."""
         return max(self.amount, self.per_unit * span)
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What counts as growth. Lengths are in the unit of the series' progress."""
+    """The thresholds that decide what counts as growth. Lengths are in the unit of the series' progress."""
 
     noise: Noise
     #: Growth that lasts this long with no plateau is a leak.
@@ -55,7 +58,7 @@ class Limits:
     #: A plateau lasts at least this long, and at least this share of the growth before it.
     least_plateau: float
     plateau_share: float
-    #: Nothing is concluded from a shorter stretch.
+    #: Nothing is concluded from a stretch shorter than this.
     least_span: float = 0
     #: Less growth than this is never called growing or a leak.
     notable: int = 0
@@ -67,12 +70,12 @@ class Growth:
 
     answer: Answer
     amount: int = 0
-    #: For each request or second. One-time steps are left out of the rate of growth that recurs.
+    #: Bytes for each request or second. For growth that recurs, one-time steps are left out.
     rate: float = 0.0
     #: Where the growth began and ended, as progress.
     start: float = 0.0
     end: float = 0.0
-    #: For how long the level has been flat since.
+    #: How long the level has been flat since the growth ended.
     plateau: float = 0.0
     doubt: Doubt | None = None
 
@@ -82,6 +85,7 @@ class Growth:
 
     @property
     def recurs(self) -> bool:
+        """Whether the growth is still going on."""
         return self.answer in ("growing", "leak")
 
 
@@ -106,12 +110,12 @@ def judge(points: Sequence[Point], limits: Limits) -> Growth:
     amount, start, end = kept[-1] - kept[length - 1], progress[-1], points[-1].progress
     if precedents == 1 and amount >= limits.notable and end - start >= limits.least_plateau:
         return Growth("cannot tell", amount, amount / (end - start), start, end, doubt="may be a cycle")
-    # What only made up for a dip is no growth.
+    # A rise that only recovered from an earlier dip is not growth.
     return replace(growth, amount=max(0, min(growth.amount, kept[length - 1] - min(levels[:8]))))
 
 
 def before_release(points: Sequence[Point]) -> Sequence[Point]:
-    """Returns the series of a process that has ended, without what it gave back on its way out."""
+    """Returns the series of a process that has ended, without the final fall as it freed its memory."""
     count, width = len(points), max(1, len(points) // 8)
     if count < 4:
         return points
@@ -121,7 +125,7 @@ def before_release(points: Sequence[Point]) -> Sequence[Point]:
     released = held - (held - min(levels[: count // 2])) // 4
     while levels[count - 1] < released:
         count -= 1
-    if count < len(points):  # It goes back to where the fall began.
+    if count < len(points):  # Cut the series where the fall began.
         count = 1 + max(range(max(0, count - min(4, width)), count), key=levels.__getitem__)
     return points[:count]
 
@@ -133,9 +137,10 @@ def smallest_visible_rate(points: Sequence[Point], noise: Noise) -> float:
 
 
 def _without_last_peak(points: Sequence[Point], kept: list[int], limits: Limits) -> tuple[int, int]:
-    """Returns how many points precede a last rise like those that the level came back from, and their count.
+    """Sets aside a final rise if it resembles earlier peaks that the level came back down from.
 
-    Nothing follows the last point, so the last tooth of a sawtooth would otherwise count as kept.
+    Nothing follows the last point, so the last tooth of a sawtooth would otherwise count as kept. Returns the
+    number of points to judge, and the number of such earlier peaks.
     """
     first, last = points[0].progress, points[-1].progress
     excess = [point.level - low for point, low in zip(points, kept, strict=True)]
@@ -159,9 +164,9 @@ def _without_last_peak(points: Sequence[Point], kept: list[int], limits: Limits)
 
 
 class _Scatter(NamedTuple):
-    """How the samples lie above the memory that was kept."""
+    """Describes how far the samples lie above the memory that was kept."""
 
-    #: How far they may have missed the true lows.
+    #: How far the samples may have missed the true minima.
     jitter: int = 0
     #: The height of a usual peak, and how long one may last.
     peak: int = 0
@@ -173,7 +178,7 @@ class _Scatter(NamedTuple):
 
 
 def _scatter(points: Sequence[Point], kept: list[int], length: int) -> _Scatter:
-    """Measures the first `length` points. A few points say nothing of their scatter."""
+    """Measures the scatter of the first `length` points. With too few points, it is taken to be zero."""
     if length < 16:
         return _Scatter()
     excess = sorted(points[at].level - kept[at] for at in range(length))
@@ -231,7 +236,7 @@ def _recurring_answer(measured: _Measured, limits: Limits, scatter: _Scatter) ->
 
 
 def _suffixes(count: int) -> Iterator[int]:
-    """Yields where stretches of a series begin, each with a fifth fewer points than the one before."""
+    """Yields the starts of ever shorter final stretches, each with a fifth fewer points than the last."""
     start = 0
     while start < count - 1:
         yield start
@@ -239,7 +244,7 @@ def _suffixes(count: int) -> Iterator[int]:
 
 
 def _without_steps(progress: list[float], rises: list[int]) -> list[int]:
-    """Cuts the two largest rises down to the third, where they stand out: one step or two is warm-up."""
+    """Cuts the two largest rises down to the third, if they stand out. One or two steps are only warm-up."""
     if len(rises) < 3:
         return [0] * len(rises)
     spans = [b - a for a, b in pairwise(progress)]
@@ -250,14 +255,16 @@ def _without_steps(progress: list[float], rises: list[int]) -> list[int]:
 
 
 class _Measured(NamedTuple):
+    """The growth in one stretch of a series, and its shape."""
+
     growth: Growth
-    #: Whether it is spread over its span, rather than bunched at one end.
+    #: Whether the growth is spread over its span, rather than bunched at one end.
     is_even: bool
     has_stopped: bool
-    #: What it has gained in the time that a plateau would take, and how long ago it had half of that.
+    #: The growth within the last stretch as long as a plateau, and how long ago half of that was reached.
     recent_amount: int
     recent_age: float
-    #: How many rises of the largest one's size it amounts to.
+    #: The total growth divided by the largest single rise.
     steps: float
 
 
@@ -274,7 +281,7 @@ def _measure(progress: list[float], rises: list[int], limits: Limits) -> _Measur
         return at, progress[at] - before * (progress[at] - progress[at - 1])
 
     (first, early), (_, middle), (final, late) = map(reached, (0.1, 0.5, 0.9))
-    # From the top of one rise to the top of another, which is exact for a staircase as for a ramp.
+    # The rate is taken from the top of one rise to the top of another, which is exact for stairs and ramps.
     first -= first == final
     rate = (sums[final] - sums[first]) / (progress[final] - progress[first])
 

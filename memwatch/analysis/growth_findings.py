@@ -1,4 +1,4 @@
-"""Turns the answers for an ordinary run into findings, each with a next step that suits its program."""
+"""Turns the growth verdicts of a recorded run into findings, each with a next step that suits the program."""
 
 from __future__ import annotations
 
@@ -25,63 +25,71 @@ _FILES_REMEDY = (
 
 
 def growth_findings(run: Run) -> Iterator[Finding]:
-    for process, device, outlook in growth_verdicts(run):
+    """Yields a finding for each process and device with notable growth, whether or not it has stopped.
+
+    A process that `memwatch check` judged is skipped, since the check recorded its own findings.
+    """
+    for process, device, growth in growth_verdicts(run):
         info = process.info
-        is_unclear = outlook.verdict == "cannot tell" and not outlook.is_idle
-        if "leak_check" in info.facts or is_unclear or outlook.size is None:
+        is_unclear = growth.verdict == "cannot tell" and not growth.is_idle
+        if "leak_check" in info.facts or is_unclear or growth.size is None:
             continue
         finding = Finding(
             "bounded_growth",
             info.pid,
             info.rank,
-            f"{info.label}, on {device}: {outlook.text}",
-            "Record it under work for longer." if outlook.is_idle else "It has stopped. Leave room for it.",
+            f"{info.label}, on {device}: {growth.text}",
+            "Record it under work for longer." if growth.is_idle else "It has stopped. Leave room for it.",
             device,
-            next(iter(outlook.owners), UNATTRIBUTED),
-            outlook.size,
-            outlook.bytes_per_request,
-            bytes_per_second=outlook.bytes_per_second,
+            next(iter(growth.owners), UNATTRIBUTED),
+            growth.size,
+            growth.bytes_per_request,
+            bytes_per_second=growth.bytes_per_second,
         )
-        is_growing = outlook.verdict in ("growing", "leak")
-        yield _unbounded(finding, process, device, outlook) if is_growing else finding
+        is_growing = growth.verdict in ("growing", "leak")
+        yield _unbounded(finding, process, device, growth) if is_growing else finding
 
 
-def _unbounded(finding: Finding, process: Process, device: str, outlook: GrowthVerdict) -> Finding:
-    line = growing_line(process, device) or _line_that_holds_it(process, device, outlook)
-    seconds = _seconds_left(process, device, outlook)
-    sentences = [finding.message, _kept_by_allocator(device, outlook), _time_left(process, device, seconds)]
+def _unbounded(finding: Finding, process: Process, device: str, growth: GrowthVerdict) -> Finding:
+    """Completes a finding about growth that has not stopped, with its line, its time left and its remedy."""
+    line = growing_line(process, device) or _line_that_holds_it(process, device, growth)
+    seconds = _seconds_left(process, device, growth)
+    sentences = [finding.message, _kept_by_allocator(device, growth), _time_left(process, device, seconds)]
     return replace(
         finding,
-        kind="leak" if outlook.verdict == "leak" else "growth",
+        kind="leak" if growth.verdict == "leak" else "growth",
         message=" ".join(filter(None, sentences)),
-        remedy=_remedy(process, device, outlook, line),
+        remedy=_remedy(process, device, growth, line),
         site=line.stack[0] if line else None,
         stack=line.stack[1:] if line else [],
-        details={"owners": outlook.owners, "seconds_to_exhaustion": seconds},
+        details={"owners": growth.owners, "seconds_to_exhaustion": seconds},
     )
 
 
-def _line_that_holds_it(process: Process, device: str, outlook: GrowthVerdict) -> Allocation | None:
-    """For a run with too few listings to show a line growing: one that holds about as much as was gained."""
+def _line_that_holds_it(process: Process, device: str, growth: GrowthVerdict) -> Allocation | None:
+    """Returns a traced line that holds about as much as was gained.
+
+    This is the fallback for a run with too few listings to show any line growing.
+    """
     lines = [line for line in process.info.allocations if line.device == device]
-    gained = outlook.size or 0
+    gained = growth.size or 0
     return next((line for line in lines if gained / 2 <= line.size <= 2 * gained), None)
 
 
-def _kept_by_allocator(device: str, outlook: GrowthVerdict) -> str:
-    if ALLOCATOR_FREE not in outlook.owners:
+def _kept_by_allocator(device: str, growth: GrowthVerdict) -> str:
+    if ALLOCATOR_FREE not in growth.owners:
         return ""
-    share = "Most" if next(iter(outlook.owners)) == ALLOCATOR_FREE else "Some"
+    share = "Most" if next(iter(growth.owners)) == ALLOCATOR_FREE else "Some"
     return f"{share} of it is freed memory that {'malloc' if device == HOST else 'PyTorch'} keeps."
 
 
-def _seconds_left(process: Process, device: str, outlook: GrowthVerdict) -> float | None:
+def _seconds_left(process: Process, device: str, growth: GrowthVerdict) -> float | None:
     """Returns the time until the budget or the device is full, from the process's highest sample."""
     sample = process.last(device) if process.status == "running" else process.peak(device)
     ledger = sample.ledger
     rooms = [ledger.budget_bytes - ledger.total_bytes] if ledger.budget_bytes and ledger.total_bytes else []
     rooms += [sample.counters[name] for name in [f"available_bytes/{device}"] if name in sample.counters]
-    return max(0, min(rooms)) / outlook.bytes_per_second if rooms and outlook.bytes_per_second else None
+    return max(0, min(rooms)) / growth.bytes_per_second if rooms and growth.bytes_per_second else None
 
 
 def _time_left(process: Process, device: str, seconds: float | None) -> str:
@@ -92,23 +100,24 @@ def _time_left(process: Process, device: str, seconds: float | None) -> str:
     return f"At that rate, memory would have run out in another {format_seconds(seconds)}."
 
 
-def _remedy(process: Process, device: str, outlook: GrowthVerdict, line: Allocation | None) -> str:
+def _remedy(process: Process, device: str, growth: GrowthVerdict, line: Allocation | None) -> str:
     remedies = []
-    if not outlook.owners or outlook.owners.keys() - {ALLOCATOR_FREE, LIBRARIES}:
-        remedies.append(_next_step(process, outlook, line))
-    if ALLOCATOR_FREE in outlook.owners:
+    if not growth.owners or growth.owners.keys() - {ALLOCATOR_FREE, LIBRARIES}:
+        remedies.append(_next_step(process, growth, line))
+    if ALLOCATOR_FREE in growth.owners:
         remedies.append(MALLOC_REMEDY if device == HOST else _CACHE_REMEDY)
-    if LIBRARIES in outlook.owners:
+    if LIBRARIES in growth.owners:
         remedies.append(_FILES_REMEDY)
     return " ".join(remedies)
 
 
-def _next_step(process: Process, outlook: GrowthVerdict, line: Allocation | None) -> str:
+def _next_step(process: Process, growth: GrowthVerdict, line: Allocation | None) -> str:
+    """Returns the advice that fits what is known of the growth, and how the program was watched."""
     info = process.info
-    cache = "A cache that is still filling looks the same. " if outlook.verdict == "growing" else ""
+    cache = "A cache that is still filling looks the same. " if growth.verdict == "growing" else ""
     if line is not None:
         return f"{cache}Release what that line allocates once it has been used, or bound what holds it."
-    if declared := [x for x in outlook.owners if x not in (UNATTRIBUTED, ALLOCATOR_FREE, LIBRARIES)]:
+    if declared := [x for x in growth.owners if x not in (UNATTRIBUTED, ALLOCATOR_FREE, LIBRARIES)]:
         return f"{cache}Bound what the program keeps under {declared[0]}."
     if info.watched == "outside":
         return (
@@ -124,6 +133,6 @@ def _next_step(process: Process, outlook: GrowthVerdict, line: Allocation | None
         )
     if info.watched == "library":
         return f"{cache}Call the recorder's trace() to have the line named."
-    if outlook.bytes_per_request is not None:
+    if growth.bytes_per_request is not None:
         return f"{cache}`memwatch check --url URL -- COMMAND` names its line and its holder."
     return f"{cache}Run it again with `memwatch run --watch trace -- COMMAND` to have the line named."

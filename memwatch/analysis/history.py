@@ -1,4 +1,7 @@
-"""Gives each process of an ordinary run its answer, from its ledgers alone."""
+"""Judges the growth of each process in a recorded run or a live reading, from its ledgers alone.
+
+It picks the memory levels to judge and their thresholds, calls `growth.judge` on each, and words the result.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +18,14 @@ from memwatch.recording.minima import MAY_BE_UNKNOWN, TOTAL, UNCLAIMED, low_of
 from memwatch.recording.records import Allocation, Low, Process, Run
 from memwatch.units import MIB, format_bytes, format_seconds
 
+#: A series needs this many seconds to be judged at all, and this many requests to be judged by request.
 LEAST_SECONDS, _LEAST_REQUESTS = 4, 100
-#: A resident set moves by pages and with an allocator's caches, so it is far coarser than a check's levels.
+#: The noise floors. A resident set moves by whole pages and with the allocator's caches, so it is far coarser
+#: than what `memwatch check` measures.
 _NOISE_BY_SECOND, _NOISE_BY_REQUEST = Noise(256, MIB), Noise(16, MIB)
+#: Less growth than this is never called growing or a leak.
 _NOTABLE_BYTES = 8 * MIB
-#: More is needed in a server's first requests, and of the levels that healthy programs let drift.
+#: The threshold is higher during a server's first requests, and for levels that drift in healthy programs.
 _NOTABLE_EARLY_BYTES = 32 * MIB
 _NOTABLE_BY_LEVEL = {TOTAL: 32 * MIB, UNCLAIMED: 32 * MIB, ALLOCATOR_FREE: 32 * MIB, LIBRARIES: 64 * MIB}
 #: Growth that has stopped is worth a finding from this size.
@@ -29,45 +35,48 @@ _WARM_UP_SECONDS, _WARM_UP_SHARE = 6, 0.2
 #: A process is idle when it uses under this share of the CPU time that it used while it grew, and under
 #: this many milliseconds a second.
 _IDLE_SHARE, _IDLE_MS = 0.5, 50
-#: Growth that is followed by idleness this many times as long may well have been a cache that filled.
+#: If the process has been idle for this many times as long as it grew, the growth may be a cache that filled.
 _LONG_IDLE = 1.5
 #: Each cached page has Python objects behind it, which take less than this share of the page.
 _CACHE_OVERHEAD = 1 / 8
-#: These are given back on demand, so their growth is never called a leak.
+#: This memory is given back on demand, so its growth is never called a leak.
 RECLAIMABLE = (ALLOCATOR_FREE, LIBRARIES)
-_ANSWERS: tuple[Answer, ...] = ("steady", "cannot tell", "growing", "leak")
-_NAMES = {TOTAL: "its memory", UNCLAIMED: "its memory", UNATTRIBUTED: "unattributed memory"}
+_ANSWERS_BY_SEVERITY: tuple[Answer, ...] = ("steady", "cannot tell", "growing", "leak")
+_LEVEL_NAMES = {TOTAL: "its memory", UNCLAIMED: "its memory", UNATTRIBUTED: "unattributed memory"}
 
 
 @dataclass(frozen=True)
 class GrowthVerdict:
-    """The answer for one process on one device."""
+    """The answer about growth for one process on one device: steady, growing, leak or cannot tell."""
 
     verdict: Answer
     #: A clause with the figures, or with the reason why it cannot tell.
     text: str
-    #: How much it has grown. With "steady", that is growth which has stopped and was not warm-up.
+    #: How much the memory has grown. With "steady", that is growth which has stopped and was not warm-up.
     size: int | None = None
     bytes_per_request: int | None = None
     bytes_per_second: int | None = None
     #: What each owner that keeps growing has gained, largest first.
     owners: dict[str, int] = field(default_factory=dict)
-    #: Whether it cannot tell because the growth stopped when the work did.
+    #: Whether the verdict is "cannot tell" because the growth stopped when the work did.
     is_idle: bool = False
 
 
 @dataclass(frozen=True)
-class _Judged:
-    """The growth of one level, and the same in seconds where progress was counted in requests."""
+class _LevelGrowth:
+    """The growth of one memory level, such as the total or one owner."""
 
     level: str
     growth: Growth
+    #: Whether progress was counted in requests. Otherwise it was counted in seconds.
     by_request: bool
     #: The length of the whole series, in the unit of its progress.
     observed: float
+    #: How long the growth lasted, in seconds whatever the unit of progress.
     seconds: float
     is_idle_since: bool = False
     is_warm_up: bool = False
+    #: Whether the process freed the memory as it ended.
     was_released: bool = False
 
 
@@ -76,15 +85,15 @@ def growth_verdicts(run: Run) -> Iterator[tuple[Process, str, GrowthVerdict]]:
     lows = [(p, device, _lows(p, device)) for p in run.processes for device in p.devices or [HOST]]
     filling = max((_cache_filling(points) for *_, points in lows), default=0)
     for process, device, points in lows:
-        outlook = _from_check(process, device) or _outlook(process, device, points, filling)
-        if outlook.verdict == "growing" and _was_a_task(process, run):
-            text = f"it grew by {format_bytes(outlook.size)} and then ended, as a worker for one task does."
-            outlook = replace(outlook, verdict="cannot tell", text=text, owners={})
-        yield process, device, outlook
+        verdict = _from_check(process, device) or _from_ledgers(process, device, points, filling)
+        if verdict.verdict == "growing" and _was_a_task(process, run):
+            text = f"it grew by {format_bytes(verdict.size)} and then ended, as a worker for one task does."
+            verdict = replace(verdict, verdict="cannot tell", text=text, owners={})
+        yield process, device, verdict
 
 
 def _was_a_task(process: Process, run: Run) -> bool:
-    """Returns whether it ended well after a short part of the run, so that its growth ended with it."""
+    """Returns whether the process was short-lived and did not fail, so that its growth ended with it."""
     life = process.last_time - process.info.started
     return process.status in ("finished", "ended") and life < min(HORIZON_SECONDS, run.seconds / 2)
 
@@ -102,7 +111,7 @@ def _lows(process: Process, device: str) -> list[Low]:
 
 
 def _from_check(process: Process, device: str) -> GrowthVerdict | None:
-    """A check drives a process hard and looks inside it, so its verdict replaces what the ledgers suggest."""
+    """Returns the verdict of `memwatch check`, if there was one. It replaces what the ledgers suggest."""
     if (result := process.info.facts.get("leak_check")) is None:
         return None
     leaks = [x for x in process.info.findings if x.kind == "leak"]
@@ -121,11 +130,15 @@ def _cache_filling(lows: list[Low]) -> int:
     return lows[-1].cached_bytes if earlier and lows[-1].cached_bytes > 1.02 * max(earlier) + MIB else 0
 
 
-def _outlook(process: Process, device: str, lows: list[Low], filling_bytes: int) -> GrowthVerdict:
+def _from_ledgers(process: Process, device: str, lows: list[Low], filling_bytes: int) -> GrowthVerdict:
+    """Judges the total and each owner, and returns the verdict that the worst of them calls for.
+
+    `filling_bytes` is the size of any prefix cache in the run that is still filling.
+    """
     plan = process.info.plans.get(device)
     overall = TOTAL if plan is None else UNCLAIMED
     owners = {name for low in lows for name in low.levels} - {TOTAL, UNCLAIMED}
-    if plan is not None:  # A plan is a limit, and passing it is a finding of its own.
+    if plan is not None:  # Planned owners are skipped, since passing a plan is a finding of its own.
         owners = {x for x in owners if x in MAY_BE_UNKNOWN or plan.item_of(x) in (None, HEADROOM)}
     starting = _starting(process, lows)
     judged = {name: _judge_level(process, lows, starting, name) for name in (overall, *sorted(owners))}
@@ -134,11 +147,11 @@ def _outlook(process: Process, device: str, lows: list[Low], filling_bytes: int)
         # A plan has headroom for what the allocator keeps after a burst. Only lasting growth there counts.
         del judged[overall]
         whole = judged[UNATTRIBUTED]
-    if not whole.growth.recurs:  # The allocator has only kept what the program let go of.
+    if not whole.growth.recurs:  # The allocator has only kept what the program freed.
         judged.pop(ALLOCATOR_FREE, None)
     if not judged.get(LIBRARIES, whole).growth.recurs:  # Code is read in as it is first used.
         judged.pop(LIBRARIES, None)
-    worst = max(judged.values(), key=lambda x: (_ANSWERS.index(x.growth.answer), x.growth.amount))
+    worst = max(judged.values(), key=lambda x: (_ANSWERS_BY_SEVERITY.index(x.growth.answer), x.growth.amount))
     if worst.growth.recurs:
         return _growing(process, judged, whole if whole.growth.recurs else worst, filling_bytes)
     if process.samples and not any(TOTAL in low.levels for low in lows):
@@ -174,7 +187,8 @@ def _starting(process: Process, lows: list[Low]) -> list[bool]:
     return flags
 
 
-def _judge_level(process: Process, lows: list[Low], starting: list[bool], level: str) -> _Judged:
+def _judge_level(process: Process, lows: list[Low], starting: list[bool], level: str) -> _LevelGrowth:
+    """Judges one level, without the readings that lack it or that show the process's final release."""
     known: list[tuple[Low, Point]] = []
     for low, flag in zip(lows, starting, strict=False):
         if (level in low.levels or level not in MAY_BE_UNKNOWN) and not (
@@ -187,8 +201,11 @@ def _judge_level(process: Process, lows: list[Low], starting: list[bool], level:
     return _by_progress(level, known)
 
 
-def _by_progress(level: str, known: Sequence[tuple[Low, Point]]) -> _Judged:
-    """Counts progress in requests where there are enough of them, and in seconds since the last one."""
+def _by_progress(level: str, known: Sequence[tuple[Low, Point]]) -> _LevelGrowth:
+    """Judges a level by request if there are enough requests, and otherwise by second.
+
+    Growth that goes on after the last request is judged by second too.
+    """
     served = [(low, point) for low, point in known if low.requests]
     requests = served[-1][0].requests - served[0][0].requests if served else 0
     notable = _NOTABLE_BY_LEVEL.get(level, _NOTABLE_BYTES)
@@ -205,7 +222,7 @@ def _limits(noise: Noise, horizon: float, least: float, observed: float, notable
     return Limits(noise, horizon, min(observed / 5, 10 * horizon), 1 / 2, least, notable)
 
 
-def _by_request(level: str, served: Sequence[tuple[Low, Point]], notable: int) -> _Judged:
+def _by_request(level: str, served: Sequence[tuple[Low, Point]], notable: int) -> _LevelGrowth:
     points: list[Point] = []
     times: list[float] = []
     for low, point in served:
@@ -218,15 +235,15 @@ def _by_request(level: str, served: Sequence[tuple[Low, Point]], notable: int) -
     growth = judge(points, _limits(_NOISE_BY_REQUEST, HORIZON, _LEAST_REQUESTS, observed, notable))
     start, end = (times[_index(points, progress)] for progress in (growth.start, growth.end))
     is_warm_up = growth.end - points[0].progress <= _WARM_UP_SHARE * observed
-    return _Judged(level, growth, True, observed, end - start, is_warm_up=is_warm_up)
+    return _LevelGrowth(level, growth, True, observed, end - start, is_warm_up=is_warm_up)
 
 
-def _by_second(level: str, known: Sequence[tuple[Low, Point]], notable: int) -> _Judged:
+def _by_second(level: str, known: Sequence[tuple[Low, Point]], notable: int) -> _LevelGrowth:
     points = [point for _, point in known]
     observed = sum(b.progress - a.progress for a, b in pairwise(points) if not b.starting)
     limits = _limits(_NOISE_BY_SECOND, HORIZON_SECONDS, LEAST_SECONDS, observed, notable)
     growth = judge(points, limits)
-    judged = _Judged(level, growth, False, observed, growth.span)
+    judged = _LevelGrowth(level, growth, False, observed, growth.span)
     if growth.answer != "steady" or not growth.amount:
         return judged
     start, end = (_index(points, progress) for progress in (growth.start, growth.end))
@@ -235,7 +252,7 @@ def _by_second(level: str, known: Sequence[tuple[Low, Point]], notable: int) -> 
         while_working = judge(points[: end + 1], replace(limits, least_plateau=growth.span / 5))
         if while_working.recurs:
             growth = replace(while_working, plateau=growth.plateau)
-            return _Judged(level, growth, False, observed, growth.span, is_idle_since=True)
+            return _LevelGrowth(level, growth, False, observed, growth.span, is_idle_since=True)
     until_end = sum(b.progress - a.progress for a, b in pairwise(points[: end + 1]) if not b.starting)
     return replace(judged, is_warm_up=until_end <= max(_WARM_UP_SECONDS, _WARM_UP_SHARE * observed))
 
@@ -257,11 +274,11 @@ def _is_idle(lows: Sequence[Low], start: int, end: int) -> bool:
     return growing is not None and since is not None and since < min(_IDLE_SHARE * growing, _IDLE_MS)
 
 
-def _length(judged: _Judged, span: float) -> str:
+def _length(judged: _LevelGrowth, span: float) -> str:
     return f"{round(span):,} request{'s' * (round(span) != 1)}" if judged.by_request else format_seconds(span)
 
 
-def _rates(judged: _Judged) -> tuple[int | None, int | None]:
+def _rates(judged: _LevelGrowth) -> tuple[int | None, int | None]:
     """Returns the bytes for each request and for each second, where they are known."""
     growth = judged.growth
     if not judged.by_request:
@@ -269,7 +286,7 @@ def _rates(judged: _Judged) -> tuple[int | None, int | None]:
     return round(growth.rate), round(growth.rate * growth.span / judged.seconds) if judged.seconds else None
 
 
-def _figures(judged: _Judged) -> str:
+def _amount_and_rates(judged: _LevelGrowth) -> str:
     per_request, per_second = _rates(judged)
     rates = [f"{format_bytes(per_request)} a request"] if per_request is not None else []
     if per_second is not None:
@@ -278,25 +295,26 @@ def _figures(judged: _Judged) -> str:
     return f"{_amount(judged)} ({', or '.join(rates)})"
 
 
-def _amount(judged: _Judged) -> str:
-    name, growth = _NAMES.get(judged.level, judged.level), judged.growth
+def _amount(judged: _LevelGrowth) -> str:
+    name, growth = _LEVEL_NAMES.get(judged.level, judged.level), judged.growth
     return f"{name} grew by {format_bytes(growth.amount)} in {_length(judged, growth.span)}"
 
 
 def _growing(
-    process: Process, judged: dict[str, _Judged], main: _Judged, filling_bytes: int
+    process: Process, judged: dict[str, _LevelGrowth], main: _LevelGrowth, filling_bytes: int
 ) -> GrowthVerdict:
+    """Words the verdict for growth that recurs. `main` is the level whose figures it gives."""
     growing = sorted((x for x in judged.values() if x.growth.recurs), key=lambda x: -x.growth.amount)
     owners = {x.level: x.growth.amount for x in growing if x.level not in (TOTAL, UNCLAIMED)}
-    if main.growth.amount < _CACHE_OVERHEAD * filling_bytes and main.level in (*_NAMES, ALLOCATOR_FREE):
-        text = f"{_figures(main)}, which may be the records of a prefix cache that is still filling."
+    if main.growth.amount < _CACHE_OVERHEAD * filling_bytes and main.level in (*_LEVEL_NAMES, ALLOCATOR_FREE):
+        text = f"{_amount_and_rates(main)}, which may be the records of a prefix cache that is still filling."
         return GrowthVerdict("cannot tell", text, main.growth.amount, *_rates(main))
     live = [x for x in growing if x.level not in RECLAIMABLE and (x.level in owners or not owners)]
     # From outside, freed memory cannot be told from live.
     is_leak = any(x.growth.answer == "leak" for x in live) and process.info.watched != "outside"
     if main.is_idle_since and main.growth.plateau > _LONG_IDLE * main.growth.span:
         idle = f"it has done little work in the {format_seconds(main.growth.plateau)} since"
-        text = f"{_figures(main)}, and {idle}, so the growth may go on with the work."
+        text = f"{_amount_and_rates(main)}, and {idle}, so the growth may go on with the work."
         return GrowthVerdict("cannot tell", text, main.growth.amount, *_rates(main), owners, is_idle=True)
     horizon = _length(main, HORIZON if main.by_request else HORIZON_SECONDS)
     if main.is_idle_since:
@@ -305,24 +323,24 @@ def _growing(
         course = f". It has been level for {_length(main, main.growth.plateau)}, too short to be a plateau"
     else:
         course = f", with no plateau within {horizon}" if is_leak else ", with no plateau so far"
-    text = f"{_figures(main)}{course}.{' It was freed only at the end.' * main.was_released}"
+    text = f"{_amount_and_rates(main)}{course}.{' It was freed only at the end.' * main.was_released}"
     return GrowthVerdict("leak" if is_leak else "growing", text, main.growth.amount, *_rates(main), owners)
 
 
-def _doubtful(judged: _Judged) -> GrowthVerdict:
+def _doubtful(judged: _LevelGrowth) -> GrowthVerdict:
     growth = judged.growth
     if growth.doubt == "too short":
         after = f"only {format_seconds(judged.observed)} of it were recorded after its start-up"
         return GrowthVerdict("cannot tell", f"{after}, and an answer takes {LEAST_SECONDS} s.")
     text = {
-        "slight": f"{_figures(judged)}, which is still too little to tell from warm-up.",
+        "slight": f"{_amount_and_rates(judged)}, which is still too little to tell from warm-up.",
         "recent rise": f"{_amount(judged)}, and it is not yet clear whether that goes on.",
         "may be a cycle": f"{_amount(judged)}, but it has given back as much once before.",
     }[growth.doubt or "recent rise"]
     return GrowthVerdict("cannot tell", text, growth.amount, *_rates(judged))
 
 
-def _steady(judged: _Judged) -> GrowthVerdict:
+def _steady(judged: _LevelGrowth) -> GrowthVerdict:
     growth = judged.growth
     if growth.amount < _NOTABLE_SETTLED_BYTES:
         return GrowthVerdict("steady", f"its memory has been steady for {_length(judged, judged.observed)}.")
@@ -333,4 +351,6 @@ def _steady(judged: _Judged) -> GrowthVerdict:
         )
     if judged.seconds < 2:  # A single step has no rate.
         return GrowthVerdict("steady", f"{_amount(judged)}, and {since}.", growth.amount)
-    return GrowthVerdict("steady", f"{_figures(judged)}, and {since}.", growth.amount, *_rates(judged))
+    return GrowthVerdict(
+        "steady", f"{_amount_and_rates(judged)}, and {since}.", growth.amount, *_rates(judged)
+    )

@@ -1,4 +1,7 @@
-"""Does one run use more than another, and where? Compares two reports in their JSON shape."""
+"""Finds where one run uses more memory than another, for `memwatch diff`.
+
+It compares two reports in their JSON shape, so that a saved report can serve as the baseline.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,12 @@ from memwatch.ledger import ALLOCATOR_FREE, PROFILER, UNATTRIBUTED
 from memwatch.recording.records import Finding
 from memwatch.units import MIB, format_bytes
 
+#: By default, growth up to this size is not a regression.
 TOLERANCE = 16 * MIB
+#: The moments at which ledgers are compared: each one's key in the JSON, and its name in messages.
 MOMENTS = {"at_start": "at start", "at_peak": "at peak", "at_rest": "at rest"}
 TOTAL, _KV = "total", "kv"
-#: Growth must also pass this share of what it grew from.
+#: Growth must also pass this share of the earlier size. The second applies to owners that move with load.
 _SHARE, _LOADED_SHARE = 0.01, 0.25
 _MOVES_WITH_LOAD = ("activations", "vision/activations", "vision/cache", "multimodal/", "backup", _KV)
 Report = Mapping[str, Any]
@@ -24,7 +29,7 @@ Report = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Change:
-    """One owner of one process, at one moment. A size is None where it is unknown."""
+    """The size of one owner of one process, at one moment, in both runs. An unknown size is None."""
 
     process: str
     rank: int | None
@@ -36,26 +41,27 @@ class Change:
 
     @property
     def growth(self) -> int:
-        return (
-            0
-            if self.before_bytes is None or self.after_bytes is None
-            else self.after_bytes - self.before_bytes
-        )
+        if self.before_bytes is None or self.after_bytes is None:
+            return 0
+        return self.after_bytes - self.before_bytes
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of comparing run A with run B. Its findings are the regressions."""
+
     changes: list[Change]
     findings: list[Finding]
     #: Versions, flags and hardware that differ, each with its two values.
     differences: dict[str, tuple[Any, Any]]
     warnings: list[str]
     tolerance_bytes: int
-    #: When A and B started. None for a snapshot.
+    #: When A and B started. A snapshot has None.
     started: tuple[float | None, float | None]
 
 
 def compare(before: Report, after: Report, tolerance: int = TOLERANCE) -> Comparison:
+    """Compares A (`before`) with B (`after`). Raises `MemwatchError` if nothing in them can be compared."""
     earlier = _earlier_runs(before, after), _earlier_runs(after, before)
     before, after = _without(before, earlier[0]), _without(after, earlier[1])
     old, new, facts = _by_process(before), _by_process(after), (_facts(before), _facts(after))
@@ -119,7 +125,10 @@ def _earlier_runs(report: Report, other: Report) -> list[Report]:
 
 
 def _without(report: Report, processes: list[Report]) -> Report:
-    """In a container every run may have the same PID, so a ledger is matched by its start too."""
+    """Returns the report without those processes and their ledgers.
+
+    In a container every run may have the same PID, so a ledger is matched by its start time too.
+    """
     gone = {(process["pid"], process["started"]) for process in processes}
     return {
         **report,
@@ -129,7 +138,7 @@ def _without(report: Report, processes: list[Report]) -> Report:
 
 
 def _by_process(report: Report) -> dict[tuple[str, str, int], Report]:
-    """Processes of one name are paired by the order in which they started."""
+    """Keys each ledger by its process's name, its device, and its order among the ledgers that share both."""
     ledgers: dict[tuple[str, str, int], Report] = {}
     seen: Counter[tuple[str, str]] = Counter()
     for ledger in report["ledgers"]:
@@ -146,6 +155,7 @@ def _facts(report: Report) -> dict[str, Any]:
 
 
 def _unlike_workloads(before: Report, after: Report) -> list[str]:
+    """Describes each count of requests or steps that differs between the runs by more than a factor of 2."""
     old, new = _workload(before), _workload(after)
     return [
         f"{name} {old[name]:,} and {new[name]:,}"
@@ -155,7 +165,7 @@ def _unlike_workloads(before: Report, after: Report) -> list[str]:
 
 
 def _workload(report: Report) -> Counter[str]:
-    """How many requests there were, and how many steps of each kind."""
+    """Counts the requests, and the steps of each kind."""
     work = Counter(requests=sum(x["counters"].get("requests", 0) for x in report.get("processes", ())))
     for ledger in report["ledgers"]:
         for phase in (phase for phase in ledger.get("phases", ()) if not phase["startup"]):
@@ -164,7 +174,7 @@ def _workload(report: Report) -> Counter[str]:
 
 
 def _changes(process: str, moment: str, old: Report, new: Report) -> Iterator[Change]:
-    # A live reading and a snapshot are one moment, which stands for rest.
+    # A live reading or a snapshot has only one moment, which is compared as "at rest".
     readings = [x.get(moment, x if moment == "at_rest" else None) for x in (old, new)]
     if readings[0] is not None and readings[1] is not None:
         before, after = _sizes(readings[0]), _sizes(readings[1])
@@ -175,6 +185,7 @@ def _changes(process: str, moment: str, old: Report, new: Report) -> Iterator[Ch
 
 
 def _sizes(reading: Report) -> dict[str, int | None]:
+    """Returns the size of each owner and of the total, with all of `kv/*` as one owner."""
     owners: Counter[str] = Counter()
     for owner, size in reading["owners"].items():
         owners[_KV if owner.startswith("kv/") else owner] += size
@@ -183,9 +194,11 @@ def _sizes(reading: Report) -> dict[str, int | None]:
 
 
 def _regressed(changes: list[Change], tolerance: int, *, same_pool: bool) -> list[Change]:
-    """An owner counts only if the process grew with it: memory that has only changed owner is no regression.
+    """Returns the changes of one process and moment that are regressions.
 
-    KV takes what the budget leaves, so a larger pool is none either. Nor is what an allocator keeps.
+    An owner counts only if the process grew with it, so memory that only changed owner does not count. KV
+    takes whatever the budget leaves, so it is compared only if both pools hold the same number of tokens.
+    `allocator/free` and `profiler` are ignored.
     """
     (total,) = (change for change in changes if change.owner == TOTAL)
     owners = [
@@ -207,7 +220,7 @@ def _regressed(changes: list[Change], tolerance: int, *, same_pool: bool) -> lis
 
 
 def _with_line(finding: Finding, old: Report, new: Report) -> Finding:
-    """Where both were traced, and one line has most of the growth."""
+    """Adds a source line to the finding, if both runs were traced and one line has most of the growth."""
     before = {line["stack"][0]: line["size"] for line in old.get("allocations", ())}
     grown = [(x["size"] - before.get(x["stack"][0], 0), x["stack"]) for x in new.get("allocations", ())]
     size, stack = max(grown, default=(0, [""]))
@@ -223,7 +236,7 @@ def _finding(change: Change, ledger: Report, differences: Mapping[str, object]) 
         f"{format_bytes(change.after_bytes)}."
     )
     cause = f"These differ too: {', '.join(differences)}." if differences else "No version or flag differs."
-    remedy = f"{cause} If the growth is meant, save a new baseline."
+    remedy = f"{cause} If the growth is intended, save a new baseline."
     return Finding(
         "regression", ledger["pid"], change.rank, message, remedy, change.device, change.owner, change.growth
     )

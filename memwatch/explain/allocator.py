@@ -1,4 +1,7 @@
-"""Reads the figures in a refusal by PyTorch's allocator."""
+"""Parses the figures in an out-of-memory message from PyTorch's allocator.
+
+The text comes from a `LogExcerpt`, so it is in lower case and has no white space.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from memwatch.analysis.oom.breakdown import ABSURD_BYTES, MemoryBreakdown
 from memwatch.ledger import ALLOCATOR_FREE, Ledger
 
 SIZE = r"(\d{1,20}(?:\.\d{1,6})?(?:bytes|[kmgte]i?b))"
-#: Each figure, as the current, the older, cudaMallocAsync's and MPS's forms give it in a passage.
+#: The patterns for each figure. They cover PyTorch's current and older messages, cudaMallocAsync's and MPS's.
 _FIGURES = {
     "requested": (f"toallocate(?:morethan)?{SIZE}", f"requested:?{SIZE}"),
     "capacity": (
@@ -29,7 +32,7 @@ _FIGURES = {
     "pooled": (f"with{SIZE}allocatedinprivate",),
     "cached": (f"and{SIZE}isreserved", f";{SIZE}cached"),
     "reserved": (f";{SIZE}reserved",),
-    "beside": (f"otherallocations:?{SIZE}",),
+    "outside": (f"otherallocations:?{SIZE}",),
 }
 _PATTERNS = {name: re.compile("|".join(forms)) for name, forms in _FIGURES.items()}
 _PROCESS = re.compile(rf"process(\d{{1,9}})has{SIZE}")
@@ -37,33 +40,37 @@ _DEVICE = re.compile(r"(?:gpu|ondevice)(\d{1,3})(?:has|;|would)")
 
 
 def size_of(text: str) -> int:
-    """PyTorch means powers of two, even where it writes GB."""
+    """Parses a size such as "1.5gib". PyTorch means powers of two, even where it writes GB."""
     number, unit = re.findall(r"[\d.]+|[a-z]", text)[:2]
     return round(float(number) * (1 << 10 * "bkmgtpe".index(unit)))
 
 
 def device_in(text: str) -> int | None:
+    """Returns the index of the device that the message names, if it names one."""
     return int(found[1]) if (found := _DEVICE.search(text)) else None
 
 
 def read_figures(text: str) -> MemoryBreakdown:
-    said: dict[str, Any] = {
+    sizes: dict[str, Any] = {
         name: size_of(x[x.lastindex or 0])
         for name, pattern in _PATTERNS.items()
         if (x := pattern.search(text))
     }
-    reserved, beside = said.pop("reserved", None), said.pop("beside", None)
-    said = {name: size for name, size in said.items() if size < ABSURD_BYTES or name in ("requested", "own")}
-    if reserved is not None and "allocated" in said:
-        said["cached"] = max(0, reserved - said["allocated"])
-    if beside is not None and "allocated" in said and "capacity" in said:
-        own = said["allocated"] + beside
-        said |= {"own": own, "cached": 0, "free": max(0, said["capacity"] - own)}
+    reserved, outside = sizes.pop("reserved", None), sizes.pop("outside", None)
+    sizes = {
+        name: size for name, size in sizes.items() if size < ABSURD_BYTES or name in ("requested", "own")
+    }
+    if reserved is not None and "allocated" in sizes:
+        sizes["cached"] = max(0, reserved - sizes["allocated"])
+    if outside is not None and "allocated" in sizes and "capacity" in sizes:
+        own = sizes["allocated"] + outside
+        sizes |= {"own": own, "cached": 0, "free": max(0, sizes["capacity"] - own)}
     others = [(int(pid), size_of(size)) for pid, size in _PROCESS.findall(text)]
-    return MemoryBreakdown(**said, others=others).checked()
+    return MemoryBreakdown(**sizes, others=others).checked()
 
 
 def ledger_of(figures: MemoryBreakdown, device: str) -> Ledger:
+    """Returns the ledger that a message's figures imply. What the message lacks is marked as unknown."""
     owners = {} if figures.cached is None else {ALLOCATOR_FREE: figures.cached}
     absent = {"total_bytes": figures.own, ALLOCATOR_FREE: figures.cached}
     unknown = {name: "the message does not give it" for name, size in absent.items() if size is None}

@@ -1,7 +1,7 @@
-"""Finds the parts of a log that may hold a memory error, and undoes what was done to them on the way.
+"""Finds the parts of a log that may hold a memory error, and strips colours, prefixes and escapes from them.
 
-A passage comes out in lower case, with no prefix and no white space, so that it reads the same however it
-was wrapped. Memory stays constant: most of a log is only searched for a few words.
+An excerpt comes out in lower case and with no white space, so that it reads the same however its lines were
+wrapped. Memory use is constant, since most of a log is only searched for a few keywords.
 """
 
 from __future__ import annotations
@@ -15,37 +15,39 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-#: Each form has two or more of these, so that a line break in one does not hide it.
-_CLUES = (
-    *(
-        "ut of mem",
-        "OutOfMem",
-        "OUT_OF_MEM",
-        "to allocate",
-        "total capac",
-        "ALLOC_FAILED",
-        "CPUAlloc",
-        "bad_alloc",
-    ),
-    *(
-        "MemoryError",
-        "AlignedAllo",
-        "n device",
-        "unbalanced",
-        "occupied by other",
-        "enough mem",
-        "fraction-static",
-    ),
-    *(
-        "KV cache",
-        "cache blocks",
-        "gpu_memory_utilization`",
-        "less than desired",
-        "leak detected",
-        "available_size",
-    ),
-    *("Killed", "oom-kill", "oom_kill", "OOM", "valiable tok", "batch size.", "saver.cpp", "uda failure"),
+#: Every known message has two or more of these keywords, so that a line break in one does not hide it.
+_KEYWORDS = (
+    "ut of mem",
+    "OutOfMem",
+    "OUT_OF_MEM",
+    "to allocate",
+    "total capac",
+    "ALLOC_FAILED",
+    "CPUAlloc",
+    "bad_alloc",
+    "MemoryError",
+    "AlignedAllo",
+    "n device",
+    "unbalanced",
+    "occupied by other",
+    "enough mem",
+    "fraction-static",
+    "KV cache",
+    "cache blocks",
+    "gpu_memory_utilization`",
+    "less than desired",
+    "leak detected",
+    "available_size",
+    "Killed",
+    "oom-kill",
+    "oom_kill",
+    "OOM",
+    "valiable tok",
+    "batch size.",
+    "saver.cpp",
+    "uda failure",
 )
+#: The strings that show which engine wrote a log, in order of precedence.
 _ENGINES = {
     "memwatch": ("memwatch_runtime",),
     "sglang": ("sglang", "SGLang", " TP0]", "mem_fraction_static", "mem-fraction-static"),
@@ -73,31 +75,34 @@ _RANK = re.compile(r"(?:\brank ?=?|(?<![A-Za-z])TP|\[default|^ *(?=\d+: ))(\d{1,
 _PID = re.compile(r"\bpid=(\d{1,9})")
 _NOISE = re.compile(r"[\s│┃`'\"\\\x00\ufeff]+")
 _CHUNK, _LONGEST_LINE = 1 << 20, 1 << 14
-#: Lines that are kept around a clue: its traceback before, and its figures after.
+#: How many lines are kept before a keyword, for the traceback, and after it, for the figures.
 _BEFORE, _AFTER = 120, 40
-_LONGEST_PASSAGE, _MOST_SPEAKERS = 1 << 16, 256
-#: A passage that is cut for length begins the next with this much of its end.
+_LONGEST_EXCERPT, _MAX_PROCESSES = 1 << 16, 256
+#: When an excerpt is cut for length, the next one begins with this many of its last characters.
 OVERLAP = 1 << 14
 
 
 @dataclass
 class LogExcerpt:
-    """What one process wrote. Its neighbours' lines, which come in between, are in passages of their own."""
+    """The lines that one process wrote near a keyword. Other processes' lines go into their own excerpts."""
 
     rank: int | None
     pid: int | None
     text: str = ""
-    #: Messages that start before this were in the last passage; and after `end`, will be in the next.
+    #: This excerpt owns the messages that begin from `start` to `end`. The rest belong to the overlapping
+    #: excerpt before or after it.
     start: int = 0
     end: int | None = None
+    #: For each line, its offset in `text` and its number in the log.
     offsets: list[int] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
 
     def line_at(self, offset: int) -> int:
+        """Returns the number of the log's line that an offset in `text` came from."""
         return self.lines[max(0, bisect_right(self.offsets, offset) - 1)]
 
     def cut(self) -> LogExcerpt:
-        """Returns the one that goes on from this."""
+        """Ends this excerpt, and returns the overlapping one that continues it."""
         self.end, keep = len(self.text) - OVERLAP // 4, len(self.text) - OVERLAP
         at = max(0, bisect_right(self.offsets, keep) - 1)
         offsets = [offset - keep for offset in self.offsets[at:]]
@@ -107,66 +112,69 @@ class LogExcerpt:
 
 
 class Log:
+    """Reads a log once, as a stream. `head` is its first bytes, which tell its encoding."""
+
     def __init__(self, file: BinaryIO, head: bytes) -> None:
         self._text = io.TextIOWrapper(file, json.detect_encoding(head), errors="replace")
-        #: These are known once the passages have been read.
+        #: The count of lines, the engines seen and the memory fraction are final once the log has been read.
         self.lines, self.engines = 0, set[str]()
         self.fraction: str | None = None
 
     @property
     def engine(self) -> str:
-        """SGLang's tracebacks can name vLLM, but not the reverse."""
+        """The engine that wrote the log. SGLang precedes vLLM, since its tracebacks can name vLLM."""
         return next((name for name in _ENGINES if name in self.engines), "torch")
 
-    def passages(self) -> Iterator[LogExcerpt]:
-        speakers: dict[tuple[int | None, int | None], LogExcerpt] = {}
-        speaker: tuple[int | None, int | None] = (None, None)
-        for number, line in self._near_clues():
-            if line is None or len(speakers) > _MOST_SPEAKERS:
-                yield from speakers.values()
-                speakers = {}
-            for piece in _ESCAPED_BREAK.split(_JSON_LINE.sub("", _COLOUR.sub("", line))) if line else ():
-                prefix = found[0] if (found := _PREFIX.match(piece)) else ""
-                # A line with no name of its own goes on from the one before.
+    def excerpts(self) -> Iterator[LogExcerpt]:
+        by_process: dict[tuple[int | None, int | None], LogExcerpt] = {}
+        process: tuple[int | None, int | None] = (None, None)
+        for number, line in self._lines_near_keywords():
+            if line is None or len(by_process) > _MAX_PROCESSES:
+                yield from by_process.values()
+                by_process = {}
+            for fragment in _ESCAPED_BREAK.split(_JSON_LINE.sub("", _COLOUR.sub("", line))) if line else ():
+                prefix = found[0] if (found := _PREFIX.match(fragment)) else ""
+                # A line that names no rank or PID belongs to the same process as the line before.
                 if (named := (_number(_RANK, prefix), _number(_PID, prefix))) != (None, None):
-                    speaker = named
-                passage = speakers.setdefault(speaker, LogExcerpt(*speaker))
-                if said := _NOISE.sub("", piece[len(prefix) :]).lower():
-                    passage.offsets.append(len(passage.text))
-                    passage.lines.append(number)
-                    passage.text += said
-                if len(passage.text) > _LONGEST_PASSAGE:
-                    speakers[speaker] = passage.cut()
-                    yield passage
-        yield from speakers.values()
+                    process = named
+                excerpt = by_process.setdefault(process, LogExcerpt(*process))
+                if text := _NOISE.sub("", fragment[len(prefix) :]).lower():
+                    excerpt.offsets.append(len(excerpt.text))
+                    excerpt.lines.append(number)
+                    excerpt.text += text
+                if len(excerpt.text) > _LONGEST_EXCERPT:
+                    by_process[process] = excerpt.cut()
+                    yield excerpt
+        yield from by_process.values()
 
-    def _near_clues(self) -> Iterator[tuple[int, str | None]]:
-        """Numbered lines, with None at each gap."""
+    def _lines_near_keywords(self) -> Iterator[tuple[int, str | None]]:
+        """Yields each line near a keyword with its number, and None in place of a line at each gap."""
         before: deque[tuple[int, str]] = deque(maxlen=_BEFORE)
-        left = 0
+        lines_to_keep = 0
         while chunk := self._text.read(_CHUNK) + self._text.readline(_LONGEST_LINE):
-            self._notice(chunk)
-            clues = [clue for clue in _CLUES if clue in chunk]
+            self._detect_engine(chunk)
+            keywords = [keyword for keyword in _KEYWORDS if keyword in chunk]
             first, self.lines = self.lines + 1, self.lines + chunk.count("\n")
-            lines = chunk.removesuffix("\n").rsplit("\n", -1 if clues or left else _BEFORE)
-            if not clues and not left:
+            lines = chunk.removesuffix("\n").rsplit("\n", -1 if keywords or lines_to_keep else _BEFORE)
+            if not keywords and not lines_to_keep:
                 tail = lines[-_BEFORE:]
                 before.extend(enumerate((x[-_LONGEST_LINE:] for x in tail), self.lines + 1 - len(tail)))
                 continue
-            has_clue = re.compile("|".join(map(re.escape, clues)) or "(?!)").search
+            has_keyword = re.compile("|".join(map(re.escape, keywords)) or "(?!)").search
             for number, line in enumerate(lines, first):
-                if has_clue(line):
+                if has_keyword(line):
                     yield from before
                     before.clear()
-                    left = _AFTER
-                if not left:
+                    lines_to_keep = _AFTER
+                if not lines_to_keep:
                     before.append((number, line[-_LONGEST_LINE:]))
                     continue
                 yield number, line
-                if not (left := left - 1):
+                if not (lines_to_keep := lines_to_keep - 1):
                     yield number, None
 
-    def _notice(self, chunk: str) -> None:
+    def _detect_engine(self, chunk: str) -> None:
+        """Notes any engine, and any setting of its memory fraction, that the chunk mentions."""
         self.engines |= {
             x for x in _ENGINES.keys() - self.engines if any(mark in chunk for mark in _ENGINES[x])
         }

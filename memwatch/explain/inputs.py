@@ -1,4 +1,4 @@
-"""Tells a log, a snapshot and a run apart."""
+"""Tells whether an input is a log, a snapshot or a run, and explains it accordingly."""
 
 from __future__ import annotations
 
@@ -19,34 +19,31 @@ from memwatch.recording.records import Finding, Run
 from memwatch.recording.runs import latest_crash, open_newest, open_run
 from memwatch.units import format_time
 
-#: Of a run's findings, the failures; and then those that may have led to one.
+#: The kinds of finding that are failures.
 _FAILURES = (
-    *(
-        "host_oom",
-        "crash",
-        "oversized_allocation",
-        "other_process",
-        "fragmentation",
-        "capacity",
-        "out_of_memory",
-    ),
-    *("kv_miscount", "kv_exhausted"),
+    "host_oom",
+    "crash",
+    "oversized_allocation",
+    "other_process",
+    "fragmentation",
+    "capacity",
+    "out_of_memory",
+    "kv_miscount",
+    "kv_exhausted",
 )
-_LEADS = ("leak", "growth", "wrong_device", "over_budget", "outside_allocator")
+#: The kinds that may have led to a failure. They are shown only after one.
+_POSSIBLE_CAUSES = ("leak", "growth", "wrong_device", "over_budget", "outside_allocator")
+_COMPRESSED = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9"
+#: The first bytes of files that are given by mistake, and what to say about each.
 _NOT_TEXT = {
-    (
-        b"\x1f\x8b",
-        b"\x28\xb5\x2f\xfd",
-        b"\xfd7zXZ",
-        b"BZh9",
-    ): "is compressed; unpack it into `memwatch explain -`",
+    _COMPRESSED: "is compressed; unpack it into `memwatch explain -`",
     (b"PK\x03\x04",): "is a zip archive, or was written by torch.save; give the log or the snapshot itself",
-    (b"\x89PNG", b"\xff\xd8\xff", b"%PDF"): "is a picture or a PDF; give the text",
+    (b"\x89PNG", b"\xff\xd8\xff", b"%PDF"): "is an image or a PDF; give the text",
 }
 
 
 def explain(path: Path, engine: str | None = None) -> Explanation:
-    """`-` is standard input."""
+    """Explains the log, snapshot or run at `path`. The path `-` is standard input."""
     name = "standard input" if str(path) == "-" else str(path)
     if path.is_dir():
         return _explain_folder(path)
@@ -59,8 +56,8 @@ def explain(path: Path, engine: str | None = None) -> Explanation:
                 return _explain_run(open_run(path))
             if is_snapshot(head):
                 return explain_snapshot(file, name, engine)
-            for marks, problem in _NOT_TEXT.items():
-                if head.startswith(marks):
+            for magic, problem in _NOT_TEXT.items():
+                if head.startswith(magic):
                     raise MemwatchError(f"{name} {problem}")
             if not head or (
                 head.strip(b"\0").count(0) > 16 and json.detect_encoding(head).startswith("utf-8")
@@ -72,7 +69,10 @@ def explain(path: Path, engine: str | None = None) -> Explanation:
 
 
 def _explain_folder(path: Path) -> Explanation:
-    """A supervisor restarts a dead server at once, so the run to explain is often not the newest."""
+    """Explains the newest run or, if that has no failure, the latest run that crashed.
+
+    A supervisor restarts a dead server at once, so the run to explain is often not the newest.
+    """
     newest = _explain_run(open_newest(path))
     if newest.failures or (folder := latest_crash(path)) is None:
         return newest
@@ -87,17 +87,17 @@ def _explain_folder(path: Path) -> Explanation:
 def _explain_run(run: Run) -> Explanation:
     findings = analyse(run)
     failed = [x for x in findings if x.kind in _FAILURES or "device_free_bytes" in x.details]
-    leads = [x for x in findings if x.kind in _LEADS and x not in failed] if failed else []
-    return Explanation([*(Failure(x, _parts(x, run)) for x in failed), *map(Failure, leads)], run)
+    causes = [x for x in findings if x.kind in _POSSIBLE_CAUSES and x not in failed] if failed else []
+    return Explanation([*(Failure(x, _parts(x, run)) for x in failed), *map(Failure, causes)], run)
 
 
 def _parts(finding: Finding, run: Run) -> dict[str, int]:
-    """As the finding kept them, or else as the process was last seen."""
+    """Returns where the memory was: as the finding recorded it, or else as the process was last seen."""
     details = finding.details
     if "owners" in details:
         others = sum(other["bytes"] or 0 for other in details["other_processes"])
-        around = {"other processes": others, "free": details["device_free_bytes"]}
-        parts = details["owners"] | {UNATTRIBUTED: details["unattributed_bytes"]} | around
+        rest_of_device = {"other processes": others, "free": details["device_free_bytes"]}
+        parts = details["owners"] | {UNATTRIBUTED: details["unattributed_bytes"]} | rest_of_device
     else:
         held = [
             p.last(d).ledger
@@ -106,5 +106,5 @@ def _parts(finding: Finding, run: Run) -> dict[str, int]:
             if (p.info.pid, d) == (finding.pid, finding.device)
         ]
         parts = held[-1].owners | {UNATTRIBUTED: held[-1].unattributed_bytes} if held else {}
-    held_most_first = sorted(parts.items(), key=lambda part: (part[0] == "free", -(part[1] or 0)))
-    return {name: size for name, size in held_most_first if size and size > 0}
+    largest_first = sorted(parts.items(), key=lambda part: (part[0] == "free", -(part[1] or 0)))
+    return {name: size for name, size in largest_first if size and size > 0}

@@ -1,4 +1,4 @@
-"""A log's distinct failures."""
+"""Collects the distinct failures in a log. A failure that repeats, on any rank, is counted as one."""
 
 from __future__ import annotations
 
@@ -13,11 +13,13 @@ from memwatch.explain.messages import Message, messages_in
 from memwatch.recording.records import Finding, Process, ProcessInfo, Run, Sample
 
 #: Past this many, failures of one kind are folded together, whatever their sizes.
-_DISTINCT, _MOST_RANKS = 20, 4096
+_MAX_DISTINCT, _MAX_RANKS = 20, 4096
 
 
 @dataclass
-class _Seen:
+class _Occurrences:
+    """The earliest message of one failure, with how often the failure appears and on which ranks."""
+
     message: Message
     line: int
     rank: int | None
@@ -27,22 +29,25 @@ class _Seen:
 
 
 def explain_log(file: BinaryIO, head: bytes, engine: str | None = None) -> Explanation:
-    log, seen = Log(file, head), dict[tuple[str, str, bool], _Seen]()
-    for passage in log.passages():
-        for line, message in messages_in(passage):
-            key = message.cause.situation, message.what, message.is_echo
-            if key not in seen and len(seen) >= _DISTINCT:
+    """Explains a log. `head` is its first bytes, and `engine` overrides the one that the log suggests."""
+    log, seen = Log(file, head), dict[tuple[str, str, bool], _Occurrences]()
+    for excerpt in log.excerpts():
+        for line, message in messages_in(excerpt):
+            key = message.cause.situation, message.headline, message.may_be_duplicate
+            if key not in seen and len(seen) >= _MAX_DISTINCT:
                 key = next((other for other in seen if other[::2] == key[::2]), key)
-            this = _Seen(message, line, passage.rank, passage.pid or message.pid)
-            if line < (first := seen.setdefault(key, this)).line:
-                this.count, this.ranks, seen[key] = first.count, first.ranks, (first := this)
+            current = _Occurrences(message, line, excerpt.rank, excerpt.pid or message.pid)
+            if line < (first := seen.setdefault(key, current)).line:
+                # Excerpts come out process by process, so an earlier line can arrive later.
+                current.count, current.ranks = first.count, first.ranks
+                seen[key] = first = current
             first.count += 1
-            if passage.rank is not None and len(first.ranks) < _MOST_RANKS:
-                first.ranks.add(passage.rank)
+            if excerpt.rank is not None and len(first.ranks) < _MAX_RANKS:
+                first.ranks.add(excerpt.rank)
     failures, processes = [], []
     for each in sorted(seen.values(), key=lambda each: each.line):
         message = each.message
-        if not any(_echoes(message, other.message) for other in seen.values()):
+        if not any(_duplicates(message, other.message) for other in seen.values()):
             finding = finding_of(
                 message, engine or message.engine or log.engine, log.fraction, each.pid, each.rank
             )
@@ -58,15 +63,17 @@ def explain_log(file: BinaryIO, head: bytes, engine: str | None = None) -> Expla
 def finding_of(
     message: Message, engine: str, fraction: str | None, pid: int | None, rank: int | None
 ) -> Finding:
+    """Returns a message's finding, with its remedy in the flags of `engine`."""
     cause, figures = message.cause, message.figures
     remedy = remedy_for(cause.situation, engine, message.during, fraction)
     details = {"engine": engine, "requested_bytes": figures and figures.requested, "during": message.during}
-    text = f"{message.what} {cause.reason}"
+    text = f"{message.headline} {cause.reason}"
     return Finding(cause.kind, pid, rank, text, remedy, message.device, bytes=cause.size, details=details)
 
 
-def _echoes(message: Message, other: Message) -> bool:
-    if not message.is_echo or other.is_echo:
+def _duplicates(message: Message, other: Message) -> bool:
+    """Returns whether `message` only repeats, with fewer figures, the failure that `other` reports."""
+    if not message.may_be_duplicate or other.may_be_duplicate:
         return False
     if message.figures is None or other.figures is None:
         return message.cause.kind == other.cause.kind == "host_oom"

@@ -1,4 +1,8 @@
-"""The forms of memory error, as they read in a passage, and what each says."""
+"""Recognises each known form of memory error in a log excerpt, and parses it into a `Message`.
+
+To support another form, add its pattern and its parser to `_FORMS`. Patterns match text that is in lower case
+and has no white space.
+"""
 
 from __future__ import annotations
 
@@ -18,26 +22,31 @@ _COUNT = re.compile(r"(total|available|evictable|protected|held|uncached)[a-z_]{
 
 @dataclass
 class Message:
-    #: What happened, as a sentence. Messages that share it and a kind are one failure.
-    what: str
+    """One memory error, parsed from a log or a snapshot."""
+
+    #: What happened, as a sentence. Messages with the same headline and situation are one failure.
+    headline: str
     cause: Cause
     parts: dict[str, int] = field(default_factory=dict)
     device: str | None = None
     figures: MemoryBreakdown | None = None
-    #: Set where the form itself tells.
+    #: The engine, if only one engine writes this form.
     engine: str | None = None
     pid: int | None = None
-    #: Whether it may only repeat, without figures, another that has them.
-    is_echo: bool = False
-    #: From its traceback: "weights", "kv", "graphs" or "profile".
+    #: Whether it may only repeat another message that has the figures which this one lacks.
+    may_be_duplicate: bool = False
+    #: What the program was doing, by its traceback: "weights", "kv", "graphs" or "profile".
     during: str | None = None
 
 
 def refusal(figures: MemoryBreakdown, device: str) -> Message:
-    asked = "" if figures.requested is None else f", asking for {format_bytes(figures.requested)}"
+    """Returns the message for a request that PyTorch's allocator refused."""
+    requested = "" if figures.requested is None else f", asking for {format_bytes(figures.requested)}"
     cause, parts = diagnose(figures), figures.parts()
-    echo = not parts and not figures.oddities and cause.kind == "out_of_memory"
-    return Message(f"PyTorch ran out of memory{asked}.", cause, parts, device, figures, is_echo=echo)
+    is_bare = not parts and not figures.caveats and cause.kind == "out_of_memory"
+    return Message(
+        f"PyTorch ran out of memory{requested}.", cause, parts, device, figures, may_be_duplicate=is_bare
+    )
 
 
 def _allocator(text: str) -> Message:
@@ -47,27 +56,30 @@ def _allocator(text: str) -> Message:
 
 def _on_the_host(text: str) -> Message:
     found = re.search(rf"(?:to|unableto)allocate{SIZE}", text[:160])
-    asked = size_of(found[1]) if found else None
-    what = f"The host refused an allocation{'' if asked is None else f' of {format_bytes(asked)}'}."
-    if asked is not None and asked >= 256 * GIB:
-        cause = Cause("oversized", "oversized_allocation", "Few machines have that much.", asked)
+    requested = size_of(found[1]) if found else None
+    headline = (
+        f"The host refused an allocation{'' if requested is None else f' of {format_bytes(requested)}'}."
+    )
+    if requested is not None and requested >= 256 * GIB:
+        cause = Cause("oversized", "oversized_allocation", "Few machines have that much.", requested)
     else:
         cause = Cause(
-            "host", "host_oom", "The message does not say what the host had, or who held it.", asked
+            "host", "host_oom", "The message does not say what the host had, or who held it.", requested
         )
-    return Message(what, cause, device=HOST, is_echo=asked is None)
+    return Message(headline, cause, device=HOST, may_be_duplicate=requested is None)
 
 
-def _bare(who: str, situation: str = "library") -> Callable[[str], Message]:
+def _without_figures(who: str, situation: str = "library") -> Callable[[str], Message]:
+    """Returns a parser for a library whose error gives no figures."""
     reason = "It allocates for itself, beside what PyTorch has cached, and gives no figures to settle why."
     return lambda text: Message(f"{who} ran out of memory.", Cause(situation, "out_of_memory", reason))
 
 
 def _workspace(text: str) -> Message:
-    needed, had = (_whole(pattern, text) for pattern in (r"withsize(\d+)", r"butonly(\d+)bytes"))
+    needed, had = (_integer(pattern, text) for pattern in (r"withsize(\d+)", r"butonly(\d+)bytes"))
     sizes = [
-        f"{said} {format_bytes(size)}"
-        for said, size in (("needed", needed), ("had", had))
+        f"{verb} {format_bytes(size)}"
+        for verb, size in (("needed", needed), ("had", had))
         if size is not None
     ]
     reason = (
@@ -80,8 +92,8 @@ def _workspace(text: str) -> Message:
 
 
 def _context_too_long(text: str) -> Message:
-    length = _whole(r"maxseqlen\((\d+)", text)
-    fits = _whole(r"(?:storedinkvcache\(|maximummodellengthis)(\d+)", text)
+    length = _integer(r"maxseqlen\((\d+)", text)
+    fits = _integer(r"(?:storedinkvcache\(|maximummodellengthis)(\d+)", text)
     sizes = [size_of(size) for size in re.findall(rf"\({SIZE}", text[:300])]
     reason = "KV cannot hold one request of the full context" + (f", {length:,} tokens" if length else "")
     reason += (
@@ -125,12 +137,12 @@ def _unbalanced(text: str) -> Message:
 
 
 def _out_of_pages(text: str) -> Message:
-    asked = _whole(r"toallocate(\d+)tokens", text)
+    requested = _integer(r"toallocate(\d+)tokens", text)
     left = min(map(int, re.findall(r"ava(?:il|li)able[a-z_]{0,12}:(\d{1,12})", text[:500])), default=None)
     reason = "The KV pool was full; the GPU need not have been."
-    if asked is not None and left is not None:
-        reason += f" It wanted {asked:,} tokens, and {left:,} were left"
-        reason += ", but each request needs a whole page." if left >= asked else "."
+    if requested is not None and left is not None:
+        reason += f" It wanted {requested:,} tokens, and {left:,} were left"
+        reason += ", but each request needs a whole page." if left >= requested else "."
     step = next((f" in {step}" for step in ("prefill", "decode") if text.startswith(step)), "")
     return Message(f"SGLang ran out of KV{step}.", Cause("pages", "kv_exhausted", reason), engine="sglang")
 
@@ -163,27 +175,29 @@ def _killed(text: str) -> Message:
         "Its cgroup, or container, reached its limit." if in_cgroup else "The whole host ran out of memory."
     )
     reason += f" It held {format_bytes(sum(parts.values()))}." if parts else ""
-    what = f"The kernel killed {victim[2] if victim else 'a process'}."
+    headline = f"The kernel killed {victim[2] if victim else 'a process'}."
     cause = Cause("cgroup" if in_cgroup else "host", "host_oom", reason, sum(parts.values()) or None)
-    return Message(what, cause, parts, HOST, pid=int(victim[1]) if victim else None, is_echo=victim is None)
+    return Message(
+        headline, cause, parts, HOST, pid=int(victim[1]) if victim else None, may_be_duplicate=victim is None
+    )
 
 
 def _reported_kill(text: str) -> Message:
     cause = Cause("cgroup", "host_oom", "Its container or job reached its limit on the host's memory.")
-    return Message("A process was killed.", cause, device=HOST, is_echo=True)
+    return Message("A process was killed.", cause, device=HOST, may_be_duplicate=True)
 
 
-def _whole(pattern: str, text: str) -> int | None:
+def _integer(pattern: str, text: str) -> int | None:
     return int(found[1][:20]) if (found := re.search(pattern, text)) else None
 
 
 _FORMS: dict[str, Callable[[str], Message]] = {
     r"(?:cuda|hip|xpu|mpsbackend)outofmemory|allocationondevice(?=\d*wouldexceed|thiserror|$)": _allocator,
     r"defaultcpuallocator:|std::bad_alloc|(?<!outof)memoryerror(?=:unableto|$)": _on_the_host,
-    r"curesulterror:2\(outofmemory": _bare("torch-memory-saver", "resume"),
-    r"cudafailure2?outofmemory": _bare("NCCL"),
-    r"(?:cublas|cudnn|cusolver)_status_alloc_failed": _bare("cuBLAS or cuDNN"),
-    r"(?:cuda|hip)error\]?:?outofmemory|cuda_error_out_of_memory(?!\(maynot)": _bare("CUDA"),
+    r"curesulterror:2\(outofmemory": _without_figures("torch-memory-saver", "resume"),
+    r"cudafailure2?outofmemory": _without_figures("NCCL"),
+    r"(?:cublas|cudnn|cusolver)_status_alloc_failed": _without_figures("cuBLAS or cuDNN"),
+    r"(?:cuda|hip)error\]?:?outofmemory|cuda_error_out_of_memory(?!\(maynot)": _without_figures("CUDA"),
     r"(?:failedtoallocate|whenallocating)memoryfor(?=\w{0,60}withsize)|outofworkspacememory": _workspace,
     r"models?.?s?maxseqlen(?=\(\d)": _context_too_long,
     r"noavailablememoryforthecacheblocks": _no_kv("vllm", "vLLM"),
@@ -195,7 +209,8 @@ _FORMS: dict[str, Callable[[str], Message]] = {
     r"(?:memorycgroup)?outofmemory(?:\(oom_kill_allocating_task\))?:kill": _killed,
     r"oomkilled(?!:false)|oom[-_]killevent": _reported_kill,
 }
-_START, _READERS = re.compile("|".join(f"({form})" for form in _FORMS)), list(_FORMS.values())
+_START, _PARSERS = re.compile("|".join(f"({form})" for form in _FORMS)), list(_FORMS.values())
+#: The functions in a traceback that show what the program was doing.
 _DURING = {
     "graphs": r"incapture|capture_model|init_(?:cuda|device)_graphs",
     "kv": r"init_memory_pool|_kv_cache_tensors|_allocate_kv_cache|initialize_(?:kv_)?cache|_create_buffers",
@@ -204,19 +219,19 @@ _DURING = {
 }
 
 
-def messages_in(passage: LogExcerpt) -> Iterator[tuple[int, Message]]:
-    """Each with its line.
+def messages_in(excerpt: LogExcerpt) -> Iterator[tuple[int, Message]]:
+    """Yields each memory error in the excerpt, with the number of its line.
 
-    A message ends where the next begins, so one that was cut short takes none of its figures.
+    A message ends where the next begins, so one that was cut short does not take the next one's figures.
     """
-    text, starts = passage.text, list(_START.finditer(passage.text))
+    text, starts = excerpt.text, list(_START.finditer(excerpt.text))
     bounds = [0, *(found.start() for found in starts), len(text)]
     for found, earlier, later in zip(starts, bounds, bounds[2:], strict=False):
-        if passage.start <= found.start() < (passage.end or len(text)):
+        if excerpt.start <= found.start() < (excerpt.end or len(text)):
             body = text[found.start() : min(later, found.start() + OVERLAP // 4)]
-            message = _READERS[(found.lastindex or 1) - 1](body)
+            message = _PARSERS[(found.lastindex or 1) - 1](body)
             traceback = text[earlier : found.start()].rpartition("mostrecentcalllast")[2]
             message.during = next(
                 (name for name, marks in _DURING.items() if re.search(marks, traceback)), None
             )
-            yield passage.line_at(found.start()), message
+            yield excerpt.line_at(found.start()), message

@@ -1,4 +1,4 @@
-"""A memory snapshot of PyTorch's, read without running any of it."""
+"""Explains a PyTorch memory snapshot, which is a pickle, without running any code in it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import psutil
 from memwatch.analysis.oom.breakdown import MemoryBreakdown
 from memwatch.analysis.oom.remedies import remedy_for
 from memwatch.errors import MemwatchError
-from memwatch.explain.failures import Explanation, Failure
+from memwatch.explain.failures import Explanation, Failure, PoolUsage
 from memwatch.explain.logs import finding_of
 from memwatch.explain.messages import refusal
 from memwatch.ledger import ALLOCATOR_FREE, Ledger
@@ -25,32 +25,37 @@ from memwatch.recording.records import Allocation, Finding, Process, ProcessInfo
 from memwatch.units import GIB, MIB, format_bytes
 
 UNTRACED = "no stack was recorded"
-_MAX_BYTES, _LINES = 2 * GIB, 200
-# Free blocks in segments that are partly in use are a finding from this size and share.
+_MAX_BYTES, _MAX_LINES = 2 * GIB, 200
+# Free blocks in partly used segments are a finding when they pass both this size and this share.
 _SPLIT_BYTES, _SPLIT_SHARE = 512 * MIB, 0.2
 
 
 def is_snapshot(head: bytes) -> bool:
+    """Returns whether a file's first bytes are those of a pickle."""
     return head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
-class _DataOnly(pickle.Unpickler):
+class _DataOnlyUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"it would run {module[:60]}.{name[:60]}, which no snapshot does")
 
 
 def explain_snapshot(file: BinaryIO, name: str, engine: str | None = None) -> Explanation:
-    content, size = bytearray(), file.seek(0, io.SEEK_END) + file.seek(0) if file.seekable() else 0
-    while size <= _MAX_BYTES and (piece := file.read(16 * MIB)):
-        content += piece
+    """Explains the snapshot in `file`. `name` is what error messages call it."""
+    content, size = bytearray(), 0
+    if file.seekable():  # A file that is too large is then refused without being read.
+        size = file.seek(0, io.SEEK_END)
+        file.seek(0)
+    while size <= _MAX_BYTES and (chunk := file.read(16 * MIB)):
+        content += chunk
         size = len(content)
     if size > _MAX_BYTES:
         raise MemwatchError(f"{name} is over {format_bytes(_MAX_BYTES)}; record it with fewer max_entries")
     try:
         with _memory_limited(30 * len(content) + 256 * MIB):
-            loaded = _DataOnly(io.BytesIO(content)).load()
+            loaded = _DataOnlyUnpickler(io.BytesIO(content)).load()
         snapshot = {"segments": loaded} if isinstance(loaded, list) else loaded
-        return _Reader(engine, 20 * len(content)).explain(
+        return _SnapshotReader(engine, 20 * len(content)).explain(
             snapshot["segments"], snapshot.get("device_traces") or []
         )
     except Exception as error:  # A pickle's data can be of any type, at any depth.
@@ -61,7 +66,7 @@ def explain_snapshot(file: BinaryIO, name: str, engine: str | None = None) -> Ex
 
 @contextmanager
 def _memory_limited(size: int) -> Iterator[None]:
-    """A few bytes of pickle can ask for a table of any size."""
+    """Lets the process grow by at most `size`, since a few bytes of pickle can ask for any amount."""
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
     wanted = psutil.Process().memory_info().vms + size
     resource.setrlimit(resource.RLIMIT_AS, (wanted if soft < 0 else min(soft, wanted), hard))
@@ -71,24 +76,28 @@ def _memory_limited(size: int) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
 
 
-class _Reader:
+class _SnapshotReader:
+    """Adds up a snapshot's segments by device, pool and source line, visiting at most `steps` items."""
+
     def __init__(self, engine: str | None, steps: int) -> None:
         self._engine, self._steps_left = engine, steps
         self._reserved, self._split = Counter[str](), Counter[str]()
         self._owners: defaultdict[str, Counter[str]] = defaultdict(
             lambda: Counter({"tensors": 0, ALLOCATOR_FREE: 0})
         )
-        self._pools: defaultdict[str, dict[str, tuple[int, int, int]]] = defaultdict(dict)
+        self._pools: defaultdict[str, dict[str, PoolUsage]] = defaultdict(dict)
         self._lines: dict[tuple[str, str], Allocation] = {}
 
     def explain(self, segments: Any, traces: Any) -> Explanation:
-        for segment in self._each(segments):
+        for segment in self._counted(segments):
             self._add(segment)
-        lines = sorted(self._lines.values(), key=lambda line: -line.size)[:_LINES]
+        lines = sorted(self._lines.values(), key=lambda line: -line.size)[:_MAX_LINES]
         files = " ".join(frame for line in lines for frame in line.stack)
         engine = self._engine or next((name for name in ("sglang", "vllm") if name in files), "torch")
         failures = [
-            x for index, trace in enumerate(self._each(traces)) for x in self._refusals(index, trace, engine)
+            x
+            for index, trace in enumerate(self._counted(traces))
+            for x in self._refusals(index, trace, engine)
         ]
         failures += [
             x for device in self._reserved for x in self._fragmentation(device, engine) if not failures
@@ -100,8 +109,8 @@ class _Reader:
         run = Run(None, [Process(info, "finished", [Sample(0, ledger) for ledger in ledgers])])
         return Explanation(failures, run, dict(self._pools))
 
-    def _each(self, items: Any) -> Any:
-        """A pickle can hold one list a million times over."""
+    def _counted(self, items: Any) -> Any:
+        """Charges a list against the limit on steps, since a small pickle can repeat one list endlessly."""
         if not isinstance(items, list | tuple):
             raise TypeError("a list was expected")
         self._steps_left -= len(items)
@@ -113,7 +122,7 @@ class _Reader:
         device, size = f"cuda:{_size(segment.get('device', 0))}", _size(segment["total_size"])
         pool = tuple(map(_size, segment.get("segment_pool_id", (0, 0))[:2]))
         live, free = 0, [0]
-        for block in self._each(segment["blocks"]):
+        for block in self._counted(segment["blocks"]):
             held = _size(block["size"])
             if block["state"] == "inactive":
                 free.append(held)
@@ -121,9 +130,10 @@ class _Reader:
             live += held
             is_live = block["state"] == "active_allocated"
             self._owners[device]["tensors" if is_live else "allocator/pending"] += held
-            traced = block if "frames" in block else (block.get("history") or [{}])[0]  # Before PyTorch 2.1.
+            # Before PyTorch 2.1, a block's frames were in its history.
+            traced = block if "frames" in block else (block.get("history") or [{}])[0]
             if is_live:
-                self._each(traced.get("frames") or ())
+                self._counted(traced.get("frames") or ())
                 stack = [frame[:300] for frame in stack_of_block(traced)[:8]] or [UNTRACED]
                 line = self._lines.get((device, stack[0])) or Allocation(device, stack, 0, 0)
                 self._lines[device, stack[0]] = replace(line, size=line.size + held, count=line.count + 1)
@@ -133,12 +143,14 @@ class _Reader:
         name = (
             f"private {pool}" if any(pool) else "small" if segment.get("segment_type") == "small" else "large"
         )
-        reserved, in_use, largest = self._pools[device].get(name, (0, 0, 0))
-        self._pools[device][name] = reserved + size, in_use + live, max(largest, *free)
+        usage = self._pools[device].get(name, PoolUsage())
+        self._pools[device][name] = PoolUsage(
+            usage.reserved_bytes + size, usage.live_bytes + live, max(usage.largest_free_bytes, *free)
+        )
 
     def _refusals(self, index: int, trace: Any, engine: str) -> Iterator[Failure]:
-        """The last only, since the segments are as they were when the snapshot was taken."""
-        events = [event for event in self._each(trace) if event["action"] == "oom"]
+        """Yields the last failed allocation only, since the segments show just the final state."""
+        events = [event for event in self._counted(trace) if event["action"] == "oom"]
         if events:
             owners, event = self._owners[f"cuda:{index}"], events[-1]
             figures = MemoryBreakdown(
@@ -154,11 +166,10 @@ class _Reader:
 
     def _fragmentation(self, device: str, engine: str) -> Iterator[Failure]:
         if (split := self._split[device]) > max(_SPLIT_BYTES, _SPLIT_SHARE * self._reserved[device]):
-            largest = max(pool[2] for pool in self._pools[device].values())
+            largest = max(pool.largest_free_bytes for pool in self._pools[device].values())
             message = (
-                f"On {device}, {format_bytes(split)} is free in segments that a live "
-                "block pins, so it cannot be "
-                f"given back. The largest free block is {format_bytes(largest)}."
+                f"On {device}, {format_bytes(split)} is free in segments that a live block pins, so it "
+                f"cannot be given back. The largest free block is {format_bytes(largest)}."
             )
             remedy = remedy_for("fragments", engine)
             yield Failure(

@@ -14,18 +14,22 @@ _ALLOWED = re.compile(r"(\d+(?:\.\d+)? (?:bytes|[KMGT]iB)) allowed;")
 
 
 def is_refused_allocation(error: BaseException) -> bool:
-    """Whether an allocator said no, and nothing else is known to be wrong."""
+    """Returns whether an allocator refused a request, which leaves the program able to go on."""
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return isinstance(error, RuntimeError) and bool(_REFUSED.search(str(error)))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Also a failure inside CUDA, NCCL or cuBLAS, after which their state cannot be trusted."""
+    """Returns whether the error is any failure to get memory.
+
+    That includes a failure inside CUDA, NCCL or cuBLAS, after which their state cannot be trusted.
+    """
     return is_refused_allocation(error) or bool(_FROM_A_LIBRARY.search(str(error)))
 
 
 def requested_bytes(message: str) -> int | None:
+    """Returns the size of the request that failed, if PyTorch's message gives it."""
     found = _REQUESTED.search(message)
     return parse_bytes(found[1]) if found else None
 

@@ -1,11 +1,13 @@
-"""What to do about each situation, in each engine's own flags.
+"""Says what to do about each cause of a failed allocation, in each engine's own flags.
 
-Too little KV at start-up wants a higher fraction, a failure under load a lower one, and a request that is
-larger than the device neither.
+"The fraction" is the share of the device that an engine takes for weights and KV. Too little KV at start-up
+calls for a higher fraction, and a failure under load for a lower one. No fraction helps a request that is
+larger than the device.
 """
 
 from __future__ import annotations
 
+#: Each engine's flags for the placeholders {fraction}, {chunk}, {running} and {ranks}.
 _FLAGS = {
     "sglang": ("--mem-fraction-static", "--chunked-prefill-size", "--max-running-requests", "--tp-size"),
     "vllm": (
@@ -25,7 +27,7 @@ _WORKSPACES = {"sglang": "SGLANG_FLASHINFER_WORKSPACE_SIZE", "vllm": "VLLM_FLASH
 _RECORD = "Record the next one with `memwatch run -- COMMAND`"
 _TIMELINE = "The run's timeline shows what grew, and nvidia-smi what else is on the device."
 _LOOK = "Look for NCCL's buffers, CUDA graphs and kernels' workspaces; `memwatch diff` compares two versions."
-#: For a serving engine, and then for any other program.
+#: The remedy for each situation. The first text is for a serving engine, and the last for any other program.
 _REMEDIES = {
     "oversized": (
         "No fraction helps. Bound what sets its size: {chunk}, the size of images, or prompt logprobs.",
@@ -56,7 +58,7 @@ _REMEDIES = {
         "It was loading weights: use a smaller type or model, or more devices.",
     ),
     "profile": (
-        "It was trying its largest step, so no fraction helps. Lower {chunk} or {running}.",
+        "It was profiling its largest step, so no fraction helps. Lower {chunk} or {running}.",
         "Take smaller batches.",
     ),
     "library": (
@@ -79,7 +81,7 @@ _REMEDIES = {
     "less free": ("Stop what holds it, or lower {fraction} to below what is left.",),
     "unbalanced": ("Find what holds it with nvidia-smi, often a worker of an earlier run, and stop that.",),
     "pages": ("Lower {running} or raise --schedule-conservativeness; or raise {fraction}, for more KV.",),
-    "miscount": ("No flag mends this fault in SGLang. Report it, or try another release.",),
+    "miscount": ("No flag fixes this fault in SGLang. Report it, or try another release.",),
     "allowance": (
         "Raise the limit that torch.cuda.set_per_process_memory_fraction set, or take smaller batches.",
     ),
@@ -91,7 +93,7 @@ _REMEDIES = {
     ),
     "host": (f"Free or add host memory; no GPU flag helps. {_RECORD}, to see which process grew.",),
 }
-#: The situations that call for something else, by what the program was doing.
+#: For each thing that the program may have been doing, the situations whose usual remedy does not apply.
 _CHANGED_BY = {
     "weights": ("full", "oversized", "outside"),
     "profile": ("full", "outside"),
@@ -105,7 +107,7 @@ _SMALLER_STEPS = {
     "decode": "Lower --max-running-requests",
     "encode": "Send smaller images or, for Qwen and Kimi, lower --max-encoder-tokens",
 }
-#: That server's remedies, where they are not those of any engine.
+#: The remedies for memwatch's own server during a step, where they differ from the usual ones.
 _IN_A_STEP = {
     "full": "{smaller}, or leave more room with a lower --max-total-tokens.",
     "fragments": "{smaller}.",
@@ -115,7 +117,10 @@ _IN_A_STEP = {
 
 
 def remedy_for(situation: str, engine: str, during: str | None = None, fraction: str | None = None) -> str:
-    """`during` is what the program was doing, and `fraction` the engine's share of the device, if known."""
+    """Returns the remedy for a `Cause.situation`, in the flags of `engine`.
+
+    `during` is what the program was doing, and `fraction` is the engine's share of the device, if known.
+    """
     if engine == "memwatch" and during in _SMALLER_STEPS and situation in _IN_A_STEP:
         return _IN_A_STEP[situation].format(smaller=_SMALLER_STEPS[during])
     if during is not None and situation in _CHANGED_BY.get(during, ()):
