@@ -43,11 +43,11 @@ def views(run, now=None):
 
 @pytest.fixture
 def judged(monkeypatch):
-    """Returns a run with a rank for each outlook, which the analysis then gives it."""
+    """Returns a function that makes a run with one rank for each given verdict, in place of the analysis."""
 
-    def make(*growth_verdicts, status="finished", **info):
-        ranks = [process([gpu_ledger()] * 3, status, rank, **info) for rank in range(len(growth_verdicts))]
-        given = [(rank, "cuda:0", outlook) for rank, outlook in zip(ranks, growth_verdicts, strict=True)]
+    def make(*verdicts, status="finished", **info):
+        ranks = [process([gpu_ledger()] * 3, status, rank, **info) for rank in range(len(verdicts))]
+        given = [(rank, "cuda:0", verdict) for rank, verdict in zip(ranks, verdicts, strict=True)]
         monkeypatch.setattr(answers, "growth_verdicts", lambda run: given)
         return Run(None, ranks)
 
@@ -68,7 +68,7 @@ def test_a_process_with_no_samples_or_a_damaged_file_forbids_the_all_clear(judge
     assert [("No findings" in text, "Cannot tell" in text) for text in texts] == [(False, True)] * 6
 
 
-def test_many_alike_answers_share_a_line_and_the_odd_one_has_its_own(judged):
+def test_many_similar_answers_share_a_line_and_the_odd_one_has_its_own(judged):
     steady = [replace(STEADY, text=f"it moved by {n} KiB in {n} s.", size=n) for n in range(63)]
     for text in views(judged(*steady, UNSURE)):
         assert (text.count("it moved by"), "and 59 more" in text) == (1, True)

@@ -1,119 +1,368 @@
-"""The HTML report, in Chromium."""
+"""The HTML report in Chromium: as a file, and live from the server's real routes over made-up readings.
 
+Starting Chromium and loading Plotly are slow, so the tests share one browser and a few pages.
+"""
+
+import socket
+import threading
+import time
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import uvicorn
+from fastapi import FastAPI, Response
 
-from memwatch.recording.records import Event, Run
+from memwatch.recording.live import unreachable
+from memwatch.recording.records import Event, Run, Sample
 from memwatch.units import GIB
 from memwatch_reports import page as report
-from tests.support.records import START, busy_worker, gpu_ledger, process
+from memwatch_runtime.frontend.http.monitoring import monitoring_routes
+from memwatch_runtime.frontend.metrics import Metrics
+from tests.support.programs import wait_for
+from tests.support.records import START, busy_worker, gpu_ledger, process, write
 
 playwright = pytest.importorskip("playwright.sync_api")
+playwright.expect.set_options(timeout=30_000)
+expect = playwright.expect
+
+CHARTS_ARE_DRAWN = "[...document.querySelectorAll('.chart')].every((chart) => chart.on)"
+MARKUP = "</script><img src=x onerror=alert(1)><!--"
+DESKTOP = {"width": 1280, "height": 1400}
+#: Playwright's clock controls setTimeout, but not the timeouts of requests.
+TIMEOUTS_FOLLOW_THE_CLOCK = """
+    AbortSignal.timeout = (ms) => {
+        const controller = new AbortController();
+        setTimeout(() => controller.abort(), ms);
+        return controller.signal;
+    };
+"""
 
 
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a report offline. A script error or a request for anything else fails the test."""
-    problems = []
-    context = browser.new_context(offline=True, viewport={"width": 1280, "height": 1400})
-
-    def open_page(*processes):
-        file = tmp_path / "report.html"
-        file.write_text(report.render(Run(Path("run"), list(processes))), encoding="utf-8")
+@contextmanager
+def opened_offline(browser, folder, *processes):
+    """Yields the report of those processes. A script error or a request for anything else is a failure."""
+    file, problems = folder / "report.html", []
+    file.write_text(report.render(Run(Path("run"), list(processes))), encoding="utf-8")
+    with closing(browser.new_context(offline=True, viewport=DESKTOP)) as context:
         page = context.new_page()
         page.on("pageerror", lambda error: problems.append(error))
         page.on("request", lambda request: request.url != file.as_uri() and problems.append(request.url))
         page.goto(file.as_uri())
-        page.wait_for_function("[...document.querySelectorAll('.chart')].every((chart) => chart.on)")
-        return page
-
-    yield open_page
-    context.close()
+        page.wait_for_function(CHARTS_ARE_DRAWN)
+        yield page
     assert problems == []
 
 
 def point(page, share):
+    """Returns the position that lies that share of the way across the first chart."""
     box = page.locator(".nsewdrag").first.bounding_box()
     return box["x"] + box["width"] * share, box["y"] + box["height"] / 2
 
 
-def test_it_draws_stacked_owners_the_total_the_budget_and_events_for_each_rank(show):
-    page = show(busy_worker(0), busy_worker(1))
-    assert page.locator("h2").all_inner_texts() == ["Worker rank 0 cuda:0", "Worker rank 1 cuda:0"]
-    assert page.locator(".finding .kind").all_inner_texts() == ["kv_exhausted"] * 2
-    for chart in page.locator(".chart").all():
-        drawn = [
-            chart.locator(part).count() for part in (".js-fill", ".js-line", ".shapelayer path", ".point")
+class TestAnOrdinaryRun:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def page(browser, tmp_path_factory):
+        with opened_offline(browser, tmp_path_factory.mktemp("page"), busy_worker(0), busy_worker(1)) as page:
+            yield page
+
+    def test_it_draws_stacked_owners_the_total_the_budget_and_events_for_each_rank(self, page):
+        assert page.locator("h2").all_inner_texts() == ["Worker rank 0 cuda:0", "Worker rank 1 cuda:0"]
+        assert page.locator(".finding .kind").all_inner_texts() == ["kv_exhausted"] * 2
+        parts = ".js-fill", ".js-line", ".shapelayer path", ".point"
+        for chart in page.locator(".chart").all():
+            assert [chart.locator(part).count() for part in parts] == [5, 1, 1, 2]
+
+    def test_hovering_gives_the_ledger_and_events_of_that_moment(self, page):
+        page.mouse.move(*point(page, 20 / 59))
+        expect(page.locator("#tip")).to_contain_text("unattributed3.00 GiB")
+        page.mouse.move(*point(page, 45 / 59))
+        expect(page.locator("#tip")).to_contain_text("preemption ×1 (1.00 GiB)")
+
+    def test_it_follows_the_system_s_theme_and_the_button(self, page):
+        def expect_ink(colour):
+            expect(page.locator("body")).to_have_css("color", colour)
+            expect(page.locator(".js-line").first).to_have_css("stroke", colour)
+
+        light, dark = "rgb(26, 32, 43)", "rgb(232, 235, 240)"
+        expect_ink(light)
+        page.emulate_media(color_scheme="dark")
+        expect_ink(dark)
+        page.locator("#theme").click()
+        expect_ink(light)
+
+    def test_dragging_zooms_every_chart_and_a_double_click_resets_them(self, page):
+        second_range = "document.querySelectorAll('.chart')[1].layout.xaxis.range.map(Math.round).join()"
+        page.mouse.move(*point(page, 10 / 59))
+        page.mouse.down()
+        page.mouse.move(*point(page, 30 / 59), steps=5)
+        page.mouse.up()
+        page.wait_for_function(f"{second_range} == '10,30'")
+        # Plotly counts clicks by the clock. Fixing it keeps these two together, and apart from the drag.
+        page.clock.set_fixed_time(time.time() + 60)
+        page.mouse.dblclick(*point(page, 0.5))
+        page.wait_for_function(f"{second_range} == '0,59'")
+
+
+class TestAnUnusualRun:
+    """Each rank of this run is unusual in one way, and has one test."""
+
+    LONG = tuple(gpu_ledger(inside=GIB * (second == 3777)) for second in range(5000))
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def page(cls, browser, tmp_path_factory):
+        unknown = gpu_ledger(total_bytes=None, peak_bytes=None, unknown={"total_bytes": "denied"})
+        marked_up = {
+            "facts": {"model": MARKUP},
+            "host": MARKUP,
+            "events": [Event(START + 1, MARKUP, message=MARKUP)],
+        }
+        pauses = [Event(START + 1, "pause", 1, GIB), Event(START + 2, "resume")]
+        ranks = [
+            process([gpu_ledger(owners={MARKUP: GIB})] * 3, rank=0, **marked_up),
+            process([gpu_ledger(budget_bytes=900 * GIB)] * 2, rank=1),
+            process([gpu_ledger()] * 4, rank=2, events=pauses),
+            process(cls.LONG, rank=3),
+            process([unknown], rank=4),
         ]
-        assert drawn == [5, 1, 1, 2]
+        with opened_offline(browser, tmp_path_factory.mktemp("page"), *ranks) as page:
+            yield page
+
+    def test_recorded_text_stays_text(self, page):
+        page.locator(".nsewdrag").first.hover()
+        expect(page.locator("#tip")).to_contain_text(MARKUP)
+        assert (page.locator("h1").inner_text(), page.locator("img").count()) == (MARKUP, 0)
+
+    def test_a_budget_that_is_far_off_does_not_flatten_the_chart(self, page):
+        assert page.evaluate("document.querySelectorAll('.chart')[1].layout.yaxis.range[1]") < 50
+        assert "900.00 GiB" in page.locator(".figures").nth(1).inner_text()
+
+    def test_a_pause_and_a_resume_have_their_own_marks_and_are_in_the_key(self, page):
+        card = page.locator(".ledgers").nth(2)
+        assert len({mark.get_attribute("d") for mark in card.locator(".chart .point").all()}) == 2
+        assert [word in card.locator(".key").inner_text() for word in ("pause", "resume")] == [True, True]
+
+    def test_a_long_run_is_thinned_and_keeps_its_peak(self, page):
+        totals = page.evaluate("run.cards[3].total")
+        assert (len(totals) < 2000, max(totals)) == (True, self.LONG[3777].total_bytes)
+
+    def test_an_unknown_total_is_shown_as_unknown(self, page):
+        assert page.locator(".figures").nth(4).locator("dd").all_inner_texts() == ["unknown"] * 3
+
+    def test_it_fits_a_phone(self, page):
+        page.set_viewport_size({"width": 390, "height": 800})
+        page.wait_for_function("document.documentElement.scrollWidth <= 390")
+        page.set_viewport_size(DESKTOP)
 
 
-def test_a_budget_that_is_far_off_does_not_flatten_the_chart(show):
-    page = show(process([gpu_ledger(budget_bytes=900 * GIB)] * 2))
-    assert page.evaluate("document.querySelector('.chart').layout.yaxis.range[1]") < 50
-    assert "900.00 GiB" in page.locator(".figures").inner_text()
+class Server:
+    """Serves the monitoring routes for two ranks that have been steady for ten minutes."""
+
+    def __init__(self):
+        self.dispatcher = SimpleNamespace(metrics=Metrics(), open={}, refusal=None)
+        self._first_start = time.time() - 600
+        self.reset()
+        self._app = FastAPI()
+        self._app.include_router(monitoring_routes(self.read, self.dispatcher))
+
+        @self._app.middleware("http")
+        async def refuse(request, answer):
+            if self.wants_key:
+                return Response(status_code=401, headers={"WWW-Authenticate": 'Basic realm="memwatch"'})
+            return await answer(request)
+
+        # This socket never listens. It keeps the port from other programs while the server is stopped.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._reservation.getsockname()[1]}/"
+
+    def reset(self):
+        self.model, self.folder, self.started = "first-model", None, self._first_start
+        self.active, self.wants_key, self.dispatcher.refusal = 0, False, None
+        #: Turns rank 0's reading into what the front end gets.
+        self.change = lambda reading: reading
+
+    def read(self):
+        return Run(self.folder, [self.change(self.reading(0)), self.reading(1)])
+
+    def reading(self, rank):
+        step = (time.time() - self.started) / 50
+        ledger = gpu_ledger(self.active)
+        samples = [Sample(self.started + at * step, ledger, {"requests": 200 * at}) for at in range(51)]
+        each = process([], "running", rank, started=self.started, facts={"model": self.model})
+        return replace(each, samples=samples)
+
+    def start(self):
+        listener = socket.create_server(self._reservation.getsockname())
+        self._uvicorn = uvicorn.Server(uvicorn.Config(self._app, log_level="error"))
+        self._thread = threading.Thread(target=self._uvicorn.run, args=([listener],))
+        self._thread.start()
+        wait_for(lambda: self._uvicorn.started)
+
+    def stop(self):
+        self._uvicorn.should_exit = True
+        self._thread.join()
+
+    def close(self):
+        self.stop()
+        self._reservation.close()
 
 
-def test_hovering_gives_the_ledger_and_events_of_that_moment(show):
-    page = show(busy_worker())
-    page.mouse.move(*point(page, 20 / 59))
-    playwright.expect(page.locator("#tip")).to_contain_text("unattributed3.00 GiB")
-    page.mouse.move(*point(page, 45 / 59))
-    playwright.expect(page.locator("#tip")).to_contain_text("preemption ×1 (1.00 GiB)")
+def next_update(page):
+    """Runs the page's clock on to its next update, and waits until that has ended."""
+    page.clock.run_for(page.evaluate("UPDATE_MS"))
+    page.wait_for_function("timer !== null")
 
 
-def test_dragging_zooms_every_chart_and_a_double_click_resets_them(show):
-    page = show(busy_worker(0), busy_worker(1))
-    second_range = "document.querySelectorAll('.chart')[1].layout.xaxis.range.map(Math.round).join()"
-    page.mouse.move(*point(page, 10 / 59))
-    page.mouse.down()
-    page.mouse.move(*point(page, 30 / 59), steps=5)
-    page.mouse.up()
-    page.wait_for_function(f"{second_range} == '10,30'")
-    page.wait_for_timeout(400)  # Or the drag counts as the first click.
-    page.mouse.dblclick(*point(page, 0.5), delay=30)
-    page.wait_for_function(f"{second_range} == '0,59'")
+def notice_when_scrolled_down(page, text):
+    page.evaluate("scrollTo(0, document.body.scrollHeight)")
+    notice = page.get_by_text(text).first
+    expect(notice).to_be_in_viewport()
+    assert page.evaluate("scrollY > innerHeight")
+    return notice
 
 
-def test_it_follows_the_system_s_theme_and_the_button(show):
-    page = show(busy_worker())
-    light, dark = "rgb(26, 32, 43)", "rgb(232, 235, 240)"
-    for change, ink in [
-        (list, light),
-        (lambda: page.emulate_media(color_scheme="dark"), dark),
-        (page.locator("#theme").click, light),
-    ]:
-        change()
-        playwright.expect(page.locator("body")).to_have_css("color", ink)
-        playwright.expect(page.locator(".js-line")).to_have_css("stroke", ink)
+def statuses(page):
+    return page.locator(".card .status").all_inner_texts()
 
 
-def test_recorded_text_stays_text(show):
-    name = "</script><img src=x onerror=alert(1)><!--"
-    ledgers = [gpu_ledger(owners={name: GIB})] * 3
-    page = show(
-        process(ledgers, facts={"model": name}, host=name, events=[Event(START + 1, name, message=name)])
+def assert_is_live(page):
+    expect(page.locator(".clear")).to_contain_text("No findings.")
+    assert (page.inner_text("#live"), statuses(page)) == ("live", ["running"] * 2)
+
+
+class TestTheLivePage:
+    """The page's clock stands still unless a test runs it, so a slow machine makes no update late."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server():
+        with closing(Server()) as server:
+            server.start()
+            yield server
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def shared_page(browser, server):
+        with closing(browser.new_context(has_touch=True, viewport={"width": 1280, "height": 400})) as context:
+            page, problems = context.new_page(), []
+            page.on("pageerror", lambda error: problems.append(error))
+            page.add_init_script(TIMEOUTS_FOLLOW_THE_CLOCK)
+            page.clock.install(time=START)
+            page.clock.pause_at(START + 3600)
+            page.goto(server.url)
+            page.wait_for_function(CHARTS_ARE_DRAWN)
+            yield page
+        assert problems == []
+
+    @pytest.fixture
+    def page(self, shared_page, server):
+        """Yields the live page. Afterwards it undoes the test's fault, and checks that the page recovers."""
+        assert_is_live(shared_page)
+        yield shared_page
+        server.reset()
+        next_update(shared_page)
+        assert_is_live(shared_page)
+
+    def test_it_updates_after_a_touch_scroll_and_keeps_a_selection(self, server, page):
+        for kind in ("pointerdown", "pointercancel"):
+            page.locator(".nsewdrag").first.dispatch_event(kind)
+        page.locator("h2").first.select_text()
+        selected, server.active = page.evaluate("String(getSelection())"), 7 * GIB
+        next_update(page)
+        expect(page.locator(".ledger").first).to_contain_text("7.00 GiB")
+        assert page.evaluate("run.cards[0].owners.some((owner) => owner.bytes[0] == 7 * 2 ** 30)")
+        assert page.evaluate("String(getSelection())") == selected != ""
+
+    def test_a_stopped_server_is_shown_as_lost_with_the_age_of_its_figures(self, server, page):
+        server.stop()
+        try:
+            next_update(page)
+            notice = notice_when_scrolled_down(page, "The server does not answer")
+            assert "are 2 s old" in notice.inner_text()
+            next_update(page)
+            assert "are 4 s old" in notice.inner_text()
+        finally:
+            server.start()
+        assert set(statuses(page)) == {"no contact"}
+        assert "now" not in page.locator("dt, th").all_inner_texts()
+        assert ("No findings" in page.inner_text("body"), page.inner_text("#live")) == (False, "not live")
+
+    def test_a_server_that_takes_the_request_and_never_answers_is_not_live(self, server, page):
+        released = threading.Event()
+        server.change = lambda reading: released.wait() and server.reading(0)
+        try:
+            page.clock.run_for(page.evaluate("OVERDUE_MS + UPDATE_MS"))
+            page.wait_for_function("problem !== null")
+            page.clock.run_for(500)
+            notice_when_scrolled_down(page, "The server does not answer")
+        finally:
+            released.set()
+        page.wait_for_function("timer !== null")
+        assert_is_live(page)
+
+    @pytest.mark.parametrize(
+        ("change", "state", "text"),
+        [
+            (lambda x: replace(x, samples=x.samples[:-3]), "silent", "rank 0 is silent"),
+            (lambda x: replace(x, status="killed"), "killed", "rank 0 was killed"),
+            (
+                lambda x: unreachable(x.info, x.devices, "it is stopped"),
+                "unreachable",
+                "rank 0 does not answer",
+            ),
+        ],
+        ids=["hung", "killed", "hung and not recorded"],
     )
-    page.mouse.move(*point(page, 0.5))
-    playwright.expect(page.locator("#tip")).to_contain_text(name)
-    assert (page.locator("h1").inner_text(), page.locator("img").count()) == (name, 0)
+    def test_a_rank_that_is_hung_or_lost_is_shown_as_such(self, server, page, change, state, text):
+        server.change = change
+        next_update(page)
+        notice = notice_when_scrolled_down(page, text)
+        assert (" s old" in notice.inner_text()) == (state != "unreachable")
+        assert statuses(page) == [state, "running"]
+        assert ("No findings" in page.inner_text("body"), page.inner_text("#live") == "live") == (
+            False,
+            False,
+        )
 
+    def test_a_paused_server_says_so_until_it_resumes(self, server, page):
+        server.dispatcher.refusal = "the server is paused, with weights released"
+        next_update(page)
+        notice = notice_when_scrolled_down(page, "The server is paused, with weights released")
+        assert set(statuses(page)) == {"paused"}
+        server.dispatcher.refusal = None
+        next_update(page)
+        expect(notice).to_have_count(0)
+        assert set(statuses(page)) == {"running"}
 
-def test_an_unknown_total_and_a_long_run_on_a_phone(show):
-    ledgers = [gpu_ledger(inside=GIB * (second == 7777)) for second in range(20_000)]
-    unknown = replace(ledgers[0], total_bytes=None, peak_bytes=None, unknown={"total_bytes": "denied"})
-    page = show(process(ledgers), process([unknown], rank=1))
-    totals = page.evaluate("run.cards[0].total")
-    assert (len(totals) < 2000, max(totals)) == (True, ledgers[7777].total_bytes)
-    assert page.locator(".figures").nth(1).locator("dd").all_inner_texts() == ["unknown"] * 3
-    page.set_viewport_size({"width": 390, "height": 800})
-    page.wait_for_function("document.documentElement.scrollWidth <= 390")
+    def test_a_restart_that_adds_a_key_asks_for_it(self, server, page):
+        server.wants_key = True
+        # The update waits for the browser's sign-in dialogue, so the page finds out once it is overdue.
+        page.clock.run_for(page.evaluate("OVERDUE_MS"))
+        page.wait_for_function("problem !== null")
+        page.clock.run_for(page.evaluate("UPDATE_MS + GIVE_UP_MS - OVERDUE_MS"))
+        page.wait_for_function("timer !== null")
+        notice_when_scrolled_down(page, "The server asks for a key")
+        assert "does not answer" not in page.inner_text("body")
 
+    def test_a_recording_that_has_stopped_does_not_stand_for_the_present(self, server, page, tmp_path):
+        write(tmp_path, *(replace(x, samples=x.samples[:12]) for x in server.read().processes))
+        server.folder, server.active = tmp_path, 7 * GIB
+        next_update(page)
+        expect(page.locator("header")).to_contain_text(str(tmp_path))
+        expect(page.locator(".ledger").first).to_contain_text("7.00 GiB")
 
-def test_a_pause_and_a_resume_have_their_own_marks_and_are_in_the_key(show):
-    events = [Event(START + 1, "pause", 1, GIB), Event(START + 2, "resume")]
-    page = show(process([gpu_ledger()] * 4, events=events))
-    assert len({mark.get_attribute("d") for mark in page.locator(".chart .point").all()}) == 2
-    assert [word in page.inner_text(".key") for word in ("pause", "resume")] == [True, True]
+    def test_after_a_restart_the_header_is_the_new_run_s_and_the_zoom_is_reset(self, server, page, tmp_path):
+        page.evaluate("zoomAll([400, 500])")
+        server.model, server.folder, server.started = "second-model", tmp_path, time.time() - 20
+        next_update(page)
+        expect(page.locator("h1")).to_have_text("second-model")
+        expect(page.locator("header")).to_contain_text(str(tmp_path))
+        expect(page).to_have_title("memwatch · second-model")
+        assert page.evaluate("document.querySelector('.chart').layout.xaxis.range[0]") == 0
+        notice_when_scrolled_down(page, "The server restarted")
