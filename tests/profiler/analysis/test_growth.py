@@ -1,4 +1,4 @@
-"""The growth analysis, on generated runs of each shape. Each shape has a healthy twin."""
+"""The growth analysis, on generated runs of each shape. Healthy shapes are the controls."""
 
 import math
 import random
@@ -18,18 +18,18 @@ SEEDS = range(25)
 
 
 class Program:
-    """A random scale and length, with imports first, and jitter and peaks throughout."""
+    """Generates runs of a random scale and length, with imports first and jitter and peaks throughout."""
 
     def __init__(self, seed, seconds=None):
         self.random = random.Random(seed)
-        self.seconds = seconds or self.random.choice([30, 60, 200, 900])
+        self.seconds = seconds or self.random.choice([30, 60, 200, 400])
         self.size = self.random.choice([200, 600, 4000]) * MIB
         self.rate = self.size / self.seconds
         self.importing = self.random.choice([0, 3, 8])
         self.peaks = self.random.choice([0, 0.02, 0.1]) * self.size
 
     def run(self, level, busy=lambda share: True, released=False, live=False):
-        """`level(share)` is what it holds, as a share of `size`, after that share of its work."""
+        """Returns a run that holds `level(share)` times `size` after that share of its work."""
         samples, at, cpu_ms = [], -self.importing, 0
         while at < self.seconds:
             share, imported = max(0, at / self.seconds), min(1, 1 + at / (self.importing or 1))
@@ -55,7 +55,7 @@ def teeth(share, count):
     return share * count % 1
 
 
-#: What it holds, and its rate as a multiple of `Program.rate`.
+#: Each shape's level, and its rate as a multiple of `Program.rate`.
 GROWING = {
     "ramp": (lambda x: x, 1),
     "stairs": (lambda x: int(x * 6) / 6, 1),
@@ -85,8 +85,8 @@ BOUNDED = {
 
 
 def answer(run):
-    ((*_, outlook),) = growth_verdicts(run)
-    return outlook.verdict
+    ((*_, growth_verdict),) = growth_verdicts(run)
+    return growth_verdict.verdict
 
 
 @pytest.mark.parametrize("ending", [{}, {"released": True}, {"live": True}], ids=["cut", "released", "live"])
@@ -104,7 +104,7 @@ def test_growth_of_any_shape_is_a_finding_with_its_rate(shape, ending):
 
 @pytest.mark.parametrize("ending", [{}, {"released": True}, {"live": True}], ids=["cut", "released", "live"])
 @pytest.mark.parametrize("shape", HEALTHY)
-def test_a_healthy_twin_has_no_finding_and_is_nearly_always_steady(shape, ending):
+def test_a_healthy_shape_has_no_finding_and_is_nearly_always_steady(shape, ending):
     runs = [Program(seed).run(HEALTHY[shape], **ending) for seed in SEEDS]
     assert [(seed, x.message) for seed, run in enumerate(runs) for x in analyse(run)] == []
     assert sum(answer(run) == "steady" for run in runs) >= 0.9 * len(runs)

@@ -1,4 +1,4 @@
-"""Growth in an ordinary run."""
+"""The growth verdicts and findings of recorded runs."""
 
 import random
 from dataclasses import replace
@@ -17,7 +17,7 @@ PLANS = {"cpu": Plan(9 * GIB, "a flag", {"weights": 4 * GIB, "kv": 2 * GIB})}
 
 
 def run(unattributed, requests=20_000, cached=lambda sent: 0, **info):
-    """With a workload's peaks on top of most samples."""
+    """Returns a server's run that holds `unattributed(sent)` bytes, with random peaks on top."""
     peaks, samples = random.Random(0), []
     for sent in range(0, requests, requests // 400):
         owners = {"weights": 4 * GIB, "kv/cached": cached(sent)}
@@ -56,7 +56,7 @@ def run(unattributed, requests=20_000, cached=lambda sent: 0, **info):
     ],
 )
 def test_verdicts(growing, verdict, kinds):
-    assert [outlook.verdict for *_, outlook in growth_verdicts(growing)] == [verdict]
+    assert [growth_verdict.verdict for *_, growth_verdict in growth_verdicts(growing)] == [verdict]
     assert [finding.kind for finding in analyse(growing)] == kinds
 
 
@@ -142,8 +142,8 @@ def test_memory_that_only_moves_or_has_a_limit_is_steady(healthy):
     ],
 )
 def test_what_was_not_judged_is_not_steady(run, reason):
-    ((*_, outlook),) = growth_verdicts(run)
-    assert (outlook.verdict, reason in outlook.text) == ("cannot tell", True)
+    ((*_, growth_verdict),) = growth_verdicts(run)
+    assert (growth_verdict.verdict, reason in growth_verdict.text) == ("cannot tell", True)
 
 
 def test_a_finding_has_the_time_until_the_budget_or_the_machine_runs_out():

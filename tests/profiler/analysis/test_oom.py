@@ -1,3 +1,4 @@
+import gc
 import io
 import pickle
 import random
@@ -24,8 +25,8 @@ def cause(requested=128 * MIB, weights=39 * GIB, cached=0, inside=0, outside=0, 
     owners = {"weights": weights, "allocator/free": cached}
     ledger = Ledger("cuda:0", total, owners, budget_bytes=budget, unattributed_inside_bytes=inside)
     capacity = 39 * GIB + 48 * MIB
-    around = DeviceUsage(capacity, capacity - total - others, [Neighbour(7, others)] if others else [])
-    return diagnose(MemoryBreakdown.from_ledger(requested, ledger, around)).kind
+    device_usage = DeviceUsage(capacity, capacity - total - others, [Neighbour(7, others)] if others else [])
+    return diagnose(MemoryBreakdown.from_ledger(requested, ledger, device_usage)).kind
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_only_an_allocator_s_refusal_is_safe_to_go_on_from():
 
 
 def findings_by_source(nvml, monkeypatch, requested, tensors, cached, outside, free, neighbour=0):
-    """One state of a GPU, as a running program's ledger and as PyTorch's message. Sizes are in MiB."""
+    """Returns the findings for one state of a GPU, from a ledger and from a log. Sizes are in MiB."""
     gpu = Gpu(nvml, 0, 0)
     monkeypatch.setitem(sys.modules, "torch", torch_with([gpu]))
     own = tensors + cached + outside
@@ -104,6 +105,15 @@ def test_a_ledger_a_log_and_a_snapshot_agree_on_a_full_device(nvml, monkeypatch)
     assert [finding.kind for finding in (*findings, dumped.finding)] == ["capacity"] * 3
 
 
+@pytest.fixture
+def empty_heap():
+    """Hides this process's existing objects from the recorder, whose search for tensors visits them all."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.usefixtures("empty_heap")
 def test_a_ledger_and_a_log_agree_on_any_state(nvml, monkeypatch):
     pick, kinds = random.Random(0), set()
     for _ in range(60):
