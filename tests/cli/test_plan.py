@@ -1,10 +1,9 @@
 import json
 
 import pytest
-from typer.testing import CliRunner
 
 from memwatch.units import GIB
-from memwatch_cli.main import app
+from tests.support.commands import invoke
 
 # Qwen2-72B's published sizes. It has 72,706,203,648 parameters.
 QWEN2_72B = {"model_type": "qwen2", "hidden_size": 8192, "intermediate_size": 29568, "num_hidden_layers": 80}
@@ -15,10 +14,10 @@ QWEN2_72B |= {"max_position_embeddings": 32768, "torch_dtype": "bfloat16", "tie_
 @pytest.fixture
 def plan(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN2_72B))
-    return lambda *options: CliRunner().invoke(app, ["plan", str(tmp_path), *options])
+    return lambda *options: invoke("plan", tmp_path, *options)
 
 
-def test_case_3_from_a_config_alone(plan):
+def test_a_72b_model_on_eight_gpus_is_planned_from_its_config_alone(plan):
     options = (
         "--device-memory=39.56GiB",
         "--tp-size=8",
