@@ -63,6 +63,8 @@ class Recorder:
         self.run_dir = run_dir
         info = replace(describe_process(os.getpid(), role, rank), agent=new_address())
         self._writer = None if run_dir is None else Writer(run_dir, info, max_bytes)
+        if self._writer is not None:
+            self._writer.delay_forks()
         self._builder = LedgerBuilder(budgets or {})
         self._sampler = sampler = Sampler(info, self._builder, self._writer)
         # The channel's thread reaches the sampler directly, so a census must be told that it is ours too.

@@ -9,6 +9,7 @@ import logging
 import os
 import socket
 import sqlite3
+import threading
 from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -34,6 +35,17 @@ class Writer:
         self._db: sqlite3.Connection | None = None
         self._info: ProcessInfo | None = None
         self._failure_mark: socket.socket | None = None
+        #: Held around every call into SQLite, for `delay_forks`.
+        self._in_sqlite = threading.RLock()
+
+    def delay_forks(self) -> None:
+        """Makes every fork of this process wait until a write in progress has ended.
+
+        A child that was forked during a write could inherit one of SQLite's global mutexes locked, and would
+        hang at its own first use of SQLite.
+        """
+        lock = self._in_sqlite
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
     def warn_once(self, error: OSError) -> None:
         """Warns that recording has stopped, unless another of the run's processes on this machine has."""
@@ -52,8 +64,7 @@ class Writer:
     def write(self, batch: Batch, info: ProcessInfo) -> bool:
         """Stores all of a batch, or returns False if a reader holds the file. Raises `OSError`."""
         try:
-            db = self._db or self._open()
-            with db:
+            with self._in_sqlite, self._db or self._open() as db:
                 db.execute("BEGIN")
                 if info is not self._info:
                     db.execute("REPLACE INTO process VALUES (1, ?)", (_json(asdict(info)),))
@@ -82,13 +93,15 @@ class Writer:
     def release_cache(self) -> None:
         """Frees SQLite's page cache."""
         if self._db is not None:
-            self._db.execute("PRAGMA shrink_memory")
+            with self._in_sqlite:
+                self._db.execute("PRAGMA shrink_memory")
 
     def close(self) -> None:
         """Closes the file. A later `write` opens it again."""
-        for opened in (self._db, self._failure_mark):
-            if opened is not None:
-                opened.close()
+        with self._in_sqlite:
+            for opened in (self._db, self._failure_mark):
+                if opened is not None:
+                    opened.close()
         self._db = self._failure_mark = None
 
 

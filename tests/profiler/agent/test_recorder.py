@@ -51,6 +51,26 @@ def test_a_forked_child_leaves_its_parent_s_recording_alone(tmp_path):
     assert ([event.kind for event in process.events], process.phases) == (["parent"], [])
 
 
+def test_a_fork_waits_for_a_write_so_that_the_child_inherits_no_locked_sqlite(tmp_path):
+    source = """
+        import os, sys, threading, time, memwatch
+        from memwatch.recording import writer
+        is_writing, insert = threading.Event(), writer._insert
+        def slow_insert(*arguments):
+            is_writing.set()
+            time.sleep(0.2)
+            insert(*arguments)
+            is_writing.clear()
+        writer._insert = slow_insert
+        memwatch.record(sys.argv[1])
+        is_writing.wait()
+        if not os.fork():
+            os._exit(is_writing.is_set())
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert python(source, tmp_path).stdout == "0\n"
+
+
 def test_a_failure_is_recorded_by_type_without_its_text(tmp_path):
     with pytest.raises(KeyError), memwatch.record(tmp_path) as recorder:
         raise KeyError("a private prompt")
