@@ -1,4 +1,4 @@
-"""The injected agent in a program that uses a GPU, with stand-ins for torch and for the stub."""
+"""The injected agent in the test's own process, with stand-ins for the stub and for torch."""
 
 import json
 import os
@@ -35,3 +35,18 @@ def test_once_cuda_is_in_use_it_is_recorded_and_a_failure_leaves_a_snapshot(nvml
     found = [(finding.kind, finding.device) for finding in analyse(open_run(tmp_path))]
     assert found == [("wrong_device", "cuda:0"), ("oversized_allocation", held.device)]
     assert snapshots == [{"segments": []}]
+
+
+def test_it_takes_its_identity_from_the_watcher_and_records_versions_and_a_last_failure(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setitem(sys.modules, "torch", torch_with([]))
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="9.9"))
+    recording = ExternalRecorder(tmp_path, describe_process(os.getpid(), "other", None), 0)
+    stub = SimpleNamespace(call=lambda _, records: recording.store(json.loads(records)))
+    agent = InjectedRecorder(stub, info=asdict(recording.info), trace="off", interpreter_bytes=0, own_bytes=0)
+    agent.answer("sample", {"counters": {"served": 7}, "title": "engine", "role": "worker", "rank": 2})
+    agent.finish(MemoryError())
+    (recorded,) = open_run(tmp_path).processes
+    assert (recorded.info.facts["vllm"], recorded.samples[-1].requests) == ("9.9", 7)
+    assert recorded.info.findings[0].message.startswith("engine rank 2")

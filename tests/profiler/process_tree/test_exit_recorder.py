@@ -7,6 +7,7 @@ import pytest
 from memwatch.analysis.findings import analyse
 from memwatch.ledger import Ledger
 from memwatch.process_tree import exit_recorder
+from memwatch.recording.reader import read_process
 from memwatch.recording.runs import open_run
 from memwatch.units import GIB, MIB
 from tests.support.records import process, write
@@ -50,3 +51,10 @@ def test_children_that_crash_displace_none_that_ended_well(tmp_path, monkeypatch
     for path, status in zip(write(tmp_path, *processes), (0, 3, -signal.SIGSEGV), strict=True):
         exits.complete(path, status, may_be_oom_kill=False)
     assert {x.status for x in open_run(tmp_path).processes} == {"finished", "failed", "killed"}
+
+
+@pytest.mark.parametrize(("seconds", "statuses"), [(1, []), (5, ["finished"])])
+def test_a_program_that_calls_exec_keeps_its_recording_unless_it_was_brief(tmp_path, seconds, statuses):
+    (path,) = write(tmp_path, process([Ledger("cpu", MIB, {}, MIB)] * (seconds + 1), "killed"))
+    exit_recorder.ExitRecorder().replaced(path)
+    assert [read_process(path).status for path in tmp_path.iterdir()] == statuses

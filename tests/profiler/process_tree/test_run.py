@@ -70,6 +70,13 @@ def test_torchrun_s_workers_get_their_ranks_and_their_helpers_none(tmp_path):
     ]
 
 
+def test_a_rank_that_the_program_sets_for_itself_is_recorded(tmp_path):
+    with started(tmp_path, [*RUN, BARE, "-c", "import os; os.environ['RANK'] = '5'; input()"]) as watched:
+        wait_for(lambda: [x.info.rank for x in with_agents(tmp_path)] == [5])
+        watched.communicate("\n", 60)
+    assert [(x.info.role, x.info.rank) for x in open_run(tmp_path / "run").processes] == [("worker", 5)]
+
+
 def test_input_output_status_and_the_program_s_own_sitecustomize_pass_through(tmp_path):
     env = os.environ | plant(tmp_path, "print('mine')", "everywhere")
     source = "import sys, sitecustomize; print(input(), sys.argv[1:], sitecustomize.__file__); sys.exit(7)"

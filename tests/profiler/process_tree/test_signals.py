@@ -15,7 +15,7 @@ from memwatch.analysis.findings import analyse
 from memwatch.probes.identity import start_ticks
 from memwatch.recording.runs import open_run
 from memwatch.units import MIB
-from tests.support.programs import wait_for
+from tests.support.programs import python, wait_for
 from tests.support.watched import BARE, RUN, started, with_agents
 
 #: This program takes signals one at a time, so that two of one kind cannot merge before it sees the first.
@@ -43,6 +43,23 @@ def test_every_signal_arrives_once(tmp_path, send):
             assert arrival() == number
             os.kill(process.pid, last)  # A second copy would come before this.
             assert arrival() == last
+
+
+def test_a_signal_to_the_group_before_the_command_exists_is_passed_on():
+    source = """
+        import os, signal, subprocess
+        from memwatch.process_tree import signals
+        os.setsid()
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals.CAUGHT)
+        relay = signals.SignalRelay()
+        subprocess.run(["sh", "-c", "kill -USR1 0"])
+        unblock = lambda: signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        command = subprocess.Popen(["sleep", "20"], preexec_fn=unblock)
+        relay.catch_up()
+        relay.pass_on(signal.sigwaitinfo([signal.SIGUSR1]), command.pid)
+        print(command.wait())
+    """
+    assert int(python(source).stdout) == -signal.SIGUSR1
 
 
 def test_a_queued_signal_keeps_its_value_and_an_ignored_one_stays_ignored(tmp_path):
