@@ -1,58 +1,62 @@
-"""Case 2: pause did nothing on data-parallel ranks. And all else that a pause or an update can get wrong."""
+"""Case 2: a pause must free memory on every rank, data-parallel ones included. Updates are tested here too.
+
+All the tests share one server of two replicas with two ranks each. Each leaves it serving the first weights,
+and the last one leaves a finding.
+"""
 
 import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import httpx
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from harness.memory_loads import cycle, resident
 from harness.servers import HTTP, serving
 from memwatch.units import MIB
 from tests.support.checkpoints import reference_greedy, write_checkpoint
 from tests.support.clients import generate, post, workers
+from tests.support.edited_checkpoints import edited_copy
 from tests.support.engines import random_prompts
 from tests.support.programs import plant, wait_for
 
 PROMPTS = random_prompts(70, 40)
-# On the last rank, while a file of the fault's name exists.
+# Each fault is on while a file of its name exists. All but `held` are on the last rank only.
 FAULTS = """
-    import mmap, os, zlib
+    import mmap, os, time, zlib
     from memwatch import MemwatchError
     from memwatch.probes.machine import Amount
     from memwatch_models.weights import Checkpoint
     from memwatch_runtime.devices.cpu import CpuDevice
+    from memwatch_runtime.scheduler.scheduler import Scheduler
     release, available, read_into = CpuDevice.release, CpuDevice.available, Checkpoint.read_into
-    def releasing(*arguments):
-        if os.path.exists("paged"):  # As the kernel does with a library's pages, at any moment.
+    commit, mapped = Scheduler.commit, []
+    def is_on(name):
+        return "--rank=3" in sys.orig_argv and os.path.exists(name)
+    def faulty_release(*arguments):
+        if is_on("paged"):  # The kernel maps and drops a library's pages like this, at any moment.
             file = open("paged", "rb")
             mapped[:] = [] if mapped else [mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)]
             [zlib.crc32(each) for each in mapped]
-        return os.path.exists("inactive") or release(*arguments)
-    CpuDevice.release, mapped = releasing, []
-    CpuDevice.available = lambda x: Amount(1 << 20, "free") if os.path.exists("crowded") else available(x)
-    def failing(checkpoint, part, target):
+        return is_on("inactive") or release(*arguments)
+    def faulty_read(checkpoint, part, target):
         path = str(checkpoint._stored[part.name].path)
-        if "layers.1" in part.name and os.path.exists("unreadable") and open("unreadable").read() in path:
+        if "layers.1" in part.name and is_on("unreadable") and open("unreadable").read() in path:
             raise MemwatchError("the disk failed")
         read_into(checkpoint, part, target)
-    Checkpoint.read_into = failing
+    def held_commit(*arguments):
+        while os.path.exists("held"):
+            time.sleep(0.01)
+        return commit(*arguments)
+    CpuDevice.release, Checkpoint.read_into, Scheduler.commit = faulty_release, faulty_read, held_commit
+    CpuDevice.available = lambda x: Amount(1 << 20, "free") if is_on("crowded") else available(x)
 """
-
-
-def changed(folder, target, change):
-    shutil.copytree(folder, target)
-    weights = load_file(folder / "model.safetensors")
-    change(weights)
-    save_file(weights, target / "model.safetensors", {"format": "pt"})
-    return target
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
+    """Returns the folders of two checkpoints of one shape, whose weights differ."""
     root = tmp_path_factory.mktemp("models")
     sizes = {
         "hidden_size": 256,
@@ -61,7 +65,11 @@ def models(tmp_path_factory):
         "num_key_value_heads": 2,
     }
     old = write_checkpoint(root / "first", "llama", **sizes)
-    return old, changed(old, root / "second", lambda w: w.update({name: x.flip(0) for name, x in w.items()}))
+
+    def flip(weights):
+        weights.update({name: x.flip(0) for name, x in weights.items()})
+
+    return old, edited_copy(old, root / "second", flip)
 
 
 @pytest.fixture(scope="module")
@@ -73,14 +81,14 @@ def expected(models):
 
 @pytest.fixture(scope="module")
 def server(models, tmp_path_factory):
-    env = plant(tmp_path_factory.mktemp("plant"), FAULTS, rank=3)
+    env = plant(tmp_path_factory.mktemp("plant"), FAULTS)
     with serving(models[0], "--device=cpu", "--tp-size=2", "--dp-size=2", env=env) as server:
         yield server
         assert "Traceback" not in server.log
 
 
 def answers(server):
-    """Each prompt goes to each replica, since the copies of one are sent together."""
+    """Returns each prompt's output. Six copies of it are sent together, so that both replicas answer."""
     params = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True, "n": 6}
     replies = [
         post(server, "generate", input_ids=prompt, sampling_params=params).json() for prompt in PROMPTS
@@ -107,6 +115,7 @@ def update(server, folder, status=200):
 
 @contextmanager
 def fault(server, name, text=""):
+    """Turns one of `FAULTS` on for the duration of the block."""
     (server.folder / name).write_text(text)
     try:
         yield
@@ -120,21 +129,18 @@ def test_every_rank_frees_its_weights_and_kv_says_so_and_answers_the_same_afterw
     assert len({ledger["plan"]["kv"] for ledger in ledgers}) == 1
     before = [resident(ledger["pid"])() for ledger in ledgers]
     ranks = call(server, "release_memory_occupation")["ranks"]
-    for ledger, awake, account in zip(ledgers, before, ranks, strict=True):
+    for ledger, awake, report in zip(ledgers, before, ranks, strict=True):
         held = sum(size for owner, size in ledger["owners"].items() if owner.startswith(("weights", "kv/")))
         assert awake - resident(ledger["pid"])() >= 0.98 * held > 10 * MIB
-        assert (account["rank"], account["expected_bytes"]) == (ledger["rank"], pytest.approx(held, rel=0.02))
-        assert account["freed_bytes"] == pytest.approx(held, abs=2 * MIB)
-        assert ("weights" in account["remaining"], "baseline/imports" in account["remaining"]) == (
-            False,
-            True,
-        )
+        assert (report["rank"], report["expected_bytes"]) == (ledger["rank"], pytest.approx(held, rel=0.02))
+        assert report["freed_bytes"] == pytest.approx(held, abs=2 * MIB)
+        assert "weights" not in report["remaining"]
+        assert "baseline/imports" in report["remaining"]
 
     assert [rank["expected_bytes"] for rank in call(server, "release_memory_occupation")["ranks"]] == [0] * 4
     assert (sleeping(server), call(server, "generate", 503, text="a")["error"]["code"]) == (True, "paused")
-    assert [
-        HTTP.get(f"{server.url}/{x}").status_code for x in ("health", "health_generate", "flush_cache")
-    ] == [200] * 3
+    for route in ("health", "health_generate", "flush_cache"):
+        assert HTTP.get(f"{server.url}/{route}").status_code == 200
     assert call(server, "resume_memory_occupation", tags=["weights"])["paused"] == ["kv_cache", "cuda_graph"]
     call(server, "generate", 503, text="a")
     for _ in range(2):
@@ -143,12 +149,12 @@ def test_every_rank_frees_its_weights_and_kv_says_so_and_answers_the_same_afterw
     assert (sleeping(server), answers(server), server.memory()["findings"]) == (False, expected["old"], [])
 
 
-def test_mapped_files_that_come_or_go_during_a_pause_are_not_in_its_account(server):
+def test_mapped_files_that_come_or_go_during_a_pause_are_not_in_its_report(server):
     with fault(server, "paged", "x" * 8 * MIB):
         for _ in ("they come", "they go"):
-            account = call(server, "release_memory_occupation", tags=["weights"])["ranks"][3]
+            report = call(server, "release_memory_occupation", tags=["weights"])["ranks"][3]
             call(server, "resume_memory_occupation")
-            assert account["freed_bytes"] == pytest.approx(account["expected_bytes"], abs=2 * MIB)
+            assert report["freed_bytes"] == pytest.approx(report["expected_bytes"], abs=2 * MIB)
     assert server.memory()["findings"] == []
 
 
@@ -172,10 +178,8 @@ def test_vllm_s_routes(server, expected, level):
 
 
 def test_a_mistaken_or_foreign_call_changes_nothing(server):
-    assert (
-        "kv_cache"
-        in call(server, "release_memory_occupation", 400, tags=["weights", "kv"])["error"]["message"]
-    )
+    misspelt = call(server, "release_memory_occupation", 400, tags=["weights", "kv"])
+    assert "kv_cache" in misspelt["error"]["message"]
     call(server, "release_memory_occupation", 400, tag="weights")
     for route in ("wake_up?tags=kv", "sleep?level=3", "update_weights_from_disk"):
         call(server, route, 400)
@@ -186,19 +190,26 @@ def test_a_mistaken_or_foreign_call_changes_nothing(server):
         "resume_memory_occupation",
         "update_weights_from_disk",
     ):
-        assert (
-            HTTP.post(f"{server.url}/{route}", headers={"origin": "http://other.example"}).status_code == 403
-        )
+        foreign = HTTP.post(f"{server.url}/{route}", headers={"origin": "http://other.example"})
+        assert foreign.status_code == 403
     assert not sleeping(server)
 
 
 def test_a_running_request_finishes_first_or_the_pause_is_refused(server):
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(generate, server, 150, text="a")
-        wait_for(lambda: any(ledger["owners"]["kv/active"] for ledger in workers(server)))
-        assert call(server, "sleep?timeout=0", 400)["error"]["code"] == "busy"
-        call(server, "sleep?timeout=60")
-        assert len(running.result()["output_ids"]) == 150
+    def refuses_requests():
+        with suppress(httpx.ReadTimeout):  # Until the pause begins, this request is held like the first.
+            timeout = httpx.Timeout(30, read=0.5)
+            return HTTP.post(f"{server.url}/generate", json={"text": "a"}, timeout=timeout).status_code == 503
+
+    with ThreadPoolExecutor(2) as pool:
+        with fault(server, "held"):
+            running = pool.submit(generate, server, 10, text="a")
+            wait_for(lambda: any(ledger["owners"]["kv/active"] for ledger in workers(server)))
+            assert call(server, "sleep?timeout=0", 400)["error"]["code"] == "busy"
+            pausing = pool.submit(call, server, "sleep?timeout=60")
+            wait_for(refuses_requests)
+        assert len(running.result()["output_ids"]) == 10
+        assert pausing.result()["is_sleeping"]
     call(server, "wake_up")
 
 
@@ -213,17 +224,15 @@ def test_if_a_neighbour_took_the_memory_of_one_rank_all_stay_paused(server, expe
 
 
 def test_a_checkpoint_that_has_changed_is_refused_until_it_is_put_back(server, models, expected, tmp_path):
-    def nudge(weights):  # One value, which only the second rank of each replica has.
+    def nudge(weights):  # Only the second rank of each replica has this value.
         weights["model.layers.1.mlp.up_proj.weight"][-1, -1] += 1
 
-    file, nudged = models[0] / "model.safetensors", changed(models[0], tmp_path / "nudged", nudge)
-    name, original = "model.layers.0.mlp.gate_proj.weight", file.read_bytes()
-    rolled = changed(models[0], tmp_path / "rolled", lambda w: w.update({name: w[name].roll(64, 1)}))
+    file, nudged = models[0] / "model.safetensors", edited_copy(models[0], tmp_path / "nudged", nudge)
+    original = file.read_bytes()
     call(server, "sleep")
-    for content in ((nudged / file.name).read_bytes(), (rolled / file.name).read_bytes(), original[:-9]):
-        file.write_bytes(content)
-        assert "has changed since it was loaded" in call(server, "wake_up", 409)["error"]["message"]
-        assert [ledger["owners"]["weights"] for ledger in workers(server)] == [0] * 4
+    file.write_bytes((nudged / file.name).read_bytes())
+    assert "has changed since it was loaded" in call(server, "wake_up", 409)["error"]["message"]
+    assert [ledger["owners"]["weights"] for ledger in workers(server)] == [0] * 4
     file.write_bytes(original)
     call(server, "wake_up")
     assert answers(server) == expected["old"]
@@ -255,38 +264,22 @@ def test_requests_that_come_during_an_update_wait_and_get_one_set_of_weights(ser
         assert {tuple(reply) for reply in replies} <= {tuple(each[0]) for each in expected.values()}
 
 
-NORM = "model.norm.weight"
+def test_a_wrong_checkpoint_leaves_the_old_weights_serving(server, models, expected, tmp_path):
+    """The other ways for a checkpoint's tensors to be wrong are in tests/runtime/worker/test_control.py."""
 
+    def spoil(weights):  # Only the second rank of each replica has this value.
+        weights["model.layers.1.mlp.up_proj.weight"][-1, -1] = torch.nan
 
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        (lambda w: w.pop(NORM), f"no tensor {NORM}"),
-        (lambda w: w.update({NORM: torch.ones(3)}), "shape [3]"),
-        (lambda w: w.update({NORM: w[NORM].float()}), "would be rounded"),
-        (lambda w: w.update({NORM: w[NORM].to(torch.int16)}), "stored as I16"),
-        (lambda w: w.update({"extra": torch.ones(3)}), "such as extra"),
-        # Only the second rank of each replica has this value.
-        (
-            lambda w: w["model.layers.1.mlp.up_proj.weight"][-1, -1].fill_(torch.nan),
-            "rank 1, 3: model.layers.1",
-        ),
-        ("cut short", "cut short"),
-        ("other config", "norm_eps"),
-        ("missing", "neither a folder"),
-    ],
-)
-def test_a_wrong_checkpoint_leaves_the_old_weights_serving(server, models, expected, tmp_path, change, named):
-    folder = tmp_path / "wrong"
-    if change != "missing":
-        changed(models[1], folder, change if callable(change) else len)
-    if change == "cut short":
-        (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-9])
-    if change == "other config":
-        config = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
-    assert named in update(server, folder, 400)
-    assert generate(server, input_ids=PROMPTS[1])["output_ids"] == expected["old"][1]
+    def assert_refused(folder, reason):
+        assert reason in update(server, folder, 400)
+        assert generate(server, input_ids=PROMPTS[1])["output_ids"] == expected["old"][1]
+
+    assert_refused(edited_copy(models[1], tmp_path / "nan", spoil), "rank 1, 3: model.layers.1")
+    other = edited_copy(models[1], tmp_path / "other", lambda weights: None)
+    config = json.loads((other / "config.json").read_text())
+    (other / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
+    assert_refused(other, "norm_eps")
+    assert_refused(tmp_path / "missing", "neither a folder")
 
 
 def test_a_failure_half_way_restores_the_old_weights_or_serves_nothing(server, models, expected):
@@ -300,6 +293,7 @@ def test_a_failure_half_way_restores_the_old_weights_or_serves_nothing(server, m
     assert HTTP.get(f"{server.url}/health").status_code == 503
     update(server, models[1])
     assert answers(server) == expected["new"]
+    update(server, models[0])
 
 
 def test_a_rank_on_which_pause_does_nothing_is_named(server):
@@ -307,7 +301,6 @@ def test_a_rank_on_which_pause_does_nothing_is_named(server):
         ranks = call(server, "release_memory_occupation")["ranks"]
     assert [rank["freed_bytes"] > rank["expected_bytes"] / 2 for rank in ranks] == [True, True, True, False]
     findings = server.memory()["findings"]
-    assert [(x["kind"], x["rank"], x["owner"]) for x in findings] == [("pause_shortfall", 3, "weights")], [
-        x["message"] for x in findings
-    ]
+    found = [(x["kind"], x["rank"], x["owner"]) for x in findings]
+    assert found == [("pause_shortfall", 3, "weights")], findings
     assert findings[0]["bytes"] == pytest.approx(ranks[3]["remaining"]["weights"], rel=0.2)

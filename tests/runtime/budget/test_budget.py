@@ -1,10 +1,9 @@
-"""Choosing a budget, dividing it, and admitting steps under it."""
+"""Choosing a worker's budget, and dividing it."""
 
 import re
 
 import msgspec
 import pytest
-import torch
 
 from memwatch import MemwatchError
 from memwatch.probes.machine import Amount
@@ -15,11 +14,7 @@ from memwatch_runtime.budget.layout import MemoryNeeds, plan_layout
 from memwatch_runtime.budget.limit import Budget, choose_budget
 from memwatch_runtime.budget.shapes import Shapes
 from memwatch_runtime.devices import cpu
-from memwatch_runtime.frontend.backlog import Backlog
-from memwatch_runtime.ipc.messages import OutOfMemory, Prompt, SamplingParams, Submit
 from memwatch_runtime.settings import EngineSettings
-from tests.support.checkpoints import reference_greedy
-from tests.support.engines import engine_for, generate, ids, random_prompts
 
 CAPACITY, FREE = Amount(80 * GIB, "the card"), Amount(50 * GIB, "what is free")
 NEEDS = MemoryNeeds({"baseline": 300 * MIB, "weights": GIB, "activations": 100 * MIB})
@@ -89,32 +84,6 @@ def test_a_budget_that_is_too_small_says_what_needs_how_much_and_what_would_fit(
         layout(1490 * MIB, **settings)
     advised = parse_bytes(re.search(r"--memory-budget (\w+)", str(error.value))[1])
     assert layout(advised, **settings).pages >= 256
-
-
-def test_a_leader_is_given_only_so_many_tokens_at_once_in_order():
-    backlog = Backlog(pool_tokens=0)
-    for request_id in range(5):
-        backlog.add(Submit(request_id, Prompt([0] * 100_000), SamplingParams(1)))
-    assert [submit.request_id for submit in backlog.due()] == [0, 1]
-    backlog.remove(2)
-    assert (list(backlog.due()), backlog.waiting_tokens) == ([], 200_000)
-    backlog.remove(0)
-    assert [submit.request_id for submit in backlog.due()] == [3]
-
-
-def test_a_step_is_not_begun_once_something_unplanned_has_taken_its_room(checkpoint):
-    folder, devices, (prompt,) = checkpoint(), [], random_prompts(200)
-    with engine_for(folder, devices.append) as (engine, recorder):
-        (device,) = devices
-        device.set_budget(device.held_bytes() + 100 * MIB)
-        leaked = torch.ones(120 * MIB, dtype=torch.uint8)
-        engine.handle(Submit(7, Prompt(prompt), SamplingParams(3)))
-        while engine.step():
-            engine.scheduler.pool.audit()
-        assert engine.sent == [OutOfMemory(7, "prefill")]
-        assert recorder.ledger("cpu").owners["kv/free"] < 64 << 10
-        del leaked
-        assert ids(generate(engine, [prompt], 3)[0]) == reference_greedy(folder, prompt, 3)
 
 
 def test_the_collective_buffer_covers_a_pool_that_was_rounded_up_to_whole_pages(checkpoint):

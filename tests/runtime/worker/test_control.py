@@ -1,4 +1,4 @@
-"""What comes back after a pause, in one process."""
+"""One rank's pauses, resumes and updates, run in the test's own process."""
 
 import math
 import os
@@ -8,16 +8,19 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from safetensors.torch import load, save
 
 from memwatch_runtime.ipc.messages import ControlResult, Pause, Resume, Update
+from tests.support.edited_checkpoints import edited_copy
 from tests.support.engines import engine_for, generate, ids, random_prompts
 
 TAGS = ["weights", "kv_cache", "cuda_graph"]
 PROMPTS = random_prompts(30, 5)
 
 
-def order(engine, kind, stages, **options):
+def run_stages(engine, kind, stages, **options):
+    """Takes the engine through these stages of an operation on all tags, and checks that each succeeds."""
     for stage in stages.split():
         engine.handle(kind(0, stage, TAGS, **options))
         assert isinstance(done := engine.sent.pop(), ControlResult)
@@ -31,8 +34,8 @@ def test_weights_rope_tables_and_graph_buffers_all_come_back(checkpoint, load_fo
 
     with engine_for(checkpoint("llama3-rope"), with_graphs, load_format=load_format) as (engine, _):
         before = generate(engine, PROMPTS, 5, logprobs=3)
-        order(engine, Pause, "check apply")
-        order(engine, Resume, "check apply commit")
+        run_stages(engine, Pause, "check apply")
+        run_stages(engine, Resume, "check apply commit")
         assert generate(engine, PROMPTS, 5, logprobs=3) == before
 
 
@@ -43,16 +46,17 @@ def test_a_host_backup_needs_no_checkpoint_and_is_not_kept(checkpoint, tmp_path)
     folder = shutil.copytree(checkpoint(), tmp_path / "model")
     with engine_for(folder, as_a_gpu) as (engine, recorder):
         before, weights = generate(engine, PROMPTS, 5, logprobs=3), recorder.ledger("cpu").owners["weights"]
-        order(engine, Pause, "check apply", backup=True)
+        run_stages(engine, Pause, "check apply", backup=True)
         shutil.rmtree(folder)
-        order(engine, Resume, "check apply undo")
+        run_stages(engine, Resume, "check apply undo")
         assert recorder.ledger("cpu").owners["backup"] == weights
-        order(engine, Resume, "check apply commit")
+        run_stages(engine, Resume, "check apply commit")
         assert "backup" not in recorder.ledger("cpu").owners
         assert generate(engine, PROMPTS, 5, logprobs=3) == before
 
 
-def refusal(engine, control):
+def error_of(engine, control):
+    """Sends one control message, and returns the error in the reply, if any."""
     engine.handle(control)
     return engine.sent.pop().error
 
@@ -83,14 +87,14 @@ def test_weights_come_back_after_their_checkpoint_has_gone(checkpoint, tmp_path,
     folder = rewritten(shutil.copytree(checkpoint(), tmp_path / "model"), 9, in_place=True)
     with engine_for(checkpoint() if updated else folder) as (engine, _):
         for stage in ("check", "apply", "commit") if updated else ():
-            assert refusal(engine, Update(0, stage, str(folder))) is None
+            assert error_of(engine, Update(0, stage, str(folder))) is None
         before = generate(engine, PROMPTS, 5, logprobs=3)
         if when == "before":
             LOSSES[loss](folder)
-        order(engine, Pause, "check apply")
+        run_stages(engine, Pause, "check apply")
         if when == "during":
             LOSSES[loss](folder)
-        order(engine, Resume, "check apply commit")
+        run_stages(engine, Resume, "check apply commit")
         assert generate(engine, PROMPTS, 5, logprobs=3) == before
 
 
@@ -104,12 +108,12 @@ def test_a_pause_is_refused_while_the_only_copy_is_in_memory(checkpoint, tmp_pat
         else:
             os.truncate(folder / "model.safetensors", 5000)
         for backup in (False, True):  # The CPU has nowhere else to keep them.
-            assert "only copy" in (refusal(engine, Pause(0, "check", TAGS, backup)) or "")
-        assert refusal(engine, Pause(0, "check", ["kv_cache"])) is None
+            assert "only copy" in (error_of(engine, Pause(0, "check", TAGS, backup)) or "")
+        assert error_of(engine, Pause(0, "check", ["kv_cache"])) is None
         shutil.rmtree(folder)
         shutil.copytree(checkpoint(), folder)
-        order(engine, Pause, "check apply")
-        order(engine, Resume, "check apply commit")
+        run_stages(engine, Pause, "check apply")
+        run_stages(engine, Resume, "check apply commit")
         assert generate(engine, PROMPTS, 5, logprobs=3) == before
 
 
@@ -123,17 +127,67 @@ def test_an_update_that_is_not_finite_is_refused_before_any_write(
     folder = shutil.copytree(checkpoint(), tmp_path / "model")
     with engine_for(folder, dtype=dtype) as (engine, _):
         before = generate(engine, PROMPTS, 5, logprobs=3)
-        error = refusal(engine, Update(0, "check", str(rewritten(folder, value, in_place=True))))
+        error = error_of(engine, Update(0, "check", str(rewritten(folder, value, in_place=True))))
         assert ("up_proj.weight has values that are not finite" in (error or "")) == refused
         assert list(map(ids, generate(engine, PROMPTS, 5))) == list(map(ids, before))
+
+
+NORM, GATE = "model.norm.weight", "model.layers.0.mlp.gate_proj.weight"
+
+
+def cut_short(folder):
+    file = folder / "model.safetensors"
+    os.truncate(file, file.stat().st_size - 9)
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (lambda w: w.pop(NORM), f"no tensor {NORM}"),
+        (lambda w: w.update({NORM: torch.ones(3)}), "shape [3]"),
+        (lambda w: w.update({NORM: w[NORM].float()}), "would be rounded"),
+        (lambda w: w.update({NORM: w[NORM].to(torch.int16)}), "stored as I16"),
+        (lambda w: w.update({"extra": torch.ones(3)}), "such as extra"),
+        (lambda w: None, "cut short"),
+    ],
+)
+def test_an_update_with_wrong_tensors_is_refused_before_any_write(checkpoint, tmp_path, edit, reason):
+    folder = edited_copy(checkpoint(), tmp_path / "wrong", edit)
+    if reason == "cut short":
+        cut_short(folder)
+    with engine_for(checkpoint(), dtype="auto") as (engine, _):
+        before = generate(engine, PROMPTS, 5)
+        assert reason in (error_of(engine, Update(0, "check", str(folder))) or "")
+        assert list(map(ids, generate(engine, PROMPTS, 5))) == list(map(ids, before))
+
+
+@pytest.mark.parametrize("damage", ["values moved", "cut short"])
+def test_a_resume_is_refused_while_the_checkpoint_is_damaged(checkpoint, tmp_path, damage):
+    folder = shutil.copytree(checkpoint(), tmp_path / "model")
+    file, original = folder / "model.safetensors", (folder / "model.safetensors").read_bytes()
+    with engine_for(folder) as (engine, recorder):
+        before = generate(engine, PROMPTS, 5, logprobs=3)
+        run_stages(engine, Pause, "check apply")
+        if damage == "cut short":
+            cut_short(folder)
+        else:  # A checksum that ignores order would miss this.
+            moved = edited_copy(folder, tmp_path / "moved", lambda w: w.update({GATE: w[GATE].roll(64, 1)}))
+            file.write_bytes((moved / file.name).read_bytes())
+        run_stages(engine, Resume, "check")
+        assert "has changed since it was loaded" in (error_of(engine, Resume(0, "apply", TAGS)) or "")
+        run_stages(engine, Resume, "undo")
+        assert recorder.ledger("cpu").owners["weights"] == 0
+        file.write_bytes(original)
+        run_stages(engine, Resume, "check apply commit")
+        assert generate(engine, PROMPTS, 5, logprobs=3) == before
 
 
 def test_a_checkpoint_that_changes_after_its_check_is_not_taken(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint(), tmp_path / "model")
     with engine_for(checkpoint()) as (engine, _):
-        assert refusal(engine, Update(0, "check", str(folder))) is None
+        assert error_of(engine, Update(0, "check", str(folder))) is None
         rewritten(folder, math.nan, in_place=True)
-        assert "changed during the update" in (refusal(engine, Update(0, "apply", str(folder))) or "")
+        assert "changed during the update" in (error_of(engine, Update(0, "apply", str(folder))) or "")
 
 
 def test_only_the_files_of_the_weights_in_use_stay_open(checkpoint, tmp_path):
@@ -144,5 +198,5 @@ def test_only_the_files_of_the_weights_in_use_stay_open(checkpoint, tmp_path):
     with engine_for(first) as (engine, _):
         for folder, last in ((second, "commit"), (third, "undo")):
             for stage in ("check", "apply", last):
-                assert refusal(engine, Update(0, stage, str(folder))) is None
+                assert error_of(engine, Update(0, stage, str(folder))) is None
             assert held() == {"b"}

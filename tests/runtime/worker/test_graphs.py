@@ -7,17 +7,23 @@ import pytest
 
 from harness.servers import serving
 from memwatch_runtime.ipc.messages import Abort, Flush, Prompt, SamplingParams, Submit, Tokens
+from memwatch_runtime.worker import profile_run
 from tests.support.checkpoints import reference_greedy
 from tests.support.clients import post, workers
 from tests.support.engines import engine_for, random_prompts, worst_error_with_images, worst_logprob_error
 from tests.support.programs import plant
+from tests.support.triton_speedups import speed_up_interpreter
+
+
+def with_graphs(device):
+    device.defaults = replace(device.defaults, graphs=True)
 
 
 @pytest.mark.parametrize("backend", ["auto", "triton", "flashinfer"])
-def test_padded_decodes_over_fixed_buffers_match_transformers(request, checkpoint, backend):
+def test_padded_decodes_over_fixed_buffers_match_transformers(request, monkeypatch, checkpoint, backend):
     folder, captured, replayed = checkpoint("qwen2-two-groups"), [], set()
 
-    def with_graphs(device):
+    def with_counted_graphs(device):
         def capture(step):
             size = len(step.args[0].tokens)
             captured.append(size)
@@ -28,19 +34,26 @@ def test_padded_decodes_over_fixed_buffers_match_transformers(request, checkpoin
             make = request.getfixturevalue(
                 "interpreted_triton" if backend == "triton" else "flashinfer_standin"
             )
+            speed_up_interpreter(monkeypatch)
             device.attention = lambda asked, shapes, *_: (backend, [make(shape) for shape in shapes])
 
-    with engine_for(folder, with_graphs, max_running_requests=6) as (engine, recorder):
+    with engine_for(folder, with_counted_graphs, max_running_requests=6) as (engine, recorder):
         # The longest finishes first, so its row of the page table is left stale for shorter ones.
         assert worst_logprob_error(engine, folder, random_prompts(90, 15, 30, 2, 47), [2, 3, 4, 5, 6]) < 1e-4
         assert recorder.ledgers()[0].owners["graphs"] > 0
-    assert captured == [6, 4, 2, 1] * 2  # First to measure them, and then over the real pool.
+    assert captured == [6, 4, 2, 1] * 2  # They are captured to be measured, and then over the real pool.
     assert replayed == {6, 4, 2, 1}
 
 
 @pytest.mark.parametrize("family", ["gemma3", "mllama", "kimi_k25"])
-def test_all_that_a_gpu_would_run_matches_transformers(vision_checkpoint, interpreted_triton, family):
+def test_all_that_a_gpu_would_run_matches_transformers(
+    vision_checkpoint, interpreted_triton, monkeypatch, family
+):
     from memwatch_kernels.triton_ops import TritonOps
+
+    speed_up_interpreter(monkeypatch)
+    # The warm-up only loads kernels. The test above runs it under Triton, and this one the largest step.
+    monkeypatch.setattr(profile_run, "small_steps", lambda runner, shapes: None)
 
     def like_a_gpu(device):
         device.defaults, device.ops = replace(device.defaults, graphs=True), TritonOps()
@@ -50,25 +63,17 @@ def test_all_that_a_gpu_would_run_matches_transformers(vision_checkpoint, interp
         assert worst_error_with_images(engine, vision_checkpoint(family)) < 2e-4
 
 
-def test_disable_cuda_graph(checkpoint):
-    def with_graphs(device):
-        device.defaults = replace(device.defaults, graphs=True)
-
+def test_disable_cuda_graph_captures_none(checkpoint):
     with engine_for(checkpoint(), with_graphs, disable_cuda_graph=True) as (engine, _):
         assert engine.executor.graphs is None
 
 
 def test_planning_ahead_changes_no_token_through_stops_aborts_preemption_and_arrivals(checkpoint):
-    def with_graphs(device):
-        device.defaults = replace(device.defaults, graphs=True)
-
     def outputs(**options):
         rng, ahead, aborted = random.Random(0), 0, set(range(3, 40, 7))
         sizes = {"max_total_tokens": 160, "max_running_requests": 4}
-        with engine_for(checkpoint("qwen2-two-groups"), with_graphs, **sizes, **options) as (
-            engine,
-            recorder,
-        ):
+        folder = checkpoint("qwen2-two-groups")
+        with engine_for(folder, with_graphs, **sizes, **options) as (engine, recorder):
             for index, prompt in enumerate(random_prompts(*range(1, 41), shared=10)):
                 extra = {"stop_token_ids": frozenset(range(2, 12)), "frequency_penalty": index % 9 == 0}
                 sampling = SamplingParams(rng.randint(1, 40), index % 2, seed=index, **extra)
@@ -93,7 +98,7 @@ def test_planning_ahead_changes_no_token_through_stops_aborts_preemption_and_arr
     assert {finish for *_, finish in plain} == {None, "stop", "length"}
 
 
-def test_a_follower_gets_the_tokens_of_a_step_ahead(checkpoint, tmp_path):
+def test_a_follower_gets_the_tokens_of_an_overlapped_step(checkpoint, tmp_path):
     graphs = """
         from dataclasses import replace
         from memwatch_runtime.devices.cpu import CpuDevice
