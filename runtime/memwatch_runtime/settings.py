@@ -1,4 +1,4 @@
-"""What `memwatch serve` was asked to do."""
+"""The options of `memwatch serve`, as typed structs. docs/serving.md describes each of them."""
 
 from pathlib import Path
 from typing import Literal
@@ -9,7 +9,7 @@ from memwatch.errors import MemwatchError
 from memwatch_models.config import ModelConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-#: In one request.
+#: The most images that one request can have.
 MAX_IMAGES = 16
 
 DeviceName = Literal["auto", "cpu", "cuda"]
@@ -22,7 +22,10 @@ Watch = Literal["off", "counters", "trace"]
 
 
 class EngineSettings(Struct, frozen=True):
-    """All that a worker is told. It is recorded, so it holds no secret. None leaves it to the device."""
+    """The options that workers get. They are recorded, so they hold no secret.
+
+    For an option that is None, the worker chooses a value that suits its device and its budget.
+    """
 
     device: DeviceName = "auto"
     base_gpu_id: int = 0
@@ -43,7 +46,7 @@ class EngineSettings(Struct, frozen=True):
 
 
 class Topology(Struct, frozen=True):
-    """Ranks are numbered replica by replica, and dealt to the nodes in equal runs."""
+    """How ranks are arranged. They are numbered replica by replica, and each node has an equal range."""
 
     tp_size: int = 1
     dp_size: int = 1
@@ -57,14 +60,18 @@ class Topology(Struct, frozen=True):
     def ranks_a_node(self) -> int:
         return self.ranks // self.nodes
 
+    @property
+    def leaders(self) -> range:
+        """The first rank of each replica. It schedules the replica's requests."""
+        return range(0, self.ranks, self.tp_size)
+
     def on_node(self, node: int) -> range:
         return range(node * self.ranks_a_node, (node + 1) * self.ranks_a_node)
 
-    def in_replica(self, replica: int) -> range:
-        return range(replica * self.tp_size, (replica + 1) * self.tp_size)
-
 
 class ServerSettings(Struct, frozen=True):
+    """All the options. They include the API keys, so they are never recorded or sent to a worker whole."""
+
     model: str = DEFAULT_MODEL
     host: str = "127.0.0.1"
     port: int = 30000
@@ -88,10 +95,12 @@ class ServerSettings(Struct, frozen=True):
 
     @property
     def name(self) -> str:
+        """The model's name in the API."""
         return self.served_model_name or self.model
 
 
 def check_fits(settings: EngineSettings, topology: Topology, config: ModelConfig) -> None:
+    """Raises `MemwatchError` if the options ask for more context or more ranks than the model allows."""
     if (settings.context_length or 0) > config.context_length:
         raise MemwatchError(f"--context-length is over the model's own, which is {config.context_length}")
     if topology.tp_size > config.heads:
@@ -99,5 +108,5 @@ def check_fits(settings: EngineSettings, topology: Topology, config: ModelConfig
 
 
 def queued_tokens(pool_tokens: int) -> int:
-    """The most prompt tokens that a leader is given at once: far more than it can run."""
+    """Returns the most prompt tokens that a leader is given at once, which is far more than it can run."""
     return (1 << 18) + 2 * pool_tokens

@@ -1,1 +1,1 @@
-"""Starting, joining, inspecting and ending the workers, on one machine or several."""
+"""Starts, inspects and stops the workers, on one machine or several."""

@@ -1,4 +1,4 @@
-"""The worker processes of this machine."""
+"""Starts, inspects and stops the worker processes of this machine."""
 
 import os
 import signal
@@ -25,12 +25,17 @@ from memwatch_runtime.ipc.messages import Started
 from memwatch_runtime.ipc.node_messages import Answer, RankReport
 from memwatch_runtime.settings import DeviceName
 
-_ANSWER_SECONDS, COMMAND_SECONDS = 1.0, 120
+#: How long an agent has for a reading, before its rank counts as silent.
+_ANSWER_SECONDS = 1.0
+#: How long an agent has for a command, such as a census.
+COMMAND_SECONDS = 120
 
 
 class Node:
+    """The workers on this machine. Its owner, the front end or a launcher, is their parent process."""
+
     def __init__(self, model: Path, run_dir: Path | None, address: str | None, device: DeviceName) -> None:
-        """`address` is the one at which other machines reach this one; None if there are none."""
+        """`address` is where other machines reach this one, or None if the server has only this one."""
         self._options = [f"--model={model}", *([f"--run-dir={run_dir}"] if run_dir else [])]
         self._environment = _environment(address) if device == "cpu" else with_saver(_environment(address))
         self._oom_kills = Machine().oom_kills()
@@ -38,9 +43,12 @@ class Node:
         self._links: list[socket.socket] = []
 
     def start(self, rank: int, link: socket.socket, store_listener: socket.socket | None = None) -> None:
-        """Takes over the sockets. Call from the main thread, which a worker does not outlive."""
+        """Starts a rank's worker, and takes ownership of the sockets.
+
+        Call it from the main thread, since the kernel kills a worker when the thread that started it ends.
+        """
         sockets = {"--socket": link} | ({"--store-listener": store_listener} if store_listener else {})
-        # -P: a folder in the working directory must not shadow a package.
+        # With -P, a folder in the working directory cannot shadow a package.
         command = [
             sys.executable,
             "-P",
@@ -55,7 +63,7 @@ class Node:
             pass_fds=[each.fileno() for each in sockets.values()],
             env=self._environment,
             stdin=subprocess.DEVNULL,
-            start_new_session=True,  # So that Ctrl-C reaches us alone.
+            start_new_session=True,  # Ctrl-C then reaches only this process.
         )
         if store_listener is not None:
             store_listener.close()
@@ -63,23 +71,26 @@ class Node:
         threading.Thread(target=_close_after, args=(self._processes[rank], link), daemon=True).start()
 
     def inspect(self, agents: Mapping[int, Started]) -> list[RankReport]:
-        """Takes about a second at most, however many ranks are silent."""
+        """Returns a report on each rank. It takes about a second at most, however many are silent."""
         with ThreadPoolExecutor(len(self._processes)) as pool:
             return list(pool.map(lambda rank: self._report(rank, agents.get(rank)), self._processes))
 
     def ask(self, agents: Mapping[int, Started], command: str, arguments: dict[str, Any]) -> list[Answer]:
-        def one(rank: int) -> Answer:
-            return answer(rank, self._processes[rank].pid, agents[rank].agent, command, arguments)
+        """Gives a command to the agent of each rank, and returns their answers."""
+
+        def ask_rank(rank: int) -> Answer:
+            return ask_agent(rank, self._processes[rank].pid, agents[rank].agent, command, arguments)
 
         with ThreadPoolExecutor(len(self._processes)) as pool:
-            return list(pool.map(one, self._processes))
+            return list(pool.map(ask_rank, self._processes))
 
-    def stop(self, patience: float) -> None:
-        """Ends the workers' links, which tells them to stop, and kills those that stay."""
-        for link in reversed(self._links):  # Followers first, so that they know why their leader goes.
+    def stop(self, timeout: float) -> None:
+        """Shuts the workers' links, which tells them to exit, and kills any that outlast the timeout."""
+        # Followers go first, so that they do not take their leader's exit for a failure.
+        for link in reversed(self._links):
             with suppress(OSError):
                 link.shutdown(socket.SHUT_RDWR)
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
             for process in self._processes.values():
                 process.wait(max(0, deadline - time.monotonic()))
@@ -113,7 +124,8 @@ class Node:
         return RankReport(rank, process.pid, last, silence=silence)
 
 
-def answer(rank: int | None, pid: int, agent: str, command: str, arguments: dict[str, Any]) -> Answer:
+def ask_agent(rank: int | None, pid: int, agent: str, command: str, arguments: dict[str, Any]) -> Answer:
+    """Gives a command to the agent at an address. A failure is returned as the answer's `error`."""
     try:
         return Answer(rank, pid, ask(agent, command, COMMAND_SECONDS, **arguments))
     except OSError as error:
@@ -124,12 +136,13 @@ def answer(rank: int | None, pid: int, agent: str, command: str, arguments: dict
 
 
 def _close_after(process: subprocess.Popen[bytes], link: socket.socket) -> None:
-    """The front end learns of a worker's end when the last copy of its link closes."""
+    """Closes this process's copy of a worker's link once it has exited, so the front end notices."""
     process.wait()
     link.close()
 
 
 def _ending(status: int, for_memory: bool | None) -> str:
+    """Says how a worker ended. `for_memory` is whether the OOM killer did it, or None if unknown."""
     if status >= 0:
         return f"exited with status {status}"
     hint = ", as the kernel killed a process for lack of memory" if for_memory else ""
@@ -139,7 +152,7 @@ def _ending(status: int, for_memory: bool | None) -> str:
 
 
 def _environment(address: str | None) -> dict[str, str]:
-    """Returns a worker's, in which gloo and NCCL listen at `address` and not at that of the host's name."""
+    """Returns a worker's environment, in which gloo and NCCL listen at `address`, not at the host's name."""
     inherited = {
         # NCCL would connect each algorithm at its first use, and so allocate after the plan is made.
         "NCCL_RUNTIME_CONNECT": "0",

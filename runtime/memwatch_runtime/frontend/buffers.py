@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
 
 from memwatch import Ledger, Recorder
 from memwatch.probes.heap import give_back_free_heap
@@ -18,6 +18,9 @@ _WORTH_TRIMMING = 4 * MIB
 
 @dataclass(eq=False, slots=True)
 class Buffer:
+    """A count of the bytes that requests hold for one purpose, and the limit on that count."""
+
+    #: Its name in the ledger.
     owner: str
     limit: int
     held: int = 0
@@ -27,12 +30,12 @@ class Lease:
     """What one request holds in the buffers. Closing it gives all of that back, however the request ended."""
 
     def __init__(self, buffers: Mapping[str, Buffer], make_room: Callable[[], bool]) -> None:
-        """`make_room` ends a request whose client has stopped reading, and says whether there was one."""
+        """`make_room` ends a request whose client has stopped reading, and returns whether there was one."""
         self._buffers, self._make_room = buffers, make_room
         self._sizes: Counter[str] = Counter()
 
     def take(self, owner: str, size: int) -> None:
-        """Raises `ApiError` unless the buffer has room."""
+        """Counts bytes against the owner's buffer. Raises `ApiError` if no room can be made for them."""
         buffer = self._buffers[owner]
         if self._sizes[owner] + size > buffer.limit:
             limit = format_bytes(buffer.limit)
@@ -52,7 +55,7 @@ class Lease:
 
 
 class ByteSemaphore:
-    """Makes work wait until what it is expected to take fits beside the work in progress."""
+    """Makes work wait until the memory that it is expected to take fits beside the work in progress."""
 
     def __init__(self, limit: int) -> None:
         self.limit, self._room, self._freed = limit, limit, asyncio.Event()
@@ -71,19 +74,25 @@ class ByteSemaphore:
 
 
 def trim_after(size: int) -> None:
-    """Returns to the kernel what a large request is about to free, once its objects have gone."""
+    """Schedules a trim of the heap if a request that is about to free `size` bytes was a large one."""
     if size >= _WORTH_TRIMMING:
         asyncio.get_running_loop().call_later(0.2, give_back_free_heap)
 
 
 class FrontEndRecorder(Recorder):
-    """The front end has no tensors to claim, so its owners are buffers that count their own bytes."""
+    """The front end's recorder. With no tensors to claim, its owners are buffers that count their bytes."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        self.buffers: list[Buffer] = []
-        super().__init__(*arguments, **options)
+    def __init__(self, run_dir: Path | None) -> None:
+        self._request_buffers: list[Buffer] = []  # The base class takes its first sample as it starts.
+        super().__init__(run_dir, role="frontend")
+
+    def new_buffers(self, limits: Mapping[str, int]) -> dict[str, Buffer]:
+        """Returns a buffer for each owner in `limits`, and shows those owners in the ledger from now on."""
+        buffers = {owner: Buffer(owner, limit) for owner, limit in limits.items()}
+        self._request_buffers += buffers.values()
+        return buffers
 
     def ledgers(self) -> list[Ledger]:
         host, *others = super().ledgers()
-        counted = {buffer.owner: buffer.held for buffer in self.buffers}
+        counted = {buffer.owner: buffer.held for buffer in self._request_buffers}
         return [replace(host, owners=host.owners | counted), *others]

@@ -11,7 +11,7 @@ from memwatch_runtime.ipc.messages import Progress
 
 
 class StartupConsole:
-    """A live bar on a terminal; a line for each step in a log."""
+    """Shows start-up's progress: as a live bar on a terminal, and as a line for each step in a log."""
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
@@ -38,6 +38,7 @@ class StartupConsole:
             self._bar.update(self._bar.task_ids[0], completed=progress.done, total=progress.total)
 
     def announce(self, run: Run, summary: str, model: str, address: tuple[str, int]) -> None:
+        """Prints the ledgers, the plans and, last of all, the URL, once the server is listening."""
         self._stop_bar()
         self._console.print()
         columns = {

@@ -1,4 +1,4 @@
-"""An error that goes back to the client, in OpenAI's shape."""
+"""The error that any part of the front end raises to refuse or fail a request."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
+    """An HTTP status and a message for the client, in OpenAI's shape. `param` names the field at fault."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code

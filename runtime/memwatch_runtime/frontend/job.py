@@ -1,4 +1,4 @@
-"""The sequences of one HTTP request as their tokens come back, and the bound on all requests' output."""
+"""Carries tokens from the dispatcher to each HTTP request's reply, within one limit for all their output."""
 
 import asyncio
 import time
@@ -11,40 +11,44 @@ from memwatch_runtime.frontend.errors import ApiError
 from memwatch_runtime.ipc.messages import Scores, Token
 
 NOT_FINITE = "the model's output is not finite; its weights or --dtype may overflow"
-# What Python takes for a token that has arrived, and for each of its alternatives.
+# The bytes that Python takes for a token that has arrived, and for each of its alternatives.
 _TOKEN_BYTES, _ALTERNATIVE_BYTES = 256, 120
-# The dispatcher keeps each token's id until the job ends.
+# The request table keeps each token's id until the job ends.
 _ID_BYTES = 4
-# How far a stream may run ahead of its client: this much, and this much more for each sequence.
+# A stream may run this far ahead of its client, and this much further for each of its sequences.
 _AHEAD_BYTES, _SEQUENCE_AHEAD_BYTES = 256 << 10, 16 << 10
-# A client that has taken nothing for this long gives way to others.
+# A client that has read nothing for this long may be dropped to make room for others.
 _SLOW_SECONDS = 1.0
 
 
 class Job:
-    """Whoever gets one must `close` it."""
+    """The sequences of one HTTP request, and the queue of their tokens that the reply has yet to take.
 
-    def __init__(self, ids: list[int], jobs: "Jobs") -> None:
-        #: A sequence gets a new id whenever it is held back.
-        self.ids, self._jobs = ids, jobs
-        self._unfinished = set(range(len(ids)))
-        self._inbox: deque[tuple[int, Token | Scores, int]] = deque()
+    Its owner must `close` it, which aborts the sequences that are still running.
+    """
+
+    def __init__(self, ids: list[int], jobs: "OpenJobs", on_drop: Callable[["Job"], None]) -> None:
+        #: Each sequence's id in the request table. A sequence gets a new id whenever it is held back.
+        self.ids = ids
         self.error: ApiError | None = None
-        self._arrived = asyncio.Event()
-        self._unread_bytes, self._most_unread = 0, _AHEAD_BYTES + _SEQUENCE_AHEAD_BYTES * len(ids)
-        #: What it holds of the output buffer: its inbox, and what its reply has kept.
+        self.is_open = True
+        #: Its share of the output buffer: its queue, and what its reply has kept.
         self.held_bytes = 0
-        #: Set by the reply for as long as it waits for the client to take what has been written.
+        #: When the reply began to wait for the client to read what was written. None if it is not waiting.
         self.writing_since: float | None = None
         #: Whether its sequences have been taken from the workers until the client catches up.
         self.is_held_back = False
-        #: The reply's way to give back its other memory, and to close its connection if the client is slow.
-        self.on_drop: Callable[[], None] = lambda: None
-        self.is_open = True
+        self._jobs, self._on_drop = jobs, on_drop
+        self._unfinished = set(range(len(ids)))
+        #: Each entry has a sequence's index, its token or scores, and their size in bytes.
+        self._queue: deque[tuple[int, Token | Scores, int]] = deque()
+        self._queued_bytes, self._max_queued_bytes = 0, _AHEAD_BYTES + _SEQUENCE_AHEAD_BYTES * len(ids)
+        self._arrived = asyncio.Event()
 
     @property
     def is_far_ahead(self) -> bool:
-        return self._unread_bytes > self._most_unread and self.writing_since is not None
+        """Whether so much output is waiting for the client that the job should be held back."""
+        return self._queued_bytes > self._max_queued_bytes and self.writing_since is not None
 
     @property
     def has_slow_client(self) -> bool:
@@ -52,14 +56,38 @@ class Job:
         return since is not None and (self.is_held_back or time.monotonic() - since > _SLOW_SECONDS)
 
     def put(self, index: int, item: Token | Scores) -> None:
+        """Queues a sequence's next token, or the next scores of its prompt."""
         if isinstance(item, Token):
             size = _TOKEN_BYTES + _ALTERNATIVE_BYTES * len(item.alternatives)
         else:
             size = sum(_TOKEN_BYTES + _ALTERNATIVE_BYTES * len(x.alternatives) for x in item.scores)
-        self._inbox.append((index, item, size))
-        self._unread_bytes += size
+        self._queue.append((index, item, size))
+        self._queued_bytes += size
         self._arrived.set()
         self.count(size + _ID_BYTES)
+
+    def hold_back(self, new_ids: list[int]) -> None:
+        """Notes that its sequences were withdrawn. `tokens` resubmits them once the queue is empty."""
+        self.ids, self.is_held_back = new_ids, True
+
+    def fail(self, error: ApiError) -> None:
+        """Makes `tokens` raise the error, after it has yielded the tokens that have already arrived."""
+        self.error = self.error or error
+        self._arrived.set()
+
+    async def tokens(self) -> AsyncIterator[tuple[int, Token | Scores]]:
+        """Yields a sequence's index with its next scores or token, until all have finished."""
+        while self._unfinished or not self.is_open:
+            if not self._queue:
+                await self._wait()
+                continue
+            index, item, size = self._queue.popleft()
+            self._queued_bytes -= size
+            self.count(-size)
+            if index in self._unfinished:
+                if isinstance(item, Token) and item.finish == "error":
+                    raise ApiError(500, NOT_FINITE)
+                yield index, item
 
     def count(self, size: int) -> None:
         """Counts bytes against the output buffer. If that overflows, this job or another is dropped."""
@@ -70,72 +98,68 @@ class Job:
             if output.held > output.limit:
                 self._jobs.shed()
 
-    def fail(self, error: ApiError) -> None:
-        """The error follows the tokens that have already arrived."""
-        self.error = self.error or error
-        self._arrived.set()
+    def begin_write(self) -> None:
+        self.writing_since = time.monotonic()
 
-    async def tokens(self) -> AsyncIterator[tuple[int, Token | Scores]]:
-        """Yields a sequence's index with its next scores or token, until all have finished."""
-        while self._unfinished or not self.is_open:
-            if not self._inbox:
-                await self._wait()
-                continue
-            index, item, size = self._inbox.popleft()
-            self._unread_bytes -= size
-            self.count(-size)
-            if index in self._unfinished:
-                if isinstance(item, Token) and item.finish == "error":
-                    raise ApiError(500, NOT_FINITE)
-                yield index, item
+    def end_write(self) -> None:
+        self.writing_since = None
 
     def finish(self, index: int, outcome: str = "stop") -> None:
+        """Ends one sequence, and aborts it if the worker has not ended it, as after a stop string."""
         self._unfinished.discard(index)
         self._jobs.abort(self.ids[index], outcome)
 
     def drop(self, error: ApiError) -> None:
-        """Ends it at once, without the tokens that have not been sent."""
+        """Ends the job at once, and discards the tokens that have not been sent."""
         self.error = error
         self._arrived.set()
         self.close("error")
-        self.on_drop()
+        self._on_drop(self)
 
     def close(self, outcome: str = "abort") -> None:
-        for index in reversed(range(len(self.ids))):  # Or each would make room for the next to be sent.
+        # The last go first. Otherwise each would make room for the next, which would then be sent.
+        for index in reversed(range(len(self.ids))):
             self.finish(index, outcome)
-        self._inbox.clear()
-        self._jobs.open.discard(self)
-        self._jobs.output.held -= self.held_bytes
-        trim_after(self.held_bytes)
-        self.held_bytes = self._unread_bytes = 0
+        self._queue.clear()
+        self._jobs.release(self)
+        self.held_bytes = self._queued_bytes = 0
         self.is_open = self.is_held_back = False
 
     async def _wait(self) -> None:
         if self.error is not None:
-            # It is a copy, since a traceback would hold this job and its reply in a cycle.
+            # A copy is raised, since a traceback would hold this job and its reply in a cycle.
             raise ApiError(self.error.status, str(self.error), self.error.param, self.error.code)
         if self.is_held_back:
-            self._jobs.resume(self)
+            self.is_held_back = False
+            self._jobs.resubmit(self.ids)
         self._arrived.clear()
         await self._arrived.wait()
 
 
-class Jobs:
-    """All the open jobs, which share one buffer for their output."""
+class OpenJobs:
+    """All the open jobs. They share one buffer for their output, and some are dropped if it overflows."""
 
     def __init__(
-        self, output: Buffer, abort: Callable[[int, str], None], resume: Callable[[Job], None]
+        self, output: Buffer, abort: Callable[[int, str], None], resubmit: Callable[[list[int]], None]
     ) -> None:
-        self.output, self.abort, self.resume = output, abort, resume
-        self.open: set[Job] = set()
+        """`abort` and `resubmit` are the methods of `RequestTable`."""
+        self.output, self.abort, self.resubmit = output, abort, resubmit
+        self._open: set[Job] = set()
 
-    def create(self, ids: list[int]) -> Job:
-        self.open.add(job := Job(ids, self))
+    def create(self, ids: list[int], on_drop: Callable[[Job], None]) -> Job:
+        job = Job(ids, self, on_drop)
+        self._open.add(job)
         return job
 
+    def release(self, job: Job) -> None:
+        """Forgets a job that is closing, and takes back its share of the buffer."""
+        self._open.discard(job)
+        self.output.held -= job.held_bytes
+        trim_after(job.held_bytes)
+
     def drop_slowest(self) -> bool:
-        """Drops the job whose client has taken nothing for longest. Returns False if no client is slow."""
-        if not (slow := [job for job in self.open if job.has_slow_client]):
+        """Drops the job whose client has read nothing for longest. Returns False if no client is slow."""
+        if not (slow := [job for job in self._open if job.has_slow_client]):
             return False
         slowest = min(slow, key=lambda job: job.writing_since or 0)
         slowest.drop(ApiError(429, "the reply was not being read, and other requests needed its room"))
@@ -144,7 +168,7 @@ class Jobs:
     def shed(self) -> None:
         """Drops slow clients' jobs, and then the largest, until the output is within its limit."""
         while self.output.held > self.output.limit:
-            largest = max(self.open, key=lambda job: job.held_bytes)
+            largest = max(self._open, key=lambda job: job.held_bytes)
             if largest.held_bytes > self.output.limit:
                 largest.drop(self.too_large())
             elif not self.drop_slowest():
@@ -152,6 +176,7 @@ class Jobs:
                 largest.drop(ApiError(429, f"the open requests have {held} of output together; retry later"))
 
     def too_large(self) -> ApiError:
+        """Returns the error for a reply that would overflow the buffer by itself."""
         return ApiError(
             400,
             f"the reply would take more than the {format_bytes(self.output.limit)} of --max-output-mib; "

@@ -1,4 +1,4 @@
-"""From a request's text or token ids, and its images, to the prompt that a worker gets."""
+"""Turns a request's text or token ids, and its images, into the prompt that a worker gets."""
 
 import asyncio
 import sys
@@ -27,17 +27,19 @@ from memwatch_runtime.ipc.messages import ImageRef, Position, Prompt
 from memwatch_runtime.settings import MAX_IMAGES
 
 Result = TypeVar("Result")
-# What Python takes for each of an image's slots, and for each position under M-RoPE.
+# The bytes that Python takes for each of an image's slots, and for each position under M-RoPE.
 _SLOT_BYTES, _POSITION_BYTES = 48, 136
 
 
-class Input(NamedTuple):
+class PreparedPrompt(NamedTuple):
+    """A tokenised prompt, and the image files that the front end keeps until a worker asks for pixels."""
+
     prompt: Prompt
-    pictures: list[RequestImage]
+    images: list[RequestImage]
 
     @property
     def held_bytes(self) -> int:
-        """What the prompt takes in the front end. Its pictures are counted apart."""
+        """The memory that the prompt takes in the front end. Its image files are counted separately."""
         prompt = self.prompt
         slots, positions = sum(len(image.slots) for image in prompt.images), len(prompt.positions or ())
         return sys.getsizeof(prompt.tokens) + _SLOT_BYTES * slots + _POSITION_BYTES * positions
@@ -53,39 +55,48 @@ class Input(NamedTuple):
                 "tokens": layout.slots,
                 "checkpoint_tokens": layout.unscaled_slots,
             }
-            for index, layout in enumerate(picture.layout for picture in self.pictures)
+            for index, layout in enumerate(image.layout for image in self.images)
             if layout.unscaled_slots is not None
         ]
 
 
 @dataclass(frozen=True)
 class Prompts:
+    """Builds prompts for the served model, and refuses those that it cannot take.
+
+    Each `param` is the name of the request's field, for errors.
+    """
+
     config: ModelConfig
     tokenizer: Tokenizer
     #: None for a text model.
-    pictures: ImageLoader | None
+    image_loader: ImageLoader | None
     context_length: int
     max_image_tokens: int
-    # One thread, which bounds the memory that parsing and tokenising take at any moment.
+    # There is one thread, which bounds the memory that parsing and tokenising take at any moment.
     _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "tokenise"))
 
     def __post_init__(self) -> None:
-        _ = self._spellings, self._ids  # A tokenizer without the image token fails at start.
+        _ = self._spellings, self._ids  # This makes a tokenizer without the image token fail at start.
+
+    @property
+    def takes_images(self) -> bool:
+        return self.image_loader is not None
 
     @cached_property
     def _ids(self) -> list[int]:
-        """All prompts share these integers, so that a token takes 8 bytes instead of 40."""
+        """Every token id. All prompts share these objects, so that a token takes 8 bytes instead of 40."""
         return list(range(self.config.vocab_size))
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
-        """Of the tokens that a prompt or an image's layout names."""
+        """The text of each special token that a prompt or an image's layout names."""
         if (vision := self.config.vision) is None:
             return {}
         spell, named = self.tokenizer.spelling, self.tokenizer.named_tokens
         placeholder, image = spell(vision.placeholder_id), spell(vision.image_token_id)
-        gemma = placeholder != image
-        boi = placeholder if gemma else named.get("boi_token", "<begin_of_image>")
+        placeholder_opens_image = placeholder != image  # As in Gemma 3.
+        boi = placeholder if placeholder_opens_image else named.get("boi_token", "<begin_of_image>")
         return {
             "placeholder": placeholder,
             "image": image,
@@ -94,20 +105,20 @@ class Prompts:
         }
 
     async def off_loop(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Runs parsing or tokenising in the builder's thread, so that the event loop stays free."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
-    def greeting(self) -> Input:
+    def health_prompt(self) -> PreparedPrompt:
         """Returns a short and ordinary prompt, for checking that the model can answer."""
         tokens = self.tokenizer.encode("Hello, how are you?", special_tokens=True)
         known = [token for token in tokens if token < self.config.vocab_size]
         # It is less than a page, and so leaves nothing in the prefix cache.
-        return Input(Prompt(known[: min(8, self.context_length - 1)] or [0]), [])
+        return PreparedPrompt(Prompt(known[: min(8, self.context_length - 1)] or [0]), [])
 
     def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         # A template makes several copies of what it is given, though it may leave some of that out.
-        if (size := len(msgspec.json.encode([messages, variables]))) > 4 * max_text_bytes(
-            self.context_length
-        ):
+        size = len(msgspec.json.encode([messages, variables]))
+        if size > 4 * max_text_bytes(self.context_length):
             raise self._too_long(f"the chat has {format_bytes(size)} of text", "messages")
         return self.tokenizer.render_chat(messages, variables)
 
@@ -118,24 +129,28 @@ class Prompts:
         lease: Lease,
         *,
         special_tokens: bool,
-    ) -> list[Input]:
-        """Each is a prompt with its images' sources. An image that several share is loaded once."""
+    ) -> list[PreparedPrompt]:
+        """Loads the images and tokenises the prompts, and counts the memory of both against the lease.
+
+        `given` pairs each prompt with its images' sources. An image that several share is loaded once.
+        """
         sources = dict.fromkeys(source for _, images in given for source in images)
-        if sources and self.pictures is None:
+        if sources and not self.takes_images:
             raise ApiError(400, "this model takes no images", param)
         if (count := max(len(sources), *(len(images) for _, images in given))) > MAX_IMAGES:
             raise ApiError(400, f"{count} images are more than the limit of {MAX_IMAGES} a request", param)
         for prompt, images in given:
             self._check_before_loading(prompt, len(images), param)
-        loaded, inputs = await self.pictures.load(sources, lease) if self.pictures else {}, []
+        loaded = await self.image_loader.load(sources, lease) if self.image_loader else {}
+        prepared = []
         for prompt, images in given:
-            pictures = [loaded[source] for source in images]
-            inputs.append(await self.off_loop(self._input, prompt, pictures, param, special_tokens))
-            lease.take(PROMPTS, inputs[-1].held_bytes)
-        return inputs
+            files = [loaded[source] for source in images]
+            prepared.append(await self.off_loop(self._input, prompt, files, param, special_tokens))
+            lease.take(PROMPTS, prepared[-1].held_bytes)
+        return prepared
 
     def output_limit(self, prompt: Prompt, asked: int | None, default: int | None, param: str) -> int:
-        """With no `default`, the rest of the context."""
+        """Returns how many tokens may be generated: `asked`, or `default`, or the rest of the context."""
         room = self.context_length - len(prompt.tokens)
         if asked is not None and asked > room:
             raise self._too_long(f"the prompt has {len(prompt.tokens)} tokens and {param} is {asked}", param)
@@ -160,48 +175,44 @@ class Prompts:
                 )
 
     def _input(
-        self, given: str | list[int], pictures: list[RequestImage], param: str, special_tokens: bool
-    ) -> Input:
-        self._check_before_tokenising(given, pictures, param)
-        tokens = self._tokens(given, pictures, special_tokens)
+        self, given: str | list[int], images: list[RequestImage], param: str, special_tokens: bool
+    ) -> PreparedPrompt:
+        self._check_before_tokenising(given, images, param)
+        tokens = self._tokens(given, images, special_tokens)
         if not tokens:
             raise ApiError(400, "the prompt is empty", param)
         if len(tokens) >= self.context_length:
             raise self._too_long(f"the prompt has {len(tokens)} tokens", param)
         slot = self.config.vision and self.config.vision.image_token_id
         self.check_ids([token for token in tokens if token != slot], param)
-        images = self._images(tokens, pictures, param)
-        positions = _positions(len(tokens), images) if images and self.config.rope.mrope_section else None
+        refs = self._image_refs(tokens, images, param)
+        positions = _positions(len(tokens), refs) if refs and self.config.rope.mrope_section else None
         ids = self._ids
-        return Input(Prompt([x if x == slot else ids[x] for x in tokens], images, positions), pictures)
+        return PreparedPrompt(Prompt([x if x == slot else ids[x] for x in tokens], refs, positions), images)
 
     def _check_before_tokenising(
-        self, given: str | list[int], pictures: list[RequestImage], param: str
+        self, given: str | list[int], images: list[RequestImage], param: str
     ) -> None:
         """Refuses a prompt that is far too long, since tokenising takes hundreds of bytes a token."""
-        if (slots := sum(picture.layout.slots for picture in pictures)) >= self.context_length:
+        if (slots := sum(image.layout.slots for image in images)) >= self.context_length:
             raise self._too_long(f"the prompt's images have {slots} tokens", param)
         room = TEXT_BYTES * max_text_bytes(self.context_length) + TOKEN_BYTES * self.context_length
         if not isinstance(given, str) or len(given.encode()) * (TEXT_BYTES + TOKEN_BYTES) <= room:
             return
         count = 0
         for start in range(0, len(given), PIECE_CHARACTERS):
-            # Each cut may split a token or two.
-            count += (
-                len(self.tokenizer.encode(given[start : start + PIECE_CHARACTERS], special_tokens=False)) - 16
-            )
+            part = given[start : start + PIECE_CHARACTERS]
+            # Each cut may split a token or two, so the count is lowered to stay below the true one.
+            count += len(self.tokenizer.encode(part, special_tokens=False)) - 16
             if count > self.context_length:
                 raise self._too_long(f"the prompt has over {count} tokens", param)
 
-    def _tokens(
-        self, given: str | list[int], pictures: list[RequestImage], special_tokens: bool
-    ) -> list[int]:
-        texts, encode = (
-            (picture.layout.text.format_map(self._spellings) for picture in pictures),
-            self.tokenizer.encode,
-        )
+    def _tokens(self, given: str | list[int], images: list[RequestImage], special_tokens: bool) -> list[int]:
+        """Tokenises a prompt, with each placeholder expanded into its image's tokens."""
+        texts = (image.layout.text.format_map(self._spellings) for image in images)
+        encode = self.tokenizer.encode
         if isinstance(given, str):
-            first, *rest = given.split(self._spellings["placeholder"]) if pictures else [given]
+            first, *rest = given.split(self._spellings["placeholder"]) if images else [given]
             return encode(first + "".join(next(texts) + part for part in rest), special_tokens=special_tokens)
         slot = self.config.vision and self.config.vision.placeholder_id
         return [
@@ -210,33 +221,33 @@ class Prompts:
             for x in (encode(next(texts), special_tokens=False) if token == slot else [token])
         ]
 
-    def _images(self, tokens: list[int], pictures: list[RequestImage], param: str) -> list[ImageRef]:
+    def _image_refs(self, tokens: list[int], images: list[RequestImage], param: str) -> list[ImageRef]:
+        """Returns where each image lies in the prompt. Refuses images that the vision cache cannot hold."""
         if (vision := self.config.vision) is None:
             return []
         slots = [index for index, token in enumerate(tokens) if token == vision.image_token_id]
-        counts = [picture.layout.slots for picture in pictures]
+        counts = [image.layout.slots for image in images]
         if len(slots) != sum(counts):
             raise ApiError(
                 400, f"the prompt has {len(slots)} image tokens, and its images need {sum(counts)}", param
             )
-        images = []
-        for picture, count in zip(pictures, counts, strict=True):
-            _, shape, pieces, grid, keys, _ = picture.layout
-            images.append(
-                ImageRef(picture.key, slots[:count], shape, pieces, grid, keys, bool(vision.block_tokens))
+        refs = []
+        for image, count in zip(images, counts, strict=True):
+            _, shape, tiles, grid, keys, _ = image.layout
+            refs.append(
+                ImageRef(image.key, slots[:count], shape, tiles, grid, keys, bool(vision.block_tokens))
             )
             del slots[:count]
-        sizes = {image.key: image.rows for image in images}.values()
-        if (
-            needed := sum(sizes) if self.config.cross_layers else max(sizes, default=0)
-        ) > self.max_image_tokens:
-            what = (
-                f"images with {needed} keys are"
-                if self.config.cross_layers
-                else f"an image of {needed} tokens is"
-            )
+        sizes = {ref.key: ref.rows for ref in refs}.values()
+        if self.config.cross_layers:  # All of a request's images stay in the cache while it runs.
+            needed = sum(sizes)
+            what = f"images with {needed} keys are"
+        else:
+            needed = max(sizes, default=0)
+            what = f"an image of {needed} tokens is"
+        if needed > self.max_image_tokens:
             raise ApiError(400, f"{what} over the {self.max_image_tokens} of --vision-cache-mib", param)
-        return images
+        return refs
 
     def _too_long(self, what: str, param: str) -> ApiError:
         message = f"{what}, but the context length is {self.context_length} tokens, output included"
@@ -244,7 +255,7 @@ class Prompts:
 
 
 def _positions(length: int, images: list[ImageRef]) -> list[Position]:
-    """M-RoPE: an image lies in a grid at one time, and text goes on from the grid's far edge."""
+    """Returns M-RoPE's positions: an image is a grid at one time, and text resumes from its far edge."""
     positions: list[Position] = []
     at = 0
 

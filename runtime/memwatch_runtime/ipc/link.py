@@ -1,4 +1,4 @@
-"""One end of the connection between two of our processes, with blocking calls."""
+"""Sends and receives typed messages over a socket, with blocking calls."""
 
 import select
 import socket
@@ -12,7 +12,11 @@ Incoming = TypeVar("Incoming")
 
 
 class Link(Generic[Incoming]):
-    """`send` and `receive` raise `ConnectionError` once the other end has closed."""
+    """One end of the connection between two of the server's processes.
+
+    `incoming` is the type of the messages that it receives. `send` and `receive` raise `ConnectionError` once
+    the other end has closed.
+    """
 
     def __init__(self, connection: socket.socket, incoming: Any) -> None:
         self.socket = connection
@@ -24,6 +28,7 @@ class Link(Generic[Incoming]):
         self.socket.sendall(frame(message))
 
     def has_message(self, within: float = 0) -> bool:
+        """Returns whether a message has begun to arrive, or the link has closed, within some seconds."""
         return bool(self._readable.poll(within * 1000))
 
     def closes_within(self, seconds: float) -> bool:
@@ -32,6 +37,7 @@ class Link(Generic[Incoming]):
         return bool(hang_up.poll(seconds * 1000))
 
     def receive(self, limit: int = 2**32) -> Incoming:
+        """Waits for the next message. One of more than `limit` bytes raises `ConnectionError`."""
         (length,) = LENGTH.unpack(self._read(LENGTH.size))
         if length > limit:
             raise ConnectionError(f"a message of {length} bytes was not expected")

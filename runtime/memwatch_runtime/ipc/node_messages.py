@@ -1,4 +1,4 @@
-"""What the front end and another machine's launcher say to each other."""
+"""The messages between the front end and the launcher on each other machine."""
 
 from pathlib import Path
 from typing import Any
@@ -13,25 +13,31 @@ from memwatch_runtime.settings import EngineSettings, ServerSettings, Topology
 
 
 class Hello(Struct, frozen=True):
-    """Opens each connection to `--dist-init-addr`: a launcher's own, and one for each of its ranks."""
+    """The first message on each connection to `--dist-init-addr`.
+
+    A launcher opens one connection for itself, and one for each of its ranks.
+    """
 
     version: str
     topology: Topology
     #: The checkpoint's fingerprint.
     model: str
-    #: The launch's own options. Only those that place its ranks are used.
+    #: The launcher's own options. Only those that place its ranks on GPUs are used.
     settings: EngineSettings
     node: int
+    #: The rank whose link this is, or None on the launcher's own connection.
     rank: int | None = None
 
 
 class Inspect(Struct, frozen=True, tag=True):
+    """Asks a launcher for a `RankReport` on each of its ranks."""
+
     call: int
     agents: dict[int, Started]
 
 
 class Ask(Struct, frozen=True, tag=True):
-    """A command for each rank's agent."""
+    """Asks a launcher to give a command to the agent of each of its ranks."""
 
     call: int
     agents: dict[int, Started]
@@ -40,17 +46,23 @@ class Ask(Struct, frozen=True, tag=True):
 
 
 class Goodbye(Struct, frozen=True, tag=True):
+    """Tells a launcher to stop its ranks and exit."""
+
+    #: Why the server failed, or None if it stopped normally.
     failure: str | None
 
 
 class RankReport(Struct, frozen=True):
+    """What a node can tell of one of its ranks: its memory, what it is doing, or how it ended."""
+
     rank: int
-    #: None if its machine has never answered.
+    #: Its process id, or None if its machine did not answer.
     pid: int | None
     #: A fresh reading or, from a silent rank, its last record. None if there is neither.
     process: Process | None = None
-    #: `Activity.describe`'s answer, or why there is none.
+    #: The result of the worker's `Activity.describe`, or None if it is silent.
     activity: dict[str, Any] | None = None
+    #: Why its agent gave no answer, if it gave none.
     silence: str | None = None
     #: How it ended, if it has.
     ending: str | None = None
@@ -63,8 +75,9 @@ class RankReport(Struct, frozen=True):
 
 
 class Answer(Struct, frozen=True):
-    """To an `Ask`. The front end has no rank."""
+    """One agent's answer to a command."""
 
+    #: The agent's rank, or None for the front end's agent.
     rank: int | None
     pid: int | None
     result: Any = None
@@ -73,12 +86,15 @@ class Answer(Struct, frozen=True):
     no_room: bool = False
 
 
-class Inspection(Struct, frozen=True):
+class LauncherReply(Struct, frozen=True):
+    """A launcher's reply: `reports` for an `Inspect`, or `answers` for an `Ask`, with that call's number."""
+
     call: int
     reports: list[RankReport] = []
     answers: list[Answer] = []
 
 
 def hello(settings: ServerSettings, model: Path) -> Hello:
+    """Returns the `Hello` that describes this launch."""
     checkpoint = fingerprint(model, weights=settings.engine.load_format != "dummy")
     return Hello(__version__, settings.topology, checkpoint, settings.engine, settings.node_rank)

@@ -7,6 +7,7 @@ from memwatch.errors import MemwatchError
 
 
 def reserve_port(host: str, number: int, flag: str = "--port") -> socket.socket:
+    """Returns a socket that is bound but not listening. An error names `flag` as the option to change."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, number, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError) as error:
@@ -22,7 +23,7 @@ def reserve_port(host: str, number: int, flag: str = "--port") -> socket.socket:
 
 
 def open_port(port: socket.socket, flag: str = "--port") -> None:
-    """Can still fail: two servers that are both loading can both have bound the port."""
+    """Starts to listen. This can still fail, since two servers that are loading can both bind a port."""
     try:
         port.listen()
     except OSError as error:

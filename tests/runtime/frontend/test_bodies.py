@@ -5,7 +5,7 @@ import pytest
 from starlette.requests import Request
 
 from memwatch_runtime.frontend.errors import ApiError
-from memwatch_runtime.frontend.http.guards import Bodies
+from memwatch_runtime.frontend.http.bodies import BodyReader
 
 
 def request(size):
@@ -17,7 +17,7 @@ def request(size):
 
 def test_requests_that_are_still_being_prepared_are_bounded_together():
     async def fill_twice():
-        bodies = Bodies(100)
+        bodies = BodyReader(100)
         for _ in range(2):
             async with AsyncExitStack() as stack:
                 held = [await stack.enter_async_context(bodies.read(request(100))) for _ in range(8)]

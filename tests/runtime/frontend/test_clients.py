@@ -12,8 +12,8 @@ from starlette.responses import Response
 from memwatch.units import MIB
 from memwatch_runtime.frontend.buffers import Buffer
 from memwatch_runtime.frontend.errors import ApiError
+from memwatch_runtime.frontend.http import bodies as guards
 from memwatch_runtime.frontend.http import clients as module
-from memwatch_runtime.frontend.http import guards
 
 POST = b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
 
@@ -28,7 +28,10 @@ def short_limits(monkeypatch):
 @asynccontextmanager
 async def listening(most=100):
     """The reply has as many MiB as the body has bytes, up to 16."""
-    bodies, clients = guards.Bodies(MIB), module.Clients(most, unsent := Buffer("unsent", 64 * MIB))
+    bodies, clients = (
+        guards.BodyReader(MIB),
+        module.ClientConnections(most, unsent := Buffer("unsent", 64 * MIB)),
+    )
 
     async def app(scope, receive, send):
         try:

@@ -2,7 +2,7 @@ import pytest
 from starlette.requests import Request
 
 from memwatch_runtime.frontend.errors import ApiError
-from memwatch_runtime.frontend.http.control_guard import require_control
+from memwatch_runtime.frontend.http.auth import require_control
 
 
 def status(headers, client="127.0.0.1", key=None):

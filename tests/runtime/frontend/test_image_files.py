@@ -15,7 +15,7 @@ from PIL import Image
 from memwatch_runtime.frontend.errors import ApiError
 from memwatch_runtime.frontend.images import sources
 from memwatch_runtime.frontend.images.decode import FORMATS, decode
-from memwatch_runtime.frontend.images.sources import Sources
+from memwatch_runtime.frontend.images.sources import ImageSources
 from tests.support.vision import saved
 
 #: Four blocks, so that every turn and flip differs.
@@ -104,7 +104,7 @@ def test_other_formats_are_refused():
 
 
 def test_base64_in_its_usual_spellings():
-    file, read = saved(PLAIN, "JPEG"), Sources([], None).read
+    file, read = saved(PLAIN, "JPEG"), ImageSources([], None).read
     plain = base64.b64encode(file).decode()
     spellings = [
         plain,
@@ -127,12 +127,12 @@ def test_paths_are_read_only_inside_the_allowed_folder(tmp_path):
     (allowed / "a b.png").write_bytes(b"inside")
     (tmp_path / "outside.png").write_bytes(b"outside")
     (allowed / "link.png").symlink_to(tmp_path / "outside.png")
-    read = Sources([], allowed).read
+    read = ImageSources([], allowed).read
     assert {read(path) for path in (str(allowed / "a b.png"), (allowed / "a b.png").as_uri(), "a b.png")} == {
         b"inside"
     }
     refused = [(read, path) for path in (tmp_path / "outside.png", allowed / "link.png", "../outside.png")]
-    for reader, path in [*refused, (Sources([], None).read, allowed / "a b.png")]:
+    for reader, path in [*refused, (ImageSources([], None).read, allowed / "a b.png")]:
         with pytest.raises(ApiError, match="--allowed-local-media-path"):
             reader(str(path))
 
@@ -157,7 +157,7 @@ def site():
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield (
             lambda path, host="127.0.0.1": asyncio.run(
-                Sources(["127.0.0.1"], None).fetch(f"http://{host}:{port}{path}")
+                ImageSources(["127.0.0.1"], None).fetch(f"http://{host}:{port}{path}")
             ),
             seen,
         )

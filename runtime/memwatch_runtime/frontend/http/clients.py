@@ -18,11 +18,13 @@ if TYPE_CHECKING:
 else:
     from uvicorn.protocols.http.auto import AutoHTTPProtocol as HttpProtocol
 
-#: How long a client may take over a request's headers, and how long it may take nothing of a reply.
+#: How long a client may take to send a request's headers, and how long it may read nothing of a reply.
 _HEADER_SECONDS, _READING_SECONDS = 20.0, 60.0
 # A connection younger than this has had no time to send its request.
 _NEW_SECONDS = 1.0
+# The descriptors that are kept for uses other than clients' connections.
 _OTHER_DESCRIPTORS = 128
+_CHECK_SECONDS = 1.0
 
 
 def disconnect(scope: Scope) -> None:
@@ -30,56 +32,65 @@ def disconnect(scope: Scope) -> None:
     scope["state"]["transport"].abort()
 
 
-class Clients:
-    def __init__(self, most: int, unsent: Buffer) -> None:
-        """`unsent` counts what has been written to connections whose clients are behind."""
-        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most, self._unsent = min(most, max(descriptors // 2, descriptors - _OTHER_DESCRIPTORS)), unsent
-        #: Both are in order of age, and the second has each connection's part of `unsent`.
-        self._open: dict[Connection, None] = {}
-        self._behind: dict[Connection, int] = {}
+class ClientConnections:
+    """All the clients' connections. It bounds their number, and the bytes that wait in them unread."""
 
-    def connect(self, **options: Any) -> "Connection":
-        """uvicorn calls this in place of its own protocol."""
-        return Connection(self, **options)
+    def __init__(self, limit: int, unsent: Buffer) -> None:
+        """`unsent` counts the bytes that have been written to connections whose clients are behind."""
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._limit = min(limit, max(descriptors // 2, descriptors - _OTHER_DESCRIPTORS))
+        self._unsent = unsent
+        #: An ordered set, oldest first.
+        self._open: dict[ClientConnection, None] = {}
+        #: Each slow connection's share of `unsent`, starting with the one that fell behind first.
+        self._behind: dict[ClientConnection, int] = {}
+
+    def connect(self, **options: Any) -> "ClientConnection":
+        """Makes the protocol for a new connection. uvicorn calls this in place of its own protocol class."""
+        return ClientConnection(self, **options)
 
     async def watch(self) -> None:
+        """Closes connections that have stalled, until it is cancelled."""
         while True:
-            await asyncio.sleep(1)
+            await asyncio.sleep(_CHECK_SECONDS)
             for connection in [each for each in self._open if each.has_stalled()]:
                 self._close(connection)
 
-    def opened(self, connection: "Connection") -> None:
+    def opened(self, connection: "ClientConnection") -> None:
         self._open[connection] = None
-        while len(self._open) > self._most:
-            if (idle := next((each for each in self._open if each.owes_a_request()), None)) is None:
+        while len(self._open) > self._limit:
+            if (idle := next((each for each in self._open if each.is_late_with_request()), None)) is None:
                 break  # They are all being served, so the queue's own limit applies.
             self._close(idle)
 
-    def closed(self, connection: "Connection") -> None:
+    def closed(self, connection: "ClientConnection") -> None:
         self._open.pop(connection, None)
         self.caught_up(connection)
 
-    def fell_behind(self, connection: "Connection") -> None:
+    def fell_behind(self, connection: "ClientConnection") -> None:
         self._behind[connection] = size = connection.transport.get_write_buffer_size()
         self._unsent.held += size
         while self._unsent.held > self._unsent.limit:
             self._close(next(iter(self._behind)))
 
-    def caught_up(self, connection: "Connection") -> None:
+    def caught_up(self, connection: "ClientConnection") -> None:
         self._unsent.held -= self._behind.pop(connection, 0)
 
-    def _close(self, connection: "Connection") -> None:
+    def _close(self, connection: "ClientConnection") -> None:
         self.closed(connection)
         connection.transport.abort()
 
 
-class Connection(HttpProtocol):
-    def __init__(self, clients: Clients, **options: Any) -> None:
+class ClientConnection(HttpProtocol):
+    """uvicorn's protocol for one connection, extended to notice when its client is idle or behind."""
+
+    def __init__(self, clients: ClientConnections, **options: Any) -> None:
         super().__init__(**options)
         self._clients = clients
         #: When it was opened, or its last reply ended.
-        self._free_at = self._read_at = time.monotonic()
+        self._free_at = time.monotonic()
+        #: When its client was last seen to read, or had nothing to read.
+        self._read_at = self._free_at
         self._unsent_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -104,13 +115,16 @@ class Connection(HttpProtocol):
         self._clients.caught_up(self)
         super().resume_writing()
 
-    def owes_a_request(self) -> bool:
-        """Whether it has had time to send a whole request, and has not."""
+    def is_late_with_request(self) -> bool:
+        """Returns whether its client has had time to send a whole request, and has not done so."""
         waiting = self._is_between_requests() or self.cycle.more_body
         return waiting and time.monotonic() - self._free_at > _NEW_SECONDS
 
     def has_stalled(self) -> bool:
-        """It is called regularly. A body that stalls is `Bodies`' to time out, with an answer."""
+        """Returns whether its client has taken too long to send headers or to read. Call it regularly.
+
+        A body that stalls is left to `BodyReader`, which answers with an error.
+        """
         now, before = time.monotonic(), self._unsent_bytes
         if not (unsent := self.transport.get_write_buffer_size()):
             self._read_at = now

@@ -1,32 +1,38 @@
-"""OpenAI's two shapes of reply."""
+"""The two formats of OpenAI's replies: completions and chat completions."""
 
 from typing import Protocol
 
-from memwatch_runtime.frontend.http.encoded import Encoded
-from memwatch_runtime.frontend.http.reply import Json
+from memwatch_runtime.frontend.http.json_buffer import JsonBuffer
+from memwatch_runtime.frontend.http.responses import Json
 from memwatch_runtime.frontend.text.stream import Delta
 from memwatch_runtime.frontend.text.tokenizer import Tokenizer
 
-Text = str | Encoded
+Text = str | JsonBuffer
 
 
 class Format(Protocol):
+    """The parts of a reply in which completions and chat completions differ."""
+
     id_prefix: str
+    #: The `object` field of a whole reply, and of a stream's chunk.
     whole_object: str
     chunk_object: str
     #: The fewest bytes that a log-probability takes.
     logprob_bytes: int
 
     def opening(self) -> Json | None:
-        """What a stream sends for a choice before its first token."""
+        """Returns what a stream sends for a choice before its first token, if anything."""
 
-    def content(self, text: Text, thinking: Text, streamed: bool) -> Json: ...
+    def content(self, text: Text, thinking: Text, streamed: bool) -> Json:
+        """Returns the fields of a choice that hold its text."""
 
     def logprobs(self, delta: Delta) -> Json:
-        """Returns lists that have an entry for each of its tokens."""
+        """Returns a choice's `logprobs`, as lists that have an entry for each token of the delta."""
 
 
 class CompletionFormat:
+    """The format of `/v1/completions`."""
+
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
     logprob_bytes = 12
 
@@ -56,6 +62,8 @@ class CompletionFormat:
 
 
 class ChatFormat:
+    """The format of `/v1/chat/completions`."""
+
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     logprob_bytes = 44
 
@@ -66,8 +74,8 @@ class ChatFormat:
         return {"delta": {"role": "assistant", "content": ""}}
 
     def content(self, text: Text, thinking: Text, streamed: bool) -> Json:
-        said: Json = {"content": text} | ({"reasoning_content": thinking} if thinking else {})
-        return {"delta": said} if streamed else {"message": {"role": "assistant"} | said}
+        fields: Json = {"content": text} | ({"reasoning_content": thinking} if thinking else {})
+        return {"delta": fields} if streamed else {"message": {"role": "assistant"} | fields}
 
     def logprobs(self, delta: Delta) -> Json:
         return {
@@ -84,5 +92,5 @@ class ChatFormat:
 
 
 def _spell(raw: bytes) -> str:
-    """Escapes part of a character, so that two such tokens stay different."""
+    """Decodes a token's bytes. Part of a character is escaped, so that such tokens stay distinct."""
     return raw.decode(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""The course of a request for generation, from its body to the end of its reply."""
+"""Takes a request for generation through its stages: reading the body, preparing it, and replying."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
@@ -12,34 +12,33 @@ from memwatch_runtime.budget.frontend import BODIES, PARSED_BYTES, FrontEndLimit
 from memwatch_runtime.frontend.buffers import Buffer, ByteSemaphore, Lease
 from memwatch_runtime.frontend.dispatcher import Dispatcher
 from memwatch_runtime.frontend.errors import ApiError
-from memwatch_runtime.frontend.http.guards import Bodies
+from memwatch_runtime.frontend.http.bodies import BodyReader
 from memwatch_runtime.frontend.http.reply import Reply, unless_hung_up
 
+#: An API's way to turn a body into a reply that is ready to send. It charges what it keeps to the lease.
 Prepare = Callable[[bytearray, Lease], Awaitable[Reply]]
-# The most that Python's objects take for each of these characters in a body, beyond its texts.
+# The most bytes that Python's objects take for each of these characters in a body, apart from its texts.
 _STRUCTURE_BYTES = {b",": 56, b":": 128, b"[": 64, b"{": 64, b'"': 16}
 
 
 class Admission:
-    """What the routes for generation share."""
+    """The limits on memory that requests must pass before they are queued. All the routes share them."""
 
-    def __init__(self, dispatcher: Dispatcher, buffers: dict[str, Buffer], limits: FrontEndLimits) -> None:
-        self.dispatcher, self.buffers = dispatcher, buffers
-        self.bodies, self.parsing = (
-            Bodies(limits.body_bytes, buffers[BODIES]),
-            ByteSemaphore(limits.parsing_bytes),
-        )
+    def __init__(self, buffers: dict[str, Buffer], limits: FrontEndLimits) -> None:
+        self.buffers = buffers
+        self.bodies = BodyReader(limits.body_bytes, buffers[BODIES])
+        self.parsing = ByteSemaphore(limits.parsing_bytes)
 
 
-class Generation(Response):
-    """All the work happens while it is being sent, so that one block holds all the request's memory."""
+class GenerationResponse(Response):
+    """A response that does all of a request's work as it is sent, so one block holds all its memory."""
 
-    def __init__(self, admission: Admission, prepare: Prepare) -> None:
+    def __init__(self, admission: Admission, dispatcher: Dispatcher, prepare: Prepare) -> None:
         super().__init__()
-        self._admission, self._prepare = admission, prepare
+        self._admission, self._dispatcher, self._prepare = admission, dispatcher, prepare
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        dispatcher = self._admission.dispatcher
+        dispatcher = self._dispatcher
         dispatcher.check_room()
         lease = Lease(self._admission.buffers, dispatcher.jobs.drop_slowest)
         with closing(lease), suppress(ClientDisconnect):

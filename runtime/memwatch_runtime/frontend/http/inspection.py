@@ -1,4 +1,4 @@
-"""The control routes that look inside each process: its holders, and the lines that allocate."""
+"""The control routes that find which objects hold each process's memory, and which lines allocate it."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,11 +8,12 @@ from fastapi import APIRouter, Query, Response
 
 from memwatch_runtime.frontend.controls import Controls
 from memwatch_runtime.frontend.errors import ApiError
-from memwatch_runtime.frontend.http.reply import json_response
+from memwatch_runtime.frontend.http.responses import json_response
 from memwatch_runtime.ipc.node_messages import Answer
 
 
 def inspection_routes(controls: Controls, ask: Callable[..., list[Answer]]) -> APIRouter:
+    """Returns `/census` and `/trace`. `ask` gives a command to every process's agent."""
     routes = APIRouter()
 
     @routes.get("/census")
@@ -39,6 +40,7 @@ def _refusal(refused: list[Answer]) -> ApiError:
 
 
 def _process(answer: Answer, *lists: str) -> dict[str, Any]:
+    """Returns one process's part of a reply, with the named lists of holders from its answer."""
     role = "frontend" if answer.rank is None else "worker"
     holders = {name: answer.result and [_holder(x) for x in answer.result[name]] for name in lists}
     return {"pid": answer.pid, "role": role, "rank": answer.rank, "error": answer.error, **holders}

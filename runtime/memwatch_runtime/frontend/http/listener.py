@@ -1,7 +1,6 @@
-"""The event loop that serves until a signal or a failure."""
+"""Runs the HTTP server, the links to the workers and the watchdog together, and stops them in order."""
 
 import asyncio
-import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,8 +10,9 @@ import uvicorn
 from fastapi import FastAPI
 
 from memwatch.errors import MemwatchError
+from memwatch_runtime.cluster.connections import WorkerConnections
 from memwatch_runtime.frontend.dispatcher import Dispatcher
-from memwatch_runtime.frontend.http.clients import Clients
+from memwatch_runtime.frontend.http.clients import ClientConnections
 from memwatch_runtime.frontend.watchdog import Watchdog
 
 #: How long open requests may go on after a signal. A second signal ends them at once.
@@ -22,7 +22,9 @@ _WEDGED_SECONDS = 5
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: FastAPI, clients: Clients, on_listening: Callable[[], None]) -> None:
+    """uvicorn's server, without its signal handlers, and with a callback for when it is listening."""
+
+    def __init__(self, app: FastAPI, clients: ClientConnections, on_listening: Callable[[], None]) -> None:
         config = uvicorn.Config(
             app,
             http=clients.connect,  # type: ignore[arg-type]
@@ -46,27 +48,25 @@ class _Server(uvicorn.Server):
 async def listen(
     app: FastAPI,
     port: socket.socket,
-    clients: Clients,
+    clients: ClientConnections,
+    connections: WorkerConnections,
     dispatcher: Dispatcher,
     watchdog: Watchdog,
     on_listening: Callable[[], None],
+    stop: asyncio.Event,
 ) -> None:
-    """Returns after a signal. Raises `MemwatchError` if a worker fails or is wedged."""
-    signalled = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    await dispatcher.connections.open()
+    """Serves until `stop` is set, as each signal does. Raises `MemwatchError` if a worker fails or wedges."""
     server = _Server(app, clients, on_listening)
     serving = asyncio.create_task(server.serve([port]))
     watching = asyncio.create_task(clients.watch())
-    lost = asyncio.create_task(dispatcher.connections.until_failure(dispatcher.deliver))
+    lost = asyncio.create_task(connections.until_failure(dispatcher.deliver))
     wedged = asyncio.create_task(watchdog.until_wedged())
 
     async def until_next_signal(timeout: float | None, *tasks: asyncio.Task[Any]) -> None:
-        waiting = asyncio.create_task(signalled.wait())
+        waiting = asyncio.create_task(stop.wait())
         await asyncio.wait((serving, waiting, *tasks), timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         waiting.cancel()
-        signalled.clear()
+        stop.clear()
 
     await until_next_signal(None, lost, wedged)
     if wedged.done():
@@ -79,7 +79,7 @@ async def listen(
     wedged.cancel()
     watching.cancel()
     dispatcher.close(failure or "the server is shutting down")
-    dispatcher.connections.close()
+    connections.close()
     await serving
     if failure is not None:
         raise MemwatchError(failure)

@@ -20,14 +20,19 @@ from memwatch_reports.as_json import summary
 from memwatch_reports.prometheus import Reading
 from memwatch_reports.states import is_unreachable
 from memwatch_runtime.frontend.dispatcher import Dispatcher
-from memwatch_runtime.frontend.http.reply import json_response
+from memwatch_runtime.frontend.http.responses import json_response
 
-_PAGE_ROWS, _SERIES = 1200, "text/plain; version=0.0.4; charset=utf-8"
+#: The most samples that the live page reads from each recording.
+_PAGE_ROWS = 1200
+_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 Result = TypeVar("Result")
 
 
-class _Shared(Generic[Result]):
-    """Callers share work in progress, or a silent worker would make them queue for a second each."""
+class _SharedCall(Generic[Result]):
+    """Runs blocking work in a thread. Callers that arrive meanwhile get the same result.
+
+    Otherwise a silent worker would make them queue for a second each.
+    """
 
     def __init__(self, work: Callable[[], Result]) -> None:
         self._work = work
@@ -41,7 +46,8 @@ class _Shared(Generic[Result]):
 
 
 def monitoring_routes(read_memory: Callable[[], Run], dispatcher: Dispatcher) -> APIRouter:
-    routes, read, registry = APIRouter(), _Shared(read_memory), dispatcher.metrics.registry
+    """Returns `/memory`, `/metrics` and the live page."""
+    routes, read, registry = APIRouter(), _SharedCall(read_memory), dispatcher.metrics.registry
     open_requests = Gauge(
         "memwatch_open_requests", "Sequences that are running or waiting.", registry=registry
     )
@@ -51,7 +57,10 @@ def monitoring_routes(read_memory: Callable[[], Run], dispatcher: Dispatcher) ->
         live, now, pause = read_memory(), time.time(), dispatcher.refusal or ""
         return page.render_live(_with_history(live), now, pause, update=update)
 
-    whole_page, page_update = _Shared(partial(render, update=False)), _Shared(partial(render, update=True))
+    whole_page, page_update = (
+        _SharedCall(partial(render, update=False)),
+        _SharedCall(partial(render, update=True)),
+    )
 
     @routes.get("/memory")
     async def memory() -> Response:
@@ -60,7 +69,7 @@ def monitoring_routes(read_memory: Callable[[], Run], dispatcher: Dispatcher) ->
     @routes.get("/metrics")
     async def metrics() -> Response:
         (reading := CollectorRegistry()).register(Reading(await read(), time.time()))
-        return Response(generate_latest(reading) + generate_latest(registry), media_type=_SERIES)
+        return Response(generate_latest(reading) + generate_latest(registry), media_type=_PROMETHEUS_TEXT)
 
     @routes.get("/")
     async def report(update: bool = False) -> Response:
@@ -75,23 +84,21 @@ def monitoring_routes(read_memory: Callable[[], Run], dispatcher: Dispatcher) ->
 
 
 def _with_history(live: Run) -> Run:
-    """Adds each process's recording, where it is here to read. Another machine's is not."""
+    """Returns a live reading with each process's recording added, if that is on this machine."""
     recorded = {}
     with suppress(MemwatchError):
         if live.path is not None:
             recorded = {(p.info.pid, p.info.started): p for p in open_run(live.path, _PAGE_ROWS).processes}
     processes = [_joined(recorded.get((p.info.pid, p.info.started)), p) for p in live.processes]
     unrecorded = [p.info.name for p in live.processes if (p.info.pid, p.info.started) not in recorded]
-    notes = (
-        [f"No recording is here for {', '.join(unrecorded)}: only the present is shown."]
-        if unrecorded
-        else []
-    )
+    notes = []
+    if unrecorded:
+        notes.append(f"No recording is here for {', '.join(unrecorded)}: only the present is shown.")
     return replace(live, processes=processes, notes=notes)
 
 
 def _joined(recorded: Process | None, live: Process) -> Process:
-    """The recording may have stopped, on a full disk say, so the present is always the live reading's."""
+    """Returns a recording that ends with the live reading, since it may have stopped on a full disk."""
     if recorded is None:
         return live
     later = [] if is_unreachable(live) else [x for x in live.samples if x.time > recorded.last_time]

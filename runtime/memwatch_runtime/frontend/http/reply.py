@@ -1,43 +1,31 @@
-"""Sends a job's output, whole or as a stream, and gives the job up if the client hangs up."""
+"""Submits a request's sequences and sends their output, whole or as a stream, until the client hangs up."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
-import msgspec
 from starlette.requests import ClientDisconnect
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from memwatch_runtime.frontend.buffers import Lease
 from memwatch_runtime.frontend.dispatcher import Dispatcher
 from memwatch_runtime.frontend.errors import ApiError
 from memwatch_runtime.frontend.http.clients import disconnect
-from memwatch_runtime.frontend.http.encoded import encode, in_blocks
+from memwatch_runtime.frontend.http.json_buffer import encode, in_blocks
+from memwatch_runtime.frontend.http.responses import Json
 from memwatch_runtime.frontend.job import Job
-from memwatch_runtime.frontend.prompts import Input
+from memwatch_runtime.frontend.prompts import PreparedPrompt
 from memwatch_runtime.frontend.text.stream import Delta, TextStream
 from memwatch_runtime.ipc.messages import FinishReason, SamplingParams, Scored, Scores, Token
 
-Json = dict[str, Any]
 Result = TypeVar("Result")
-
-
-def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(body), status, headers, "application/json")
-
-
-def error_response(error: ApiError) -> Response:
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
-    return json_response(error.body(), error.status, headers)
 
 
 @dataclass(slots=True)
 class Output:
-    """What is known of one sequence so far, apart from its content."""
+    """One sequence's detokeniser, its counts of tokens so far, and its reason for finishing."""
 
     stream: TextStream
     prompt_tokens: int
@@ -54,8 +42,8 @@ class Output:
         return delta
 
 
-class Dialect(Protocol):
-    """An API's shape of reply, over one request's outputs. What it returns may have `Encoded` values."""
+class ReplyBuilder(Protocol):
+    """Builds one request's reply in an API's format. What it returns may contain `JsonBuffer`s."""
 
     outputs: list[Output]
     streams: bool
@@ -66,110 +54,122 @@ class Dialect(Protocol):
         """Keeps what the reply will need of a token, and returns how many bytes that is."""
 
     def keep_scores(self, index: int, scores: list[Scored]) -> int:
-        """Does the same for the next of a prompt's scores."""
+        """Keeps the next scores of a prompt, and returns how many bytes they take."""
 
-    def whole(self) -> object: ...
+    def whole(self) -> object:
+        """Returns the body of a reply that is not streamed."""
 
-    def opening(self) -> list[Json]: ...
+    def opening(self) -> list[Json]:
+        """Returns the events that begin a stream."""
 
-    def chunk(self, index: int, delta: Delta) -> Json: ...
+    def chunk(self, index: int, delta: Delta) -> Json:
+        """Returns a stream's event for one sequence's new text."""
 
-    def closing(self) -> list[Json]: ...
+    def closing(self) -> list[Json]:
+        """Returns the events that end a stream."""
 
 
 @dataclass(frozen=True)
 class Reply:
-    dialect: Dialect
-    sequences: Sequence[tuple[Input, SamplingParams]]
+    """A request that is ready to run: its sequences, and the builder that formats their output."""
+
+    builder: ReplyBuilder
+    sequences: Sequence[tuple[PreparedPrompt, SamplingParams]]
 
     async def send(
         self, dispatcher: Dispatcher, lease: Lease, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        """The job is submitted and closed in this one function, so that no path can leave it running."""
-        if self.dialect.logprob_bytes * self._certain_logprobs() > dispatcher.jobs.output.limit:
+        """Submits the job, writes its output and closes it, so that no path can leave it running."""
+        if self.builder.logprob_bytes * self._certain_logprobs() > dispatcher.jobs.output.limit:
             raise dispatcher.jobs.too_large()
-        with closing(job := dispatcher.submit(self.sequences)), suppress(ClientDisconnect):
 
-            def give_way() -> None:
-                lease.close()
-                if job.writing_since is not None:
-                    disconnect(scope)
+        def on_drop(job: Job) -> None:
+            lease.close()
+            if job.writing_since is not None:  # The client is not reading, so it cannot be told why.
+                disconnect(scope)
 
-            job.on_drop, writer = give_way, _Writer(self.dialect, job, send)
-            try:
-                await unless_hung_up(writer.stream() if self.dialect.streams else writer.whole(), receive)
-            finally:
-                job.on_drop = lambda: None  # The job and this function would otherwise keep each other alive.
+        with closing(dispatcher.submit(self.sequences, on_drop)) as job, suppress(ClientDisconnect):
+            writer = _Writer(self.builder, job, send)
+            await unless_hung_up(writer.stream() if self.builder.streams else writer.whole(), receive)
 
     def _certain_logprobs(self) -> int:
-        """Counts those that the reply will have however the model answers."""
+        """Returns how many log-probabilities the reply will have, however the model answers."""
         count = 0
-        for (given, sampling), output in zip(self.sequences, self.dialect.outputs, strict=True):
+        for (prepared, sampling), output in zip(self.sequences, self.builder.outputs, strict=True):
             if sampling.logprobs is not None:
                 tokens = 1 if sampling.stop_token_ids or output.stream.stops else sampling.max_tokens
                 if sampling.score_prompt_after is not None:
-                    tokens += max(0, len(given.prompt.tokens) - 1 - sampling.score_prompt_after)
+                    tokens += max(0, len(prepared.prompt.tokens) - 1 - sampling.score_prompt_after)
                 count += tokens * (1 + sampling.logprobs)
         return count
 
 
 @dataclass(frozen=True)
 class _Writer:
-    dialect: Dialect
+    """Takes a job's tokens as they arrive, and writes the reply to the client."""
+
+    builder: ReplyBuilder
     job: Job
     send: Send
 
     async def whole(self) -> None:
         async for _ in self._deltas():
             pass
-        pieces = encode(self.dialect.whole())
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, pieces)))]
+        fragments = encode(self.builder.whole())
+        headers = [
+            (b"content-type", b"application/json"),
+            (b"content-length", b"%d" % sum(map(len, fragments))),
+        ]
         await self.send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._write(pieces)
+        await self._write(fragments)
         await self.send({"type": "http.response.body"})
 
     async def stream(self) -> None:
         headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
         await self.send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._write(_events(*self.dialect.opening()))
+        await self._write(_events(*self.builder.opening()))
         try:
             async for index, delta in self._deltas():
-                await self._write(_events(self.dialect.chunk(index, delta)))
-            await self._write(_events(*self.dialect.closing()))
+                await self._write(_events(self.builder.chunk(index, delta)))
+            await self._write(_events(*self.builder.closing()))
         except ApiError as error:
             await self._write(_events(error.body()))
         await self.send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
     async def _deltas(self) -> AsyncIterator[tuple[int, Delta]]:
-        dialect, job = self.dialect, self.job
+        builder, job = self.builder, self.job
         async for index, item in job.tokens():
             if isinstance(item, Scores):
-                job.count(dialect.keep_scores(index, item.scores))
+                job.count(builder.keep_scores(index, item.scores))
                 continue
-            delta = dialect.outputs[index].push(item)
+            delta = builder.outputs[index].push(item)
             if delta.finish:
                 job.finish(index)
-            if kept := dialect.keep(index, item, delta):
+            if kept := builder.keep(index, item, delta):
                 job.count(kept)
             if job.is_open and (delta.text or delta.thinking or delta.tokens or delta.finish):
                 yield index, delta
 
-    async def _write(self, pieces: list[bytes | bytearray]) -> None:
-        for block in in_blocks(pieces):
-            self.job.writing_since = time.monotonic()
+    async def _write(self, fragments: list[bytes | bytearray]) -> None:
+        for block in in_blocks(fragments):
+            self.job.begin_write()
             await self.send({"type": "http.response.body", "body": block, "more_body": True})
-        self.job.writing_since = None
+        self.job.end_write()
 
 
 def _events(*data: Json) -> list[bytes | bytearray]:
-    pieces: list[bytes | bytearray] = []
+    """Encodes each value as a server-sent event."""
+    fragments: list[bytes | bytearray] = []
     for each in data:
-        pieces += (b"data: ", *encode(each), b"\n\n")
-    return pieces
+        fragments += (b"data: ", *encode(each), b"\n\n")
+    return fragments
 
 
 async def unless_hung_up(work: Awaitable[Result], receive: Receive) -> Result:
-    """Cancels the work and raises `ClientDisconnect` if the client, whose body is read, goes first."""
+    """Returns the work's result, or cancels it and raises `ClientDisconnect` if the client hangs up.
+
+    The request's body must already have been read.
+    """
     working, hanging_up = asyncio.ensure_future(work), asyncio.create_task(_disconnect(receive))
     try:
         await asyncio.wait((working, hanging_up), return_when=asyncio.FIRST_COMPLETED)

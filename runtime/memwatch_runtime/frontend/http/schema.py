@@ -1,4 +1,4 @@
-"""Request bodies: what is implemented, what is harmless, and what must be refused."""
+"""The types of request bodies, and their parsing. An option that is not implemented is refused."""
 
 import re
 import secrets
@@ -20,8 +20,9 @@ MAX_CHOICES = 128
 _MAX_BRACKETS = 500_000
 # A chat template walks its variables by recursion.
 _MAX_DEPTH = 64
+# The bytes that the front end holds for each open sequence.
 _SEQUENCE_BYTES = 3 << 10
-#: What `generation_config.json` can set for a request that is silent.
+#: The options that `generation_config.json` can set for a request that omits them.
 _MODEL_DEFAULTS = (
     *("temperature", "top_p", "top_k", "min_p"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty"),
@@ -56,11 +57,13 @@ _INERT: dict[str, tuple[object, ...]] = {
 
 
 class StreamOptions(Struct):
+    """What a stream should send besides its choices."""
+
     include_usage: bool = False
 
 
 class SamplingOptions(Struct, kw_only=True):
-    """What OpenAI and SGLang spell alike."""
+    """The sampling options that have the same names in OpenAI's API and in SGLang's."""
 
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=32)] = []
@@ -82,13 +85,14 @@ class SamplingOptions(Struct, kw_only=True):
 
     @property
     def held_bytes(self) -> int:
-        """What the front end holds for these options and their sequences, apart from prompts and output."""
+        """The memory that these options and their sequences hold, apart from prompts and output."""
         shared = 100 * len(self.logit_bias) + sum(map(sys.getsizeof, self.stops))
         return shared + self.n * (_SEQUENCE_BYTES + 64 * len(self.stop_token_ids))
 
     def sampling(
         self, choice: int, max_tokens: int, logprobs: int | None, eos: frozenset[int]
     ) -> SamplingParams:
+        """Returns what a worker needs to sample one of the `n` choices."""
         return SamplingParams(
             max_tokens=max_tokens,
             temperature=self.temperature,
@@ -99,7 +103,7 @@ class SamplingOptions(Struct, kw_only=True):
             presence_penalty=self.presence_penalty,
             repetition_penalty=self.repetition_penalty,
             logit_bias=self.logit_bias,
-            # Choices are far apart, so that choice 1 of seed 7 is not choice 0 of seed 8.
+            # Choices' seeds are far apart, so that choice 1 of seed 7 is not choice 0 of seed 8.
             seed=secrets.randbits(63) if self.seed is None else (self.seed + (choice << 48)) % 2**64,
             logprobs=logprobs,
             stop_token_ids=frozenset(self.stop_token_ids) | (frozenset() if self.ignore_eos else eos),
@@ -107,6 +111,8 @@ class SamplingOptions(Struct, kw_only=True):
 
 
 class Options(SamplingOptions, kw_only=True):
+    """The fields that OpenAI's two routes share."""
+
     model: str | None = None
     max_tokens: _Count | None = None
     stream: bool = False
@@ -114,10 +120,13 @@ class Options(SamplingOptions, kw_only=True):
 
 
 class CompletionRequest(Options, kw_only=True):
+    """The body of `/v1/completions`."""
+
     prompt: str | list[str | int | list[int]]
     logprobs: Alternatives | None = None
 
     def prompts(self) -> list[str | list[int]]:
+        """Returns the prompts, each as a text or as token ids."""
         if isinstance(self.prompt, str):
             return [self.prompt]
         if len(ids := [item for item in self.prompt if isinstance(item, int)]) == len(self.prompt):
@@ -128,16 +137,22 @@ class CompletionRequest(Options, kw_only=True):
 
 
 class ImageUrl(Struct):
+    """An image, as base64, a URL or a path."""
+
     url: str
 
 
 class Part(Struct):
+    """A text or an image within a message."""
+
     type: str
     text: str | None = None
     image_url: ImageUrl | str | None = None
 
 
 class Message(Struct):
+    """One message of a chat."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Part]
     name: str | None = None
@@ -152,7 +167,7 @@ class Message(Struct):
         return [url if isinstance(url, str) else url.url for url in urls if url is not None]
 
     def for_template(self, *, vision: bool) -> dict[str, Any]:
-        """A vision model's template takes a list of parts, and a text model's one text."""
+        """Returns the message as a chat template takes it: in parts for vision, otherwise as one text."""
         for part in self.parts:
             if part.type not in (("text", "image_url") if vision else ("text",)):
                 raise ApiError(400, f"this model takes no content of type {part.type[:40]!r}", "messages")
@@ -168,6 +183,8 @@ class Message(Struct):
 
 
 class ChatRequest(Options, kw_only=True):
+    """The body of `/v1/chat/completions`."""
+
     messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
@@ -180,7 +197,7 @@ Body = TypeVar("Body", bound=Struct)
 
 
 def sampling_defaults(folder: Path) -> dict[str, Any]:
-    """Returns the checkpoint's own. As in vLLM and SGLang, `do_sample` is not read."""
+    """Returns the checkpoint's sampling options. As in vLLM and SGLang, `do_sample` is not read."""
     stored = read_json(path) if (path := folder / "generation_config.json").exists() else {}
     defaults = {name: stored[name] for name in _MODEL_DEFAULTS if stored.get(name) is not None}
     try:
@@ -193,6 +210,7 @@ def sampling_defaults(folder: Path) -> dict[str, Any]:
 
 
 def parse(body: bytes | bytearray, kind: type[Body], defaults: Mapping[str, Any] | None = None) -> Body:
+    """Decodes a JSON body as `kind`. Raises `ApiError` if it is invalid, or would take too much memory."""
     if (brackets := body.count(b"[") + body.count(b"{")) > _MAX_BRACKETS:
         raise ApiError(400, f"the body has more than {_MAX_BRACKETS:,} opening brackets")
     try:
@@ -216,7 +234,7 @@ def _check_depth(fields: dict[str, Any]) -> None:
 
 
 def convert(fields: dict[str, Any], kind: type[Body], defaults: Mapping[str, Any] | None = None) -> Body:
-    """`defaults` take the place of fields that are absent or null."""
+    """Validates decoded fields as `kind`. `defaults` take the place of those that are absent or null."""
     fields = {**(defaults or {}), **_implemented(fields, kind)}
     if isinstance(messages := fields.get("messages"), list):
         fields["messages"] = [_implemented(m, Message) if isinstance(m, dict) else m for m in messages]
@@ -228,7 +246,7 @@ def convert(fields: dict[str, Any], kind: type[Body], defaults: Mapping[str, Any
 
 
 def _implemented(fields: dict[str, Any], kind: type[Struct]) -> dict[str, Any]:
-    """Drops what has no effect. An option that we do not know might change the answer, so it is refused."""
+    """Returns the fields that are not null. It refuses an unknown one, which might change the answer."""
     given = {name: value for name, value in fields.items() if value is not None}
     for name in sorted(given.keys() - kind.__struct_fields__ - _HARMLESS):
         if given[name] not in _INERT.get(name, ()):

@@ -1,4 +1,4 @@
-"""SGLang's `/generate`."""
+"""SGLang's `/generate`: turns a body into sequences, and their output into a reply."""
 
 import secrets
 from collections.abc import Sequence
@@ -12,10 +12,11 @@ from msgspec import Meta, Struct
 from memwatch_runtime.budget.frontend import PROMPTS
 from memwatch_runtime.frontend.buffers import Lease
 from memwatch_runtime.frontend.errors import ApiError
-from memwatch_runtime.frontend.http.encoded import Encoded
-from memwatch_runtime.frontend.http.reply import Json, Output, Reply
+from memwatch_runtime.frontend.http.json_buffer import JsonBuffer
+from memwatch_runtime.frontend.http.reply import Output, Reply
+from memwatch_runtime.frontend.http.responses import Json
 from memwatch_runtime.frontend.http.schema import MAX_CHOICES, Alternatives, SamplingOptions, convert, parse
-from memwatch_runtime.frontend.prompts import Input, Prompts
+from memwatch_runtime.frontend.prompts import PreparedPrompt, Prompts
 from memwatch_runtime.frontend.text.stream import Delta, TextStream
 from memwatch_runtime.frontend.text.tokenizer import Tokenizer
 from memwatch_runtime.ipc.messages import SamplingParams, Scored, Token
@@ -24,15 +25,20 @@ _DEFAULT_NEW_TOKENS = 128
 _Index = Annotated[int, Meta(ge=-1, lt=2**31)]
 
 
-class Params(SamplingOptions, kw_only=True):
-    #: 0 only reads the prompt.
+class GenerateOptions(SamplingOptions, kw_only=True):
+    """A request's `sampling_params`."""
+
+    #: With 0, the prompt is computed and nothing is generated.
     max_new_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     sampling_seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     skip_special_tokens: bool = True
 
 
 class GenerateRequest(Struct):
-    """In a batch, a field that is a list has an entry for each prompt, and any other is shared."""
+    """The body of `/generate`.
+
+    In a batch, a field that is a list has an entry for each prompt, and any other field is shared.
+    """
 
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
@@ -45,7 +51,7 @@ class GenerateRequest(Struct):
     return_text_in_logprobs: bool = False
 
     def prompts(self) -> tuple[list[str | list[int]], bool]:
-        """And whether they are a batch."""
+        """Returns the prompts, and whether they were given as a batch."""
         if (self.text is None) == (self.input_ids is None):
             raise ApiError(400, "give either text or input_ids", "text")
         if self.text is not None:
@@ -56,25 +62,30 @@ class GenerateRequest(Struct):
             raise ApiError(400, "input_ids mixes token ids with lists", "input_ids")
         return ([*lists], True) if lists else ([ids], False)
 
-    def each(self, name: str, count: int) -> list[Any]:
+    def per_prompt(self, name: str, count: int) -> list[Any]:
+        """Returns a field's value for each of `count` prompts."""
         value = getattr(self, name)
         if isinstance(value, list) and len(value) != count:
             raise ApiError(400, f"{name} has {len(value)} entries for {count} prompts", name)
         return value if isinstance(value, list) else [value] * count
 
     def images(self, count: int, batch: bool) -> list[list[str]]:
+        """Returns the sources of each prompt's images."""
+
         def listed(entry: str | list[str] | None) -> list[str]:
             return [entry] if isinstance(entry, str) else entry or []
 
         if not batch and isinstance(self.image_data, list):
             return [[source for entry in self.image_data for source in listed(entry)]]
-        return (
-            [listed(entry) for entry in self.each("image_data", count)] if self.image_data else [[]] * count
-        )
+        if not self.image_data:
+            return [[]] * count
+        return [listed(entry) for entry in self.per_prompt("image_data", count)]
 
 
 @dataclass(frozen=True)
 class SglangApi:
+    """Prepares requests to `/generate`."""
+
     prompts: Prompts
     sampling_defaults: Json
 
@@ -83,12 +94,20 @@ class SglangApi:
         given, batch = request.prompts()
         if not 0 < len(given) <= MAX_CHOICES:
             raise ApiError(400, f"a batch must have 1 to {MAX_CHOICES} prompts", "text")
-        each = partial(request.each, count=len(given))
-        params = [convert(fields, Params, self.sampling_defaults) for fields in each("sampling_params")]
+        per_prompt = partial(request.per_prompt, count=len(given))
+        params = [
+            convert(fields, GenerateOptions, self.sampling_defaults)
+            for fields in per_prompt("sampling_params")
+        ]
         if sum(options.n for options in params) > MAX_CHOICES:
             raise ApiError(400, f"prompts times n is over {MAX_CHOICES} choices", "n")
         scoring = list(
-            zip(each("return_logprob"), each("logprob_start_len"), each("top_logprobs_num"), strict=True)
+            zip(
+                per_prompt("return_logprob"),
+                per_prompt("logprob_start_len"),
+                per_prompt("top_logprobs_num"),
+                strict=True,
+            )
         )
         images = request.images(len(given), batch)
         inputs = await self.prompts.build(
@@ -96,25 +115,34 @@ class SglangApi:
         )
         lease.take(PROMPTS, sum(options.held_bytes for options in params))
         sequences, outputs, kept = [], [], []
-        for one, options, (scores, start, top) in zip(inputs, params, scoring, strict=True):
+        for prepared, options, (scores, start, top) in zip(inputs, params, scoring, strict=True):
             for choice in range(options.n):
-                sequences.append((one, self._sampling(one, options, choice, top if scores else None, start)))
-                keep = not options.skip_special_tokens
-                stream = TextStream(
-                    self.prompts.tokenizer, options.stops, continues_prompt=True, special_tokens=keep
+                sequences.append(
+                    (prepared, self._sampling(prepared, options, choice, top if scores else None, start))
                 )
-                outputs.append(Output(stream, len(one.prompt.tokens)))
-                kept.append(_Kept(options.max_new_tokens != 0, scores, bool(top), one.warnings()))
+                shown = not options.skip_special_tokens
+                stream = TextStream(
+                    self.prompts.tokenizer, options.stops, continues_prompt=True, special_tokens=shown
+                )
+                outputs.append(Output(stream, len(prepared.prompt.tokens)))
+                kept.append(
+                    _SequenceContent(options.max_new_tokens != 0, scores, bool(top), prepared.warnings())
+                )
         tokenizer = self.prompts.tokenizer if request.return_text_in_logprobs else None
-        dialect = _Dialect(outputs, request.stream, kept, batch or len(outputs) > 1, tokenizer)
-        return Reply(dialect, sequences)
+        builder = _SglangReply(outputs, request.stream, kept, batch or len(outputs) > 1, tokenizer)
+        return Reply(builder, sequences)
 
     def _sampling(
-        self, one: Input, options: Params, choice: int, logprobs: int | None, start: int
+        self,
+        prepared: PreparedPrompt,
+        options: GenerateOptions,
+        choice: int,
+        logprobs: int | None,
+        start: int,
     ) -> SamplingParams:
         self.prompts.check_ids(list(options.logit_bias), "logit_bias")
         limit = self.prompts.output_limit(
-            one.prompt, options.max_new_tokens, _DEFAULT_NEW_TOKENS, "max_new_tokens"
+            prepared.prompt, options.max_new_tokens, _DEFAULT_NEW_TOKENS, "max_new_tokens"
         )
         if options.sampling_seed is not None:
             options = msgspec.structs.replace(options, seed=options.sampling_seed)
@@ -124,21 +152,25 @@ class SglangApi:
         return msgspec.structs.replace(sampling, score_prompt_after=start if scores_prompt else None)
 
 
-class _Kept:
+class _SequenceContent:
     """The content of one sequence's reply."""
 
     def __init__(self, shows_output: bool, logprobs: bool, alternatives: bool, warnings: list[Json]) -> None:
-        self.shows_output, self.warnings = shows_output, warnings
-        self.text, self.ids, self.last_id = Encoded(str), Encoded(list), 0
-        kinds = ("token", "top")[: logprobs + (logprobs and alternatives)]
+        #: False for `max_new_tokens` of 0, where the one sampled token is not part of the reply.
+        self.shows_output = shows_output
+        self.warnings = warnings
+        self.text, self.ids, self.last_id = JsonBuffer(str), JsonBuffer(list), 0
+        kinds = []
+        if logprobs:
+            kinds = ["token", "top"] if alternatives else ["token"]
         self.logprobs = {
-            f"{side}_{kind}_logprobs": Encoded(list) for side in ("input", "output") for kind in kinds
+            f"{side}_{kind}_logprobs": JsonBuffer(list) for side in ("input", "output") for kind in kinds
         }
         self.prompt_logprob, self.scored = 0.0, 0
 
 
-class _Dialect:
-    """Every chunk repeats all that came before it."""
+class _SglangReply:
+    """The `ReplyBuilder` for `/generate`. Every chunk of a stream repeats all the output before it."""
 
     logprob_bytes = 14
 
@@ -146,12 +178,12 @@ class _Dialect:
         self,
         outputs: list[Output],
         streams: bool,
-        kept: list[_Kept],
-        several: bool,
+        kept: list[_SequenceContent],
+        is_list: bool,
         tokenizer: Tokenizer | None,
     ) -> None:
         self.outputs, self.streams = outputs, streams
-        self._kept, self._several, self._tokenizer = kept, several, tokenizer
+        self._kept, self._is_list, self._tokenizer = kept, is_list, tokenizer
         self._id = secrets.token_hex(14)
 
     def keep(self, index: int, token: Token, delta: Delta) -> int:
@@ -170,13 +202,13 @@ class _Dialect:
 
     def whole(self) -> object:
         replies = [self._reply(index) for index in range(len(self.outputs))]
-        return replies if self._several else replies[0]
+        return replies if self._is_list else replies[0]
 
     def opening(self) -> list[Json]:
         return []
 
     def chunk(self, index: int, delta: Delta) -> Json:
-        return self._reply(index) | ({"index": index} if self._several else {})
+        return self._reply(index) | ({"index": index} if self._is_list else {})
 
     def closing(self) -> list[Json]:
         return []
@@ -201,7 +233,7 @@ class _Dialect:
             meta["warnings"] = kept.warnings
         return {"text": kept.text, "output_ids": kept.ids, "meta_info": meta}
 
-    def _keep_logprobs(self, kept: _Kept, side: str, tokens: Sequence[Scored | Token]) -> int:
+    def _keep_logprobs(self, kept: _SequenceContent, side: str, tokens: Sequence[Scored | Token]) -> int:
         size = kept.logprobs[f"{side}_token_logprobs"].extend(
             [self._triple(x.token_id, x.logprob) for x in tokens]
         )
@@ -210,8 +242,6 @@ class _Dialect:
         return size
 
     def _triple(self, token_id: int, logprob: float | None) -> Any:
-        return (
-            logprob,
-            token_id,
-            self._tokenizer and self._tokenizer.token_bytes(token_id).decode(errors="replace"),
-        )
+        """Returns SGLang's entry for a token: its log-probability, its id, and its text if that is wanted."""
+        text = self._tokenizer and self._tokenizer.token_bytes(token_id).decode(errors="replace")
+        return logprob, token_id, text

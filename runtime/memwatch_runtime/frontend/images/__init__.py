@@ -1,1 +1,1 @@
-"""From what a client sends to an image's pixels. This all happens in the front end."""
+"""Reads the images that clients send, and turns them into the pixels that workers encode."""

@@ -1,4 +1,4 @@
-"""An image file to the RGB pixels that a viewer would show."""
+"""Decodes an image file into the RGB pixels that a viewer would show."""
 
 import io
 import struct
@@ -12,6 +12,7 @@ from memwatch_runtime.budget.frontend import MAX_PIXELS
 from memwatch_runtime.frontend.errors import ApiError
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+# The TIFF tag that says whether zero is black or white.
 _PHOTOMETRIC = 262
 
 # Pillow warns of a large image before we can refuse it.
@@ -19,7 +20,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def longest_side(file: bytes) -> int:
-    """Reads only the header. Returns 0 for a file that `decode` will refuse at once."""
+    """Returns an image's longer side in pixels, from its header, or 0 if the header cannot be read."""
     try:
         return max(Image.open(io.BytesIO(file), formats=FORMATS).size)
     except Exception:  # Each format's reader has its own ways to fail.
@@ -27,20 +28,22 @@ def longest_side(file: bytes) -> int:
 
 
 def decode(file: bytes) -> Image.Image:
-    """Upright, 8 bits a channel, over white. Of an animation, the first frame."""
+    """Returns the image upright, with 8 bits a channel, over white. An animation gives its first frame."""
     try:
         image: Image.Image = Image.open(io.BytesIO(file), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:  # Known from the header, before any is decoded.
+        if image.width * image.height > MAX_PIXELS:  # The header gives this, before any decoding.
             raise Image.DecompressionBombError
         image.load()
-        with suppress(SyntaxError, ValueError, struct.error):  # Unreadable EXIF spoils no pixel.
+        with suppress(SyntaxError, ValueError, struct.error):  # Unreadable EXIF is ignored.
             ImageOps.exif_transpose(image, in_place=True)
         image = _eight_bits(image)
         mode = "RGBA" if image.has_transparency_data else "RGB"
-        image = image if image.mode == mode else image.convert(mode)  # Which would copy it regardless.
+        if image.mode != mode:  # `convert` copies the image even if it has that mode.
+            image = image.convert(mode)
         if mode == "RGB":
             return image
-        (white := Image.new("RGB", image.size, "white")).paste(image, mask=image)
+        white = Image.new("RGB", image.size, "white")
+        white.paste(image, mask=image)
         return white
     except MemoryError as error:
         raise ApiError(503, "there is no memory to decode the image", code="out_of_memory") from error
@@ -53,15 +56,13 @@ def decode(file: bytes) -> Image.Image:
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips these at 255, which leaves a 16-bit picture white."""
+    """Scales an integer or float image to 8 bits. Pillow would clip it, and leave a 16-bit one white."""
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.asarray(image)
-    white = (
-        65535
-        if image.mode.startswith("I;16")
-        else next((top for top in (1, 255) if values.max() <= top), 65535)
-    )
+    white = 65535
+    if not image.mode.startswith("I;16"):  # These modes have no fixed range, so the values suggest one.
+        white = next((top for top in (1, 255) if values.max() <= top), 65535)
     grey = (values.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
     if getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0:  # A TIFF in which zero is white.
         grey = 255 - grey

@@ -26,7 +26,9 @@ def _too_large() -> ApiError:
     return ApiError(400, f"the image is larger than the limit of {format_bytes(MAX_FILE_BYTES)}")
 
 
-class Sources:
+class ImageSources:
+    """Reads image files: from base64, from the allowed hosts, and from inside the allowed folder."""
+
     def __init__(self, hosts: Sequence[str], folder: Path | None) -> None:
         self._hosts = {host.lower().strip("[]") for host in hosts}
         self._folder = folder and folder.resolve()
@@ -36,15 +38,14 @@ class Sources:
         return source[:8].lower().startswith(("http://", "https://"))
 
     def read(self, source: str) -> bytes:
-        """For all but remote sources. It blocks."""
+        """Returns the file for a source that is not remote. It blocks."""
         if source[:5].lower() == "data:":
             header, _, source = source.partition(",")
             if not header.lower().endswith(";base64"):
                 raise ApiError(400, "an image's data URL must be base64, as in data:image/png;base64,...")
         elif len(source) < 4096 and _PATH.match(source):
-            return self._read_file(
-                Path(unquote(re.sub("^file:(//)?", "", source)) if source[:5] == "file:" else source)
-            )
+            path = unquote(re.sub("^file:(//)?", "", source)) if source[:5] == "file:" else source
+            return self._read_file(Path(path))
         try:
             text = source.encode("ascii").translate(None, b" \t\r\n=")
             file = base64.b64decode(text + b"=" * (-len(text) % 4), altchars=b"-_", validate=True)
@@ -55,6 +56,7 @@ class Sources:
         return file
 
     async def fetch(self, url: str) -> bytes:
+        """Downloads a file. The URL and every redirect must be on an allowed host."""
         try:
             target = self._allowed(httpx.URL(url))
             async with asyncio.timeout(_FETCH_SECONDS):
@@ -68,7 +70,7 @@ class Sources:
 
     async def _follow(self, client: httpx.AsyncClient, url: httpx.URL) -> bytes:
         for _ in range(_MAX_REDIRECTS + 1):
-            # Raw and uncompressed, so that the limit is on what we would hold.
+            # The body is never decompressed, so the limit applies to the bytes that are held.
             async with client.stream("GET", url, headers={"Accept-Encoding": "identity"}) as response:
                 if response.next_request is not None:
                     url = self._allowed(response.next_request.url)

@@ -1,1 +1,1 @@
-"""Text to tokens and back. This all happens in the front end."""
+"""Turns text into tokens, and generated tokens back into text."""

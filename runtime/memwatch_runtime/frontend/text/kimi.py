@@ -1,4 +1,4 @@
-"""Kimi's tokenizer, from its `tiktoken.model` and without the code that comes with it."""
+"""Builds Kimi's tokenizer from its `tiktoken.model`, without running the code that comes with it."""
 
 import base64
 from pathlib import Path
@@ -11,8 +11,8 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from memwatch_models.families import read_json
 
 VOCABULARY = "tiktoken.model"
-# The file has only the merges. Text is first split as Moonshot's
-# models were trained: Han apart, and words by case.
+# The file has only the merges. This pattern first splits text as it was split in training: Han characters
+# apart from the rest, and words where their case changes.
 _UPPER, _LOWER = (
     rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
 )
@@ -28,12 +28,13 @@ PATTERN = "|".join(
 class _Converter(TikTokenConverter):
     @staticmethod
     def load_tiktoken_bpe(tiktoken_url: str) -> dict[bytes, int]:
-        """transformers' own needs the tiktoken package."""
+        """Reads the vocabulary. The method that this replaces needs the tiktoken package."""
         lines = map(bytes.split, Path(tiktoken_url).read_bytes().strip().splitlines())
         return {base64.b64decode(token): int(rank) for token, rank in lines}
 
 
 def load(folder: Path) -> Any:
+    """Returns the checkpoint's tokenizer as a `PreTrainedTokenizerFast`."""
     settings = read_json(folder / "tokenizer_config.json")
     backend = _Converter(str(folder / VOCABULARY), PATTERN).converted()  # type: ignore[no-untyped-call]
     added = {int(index): token for index, token in settings["added_tokens_decoder"].items()}
@@ -42,13 +43,10 @@ def load(folder: Path) -> Any:
         backend.add_tokens(
             [AddedToken(token["content"], special=token.get("special", True), normalized=False)]
         )
-    template = folder / "chat_template.jinja"
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        chat_template=template.read_text(encoding="utf-8-sig")
-        if template.exists()
-        else settings.get("chat_template"),
-        **{
-            name: settings[name] for name in ("bos_token", "eos_token") if isinstance(settings.get(name), str)
-        },
-    )
+    template = settings.get("chat_template")
+    if (path := folder / "chat_template.jinja").exists():
+        template = path.read_text(encoding="utf-8-sig")
+    named = {
+        name: settings[name] for name in ("bos_token", "eos_token") if isinstance(settings.get(name), str)
+    }
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **named)

@@ -4,7 +4,10 @@ from memwatch_runtime.settings import ReasoningName
 
 
 class Reasoning:
-    """Thinking is what lies between the markers at the very start. Later ones are ordinary text."""
+    """Splits one sequence's text into thinking and answer.
+
+    Thinking lies between the markers at the very start of the output. Later markers are ordinary text.
+    """
 
     def __init__(self, parser: ReasoningName, prompt: str) -> None:
         self.markers = self._opening, self._closing = (
@@ -18,9 +21,9 @@ class Reasoning:
         self._at_start, self._after_marker, self._held = True, False, ""
 
     def push(self, text: str, is_last: bool) -> tuple[str, str]:
-        """Returns the thinking and the answer that are safe to send.
+        """Takes more text, and returns the thinking and the answer that are ready to send.
 
-        White space after a marker is dropped.
+        It keeps back text that could still become a marker, and drops white space after a marker.
         """
         text, self._held, thought = self._held + text, "", ""
         if self._at_start:

@@ -12,14 +12,18 @@ from memwatch_runtime.ipc.messages import FinishReason, Token
 
 @dataclass(frozen=True)
 class PlacedToken:
+    """A token with log-probabilities, and its place in the output's text."""
+
     token: Token
-    #: Its characters in the output. One that ends in the middle of a character counts that one too.
+    #: The range of its characters. If it ends in the middle of a character, that character is included.
     start: int
     end: int
 
 
 @dataclass
 class Delta:
+    """The output that one more token has made ready to send."""
+
     text: str = ""
     #: The tokens whose text has now been sent, if log-probabilities were asked for.
     tokens: list[PlacedToken] = field(default_factory=list)
@@ -28,7 +32,7 @@ class Delta:
 
 
 class TextStream:
-    """Holds back an incomplete character, and anything that could still become a stop string."""
+    """Detokenises one sequence, keeping back part of a character and text that may become a stop string."""
 
     def __init__(
         self,
@@ -39,18 +43,21 @@ class TextStream:
         special_tokens: bool = False,
         reasoning: Reasoning | None = None,
     ) -> None:
+        """With `continues_prompt` the first token keeps its leading space, and with `special_tokens` those
+        tokens are shown in the text.
+        """
         self._reasoning = reasoning
         self._tokenizer, self.stops, self._special_tokens = tokenizer, stops, special_tokens
         #: The stop string that ended the stream.
         self.matched: str | None = None
         self._first = not continues_prompt
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
-        self._sent = 0
+        #: The text that is being kept back, and the number of characters that have been sent.
+        self._held, self._sent = "", 0
         self._placed: deque[PlacedToken] = deque()
 
     def push(self, token: Token) -> Delta:
-        """After a delta that has a `finish`, the stream is over; half a character is then dropped."""
+        """Takes the next token. A delta with a `finish` is the last, and drops any part of a character."""
         if token.finish != "stop":
             self._append(token)
         found = {at: stop for stop in self.stops if (at := self._held.find(stop)) >= 0}
@@ -83,6 +90,7 @@ class TextStream:
         return self._reasoning is not None and self._tokenizer.spelling(token_id) in self._reasoning.markers
 
     def _safe_length(self) -> int:
+        """Returns how much of the held text cannot be the start of a stop string."""
         tails = (
             at for at in range(len(self._held)) if any(s.startswith(self._held[at:]) for s in self.stops)
         )

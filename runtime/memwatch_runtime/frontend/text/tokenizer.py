@@ -19,47 +19,46 @@ _TO_BYTES = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class Tokenizer:
+    """Encodes text, renders chats, and gives each token's bytes, for the checkpoint in `folder`."""
+
     def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
         try:
-            self._template_owner: Any = _load(folder)
-            self._backend: Any = self._template_owner.backend_tokenizer
+            self._pretrained: Any = _load(folder)
+            self._backend: Any = self._pretrained.backend_tokenizer
         except Exception as error:  # Each tokenizer format fails in its own way.
             reason = str(error).strip().partition("\n")[0]
             raise MemwatchError(f"cannot load the tokenizer in {folder}: {reason}") from error
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
-        if (
-            self._backend.get_vocab_size() <= len(added) + 1
-        ):  # transformers makes one up when files are missing.
+        # When the files are missing, transformers makes up a tokenizer with only special tokens.
+        if self._backend.get_vocab_size() <= len(added) + 1:
             raise MemwatchError(f"{folder} has no tokenizer: it needs a tokenizer.json")
         self._special = {token_id for token_id, token in added.items() if token.special}
-        self.stop_ids = frozenset(_stop_ids(folder)) | {self._template_owner.eos_token_id} - {None}
-        #: Such as `bos_token`.
-        self.named_tokens: dict[str, str] = self._template_owner.special_tokens_map
+        self.stop_ids = frozenset(_stop_ids(folder)) | {self._pretrained.eos_token_id} - {None}
+        #: The text of the special tokens that have names, such as `bos_token`.
+        self.named_tokens: dict[str, str] = self._pretrained.special_tokens_map
+        #: A token to decode others after, so that they keep their leading spaces.
         self._anchor = self.encode("a", special_tokens=False)[-1:]
         self._anchor_length = len(self._backend.decode(self._anchor, skip_special_tokens=False))
         if chat_template is not None:
             self._use_template(chat_template)
-        elif (folder / "chat_template.json").exists():  # Where older vision models keep theirs.
-            self._template_owner.chat_template = read_json(folder / "chat_template.json").get("chat_template")
+        elif (folder / "chat_template.json").exists():  # Older vision models keep their template here.
+            self._pretrained.chat_template = read_json(folder / "chat_template.json").get("chat_template")
 
     def encode(self, text: str, *, special_tokens: bool) -> list[int]:
-        # The batch call, because it releases the GIL.
+        # Only the batch call releases the GIL.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids)
 
     def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-        render = self._template_owner.apply_chat_template
-        if self._template_owner.chat_template is None:
+        """Returns the prompt that the chat template makes of the messages, given its extra variables."""
+        render = self._pretrained.apply_chat_template
+        if self._pretrained.chat_template is None:
             raise ApiError(
                 400, "this model has no chat template: use /v1/completions, or serve with --chat-template"
             )
-        for name in variables.keys() & {
-            *inspect.signature(render).parameters,
-            "self",
-            "messages",
-            "conversations",
-        }:
+        reserved = {*inspect.signature(render).parameters, "self", "messages", "conversations"}
+        for name in variables.keys() & reserved:
             raise ApiError(400, f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
         try:
             text = str(render(messages, tokenize=False, add_generation_prompt=True, **variables))
@@ -67,13 +66,14 @@ class Tokenizer:
             raise ApiError(
                 400, f"the model's chat template refuses these messages: {error}", "messages"
             ) from error
-        # Llama 3.2 Vision's template walks the parts of other messages, but prints the system's whole.
+        # Llama 3.2 Vision's template prints a system message's list of parts as it is, so it gets a text.
         if isinstance(parts := messages[0]["content"], list) and parts and str(parts) in text:
             first = messages[0] | {"content": "\n".join(part.get("text", "") for part in parts)}
             return self.render_chat([first, *messages[1:]], variables)
         return text
 
     def spelling(self, token_id: int) -> str:
+        """Returns a token as the vocabulary writes it."""
         if (spelling := self._backend.id_to_token(token_id)) is None:
             raise MemwatchError(f"config.json names token {token_id}, which the tokenizer does not have")
         return str(spelling)
@@ -82,19 +82,19 @@ class Tokenizer:
         return token_id in self._special
 
     def token_bytes(self, token_id: int, *, first: bool = False) -> bytes:
-        """What a token adds to a text. SentencePiece drops the `first` token's leading space."""
+        """Returns the UTF-8 that a token adds to a text. SentencePiece drops the `first` token's space."""
         before, skip = ([], 0) if first else (self._anchor, self._anchor_length)
         text: str = self._backend.decode([*before, token_id], skip_special_tokens=False)[skip:]
         if "\ufffd" not in text:
             return text.encode()
-        spelling = self._backend.id_to_token(token_id)  # Part of a character.
+        spelling = self._backend.id_to_token(token_id)  # The token has only part of a character.
         if byte := _BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(byte[1])
         return text.encode() if "\ufffd" in spelling else bytes(map(ord, spelling.translate(_TO_BYTES)))
 
     def _use_template(self, path: Path) -> None:
         try:
-            self._template_owner.chat_template = path.read_text(encoding="utf-8-sig")
+            self._pretrained.chat_template = path.read_text(encoding="utf-8-sig")
             self.render_chat([{"role": "user", "content": "Hello"}], {})
         except (OSError, ValueError, ApiError) as error:
             raise MemwatchError(f"--chat-template {path}: {error.__cause__ or error}") from error

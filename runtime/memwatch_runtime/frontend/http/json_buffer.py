@@ -1,4 +1,4 @@
-"""Replies that are kept as JSON while they grow, which takes a fraction of what Python's objects would."""
+"""Keeps a growing reply as encoded JSON, which takes a fraction of the memory of Python's objects."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,8 +11,8 @@ _BLOCK_BYTES = 64 << 10
 _MARK = b"\0"
 
 
-class Encoded:
-    """A JSON string or array that can be extended."""
+class JsonBuffer:
+    """An encoded JSON string or array that can be extended. `kind` is `str` or `list`."""
 
     __slots__ = ("_blocks", "_ends", "_separator", "_size", "_tail")
 
@@ -25,7 +25,7 @@ class Encoded:
         return bool(self._size)
 
     def extend(self, more: str | Sequence[Any]) -> int:
-        """Returns how many bytes it has grown by."""
+        """Appends text or items, and returns how many bytes it has grown by."""
         if not more:
             return 0
         data = msgspec.json.encode(more)[1:-1]
@@ -38,25 +38,25 @@ class Encoded:
             self._tail.clear()
         return len(data)
 
-    def pieces(self) -> list[bytes | bytearray]:
+    def fragments(self) -> list[bytes | bytearray]:
         return [self._ends[:1], *self._blocks, self._tail, self._ends[1:]]
 
 
 def encode(value: object) -> list[bytes | bytearray]:
-    """Returns JSON in pieces. Those of an `Encoded` in it are valid until that is extended."""
-    with suppress(TypeError):  # Most events of a stream have none, and need no search.
+    """Encodes a value that may contain `JsonBuffer`s. The fragments are valid until one is extended."""
+    with suppress(TypeError):  # Most events of a stream contain no buffer, and need no search.
         return [msgspec.json.encode(value)]
-    found: list[Encoded] = []
+    found: list[JsonBuffer] = []
     first, *rest = msgspec.json.encode(_marked(value, found)).split(_MARK)
-    pieces: list[bytes | bytearray] = [first]
+    fragments: list[bytes | bytearray] = [first]
     for part, after in zip(found, rest, strict=True):
-        pieces += (*part.pieces(), after)
-    return pieces
+        fragments += (*part.fragments(), after)
+    return fragments
 
 
-def _marked(value: object, found: list[Encoded]) -> object:
-    """Returns a copy with a mark in the place of each `Encoded`, which it adds to `found` in order."""
-    if isinstance(value, Encoded):
+def _marked(value: object, found: list[JsonBuffer]) -> object:
+    """Returns a copy with a mark in the place of each `JsonBuffer`, which it adds to `found` in order."""
+    if isinstance(value, JsonBuffer):
         found.append(value)
         return msgspec.Raw(_MARK)
     if isinstance(value, dict):
@@ -64,11 +64,11 @@ def _marked(value: object, found: list[Encoded]) -> object:
     return [_marked(item, found) for item in value] if isinstance(value, list) else value
 
 
-def in_blocks(pieces: Sequence[bytes | bytearray]) -> Iterator[bytes]:
-    """Joins small pieces, so that a reply takes few writes and is never copied whole."""
+def in_blocks(fragments: Sequence[bytes | bytearray]) -> Iterator[bytes]:
+    """Joins small fragments, so that a reply takes few writes and is never copied whole."""
     start = size = 0
-    for end, piece in enumerate(pieces, 1):
+    for end, piece in enumerate(fragments, 1):
         size += len(piece)
-        if size >= _BLOCK_BYTES or end == len(pieces):
-            yield b"".join(pieces[start:end])
+        if size >= _BLOCK_BYTES or end == len(fragments):
+            yield b"".join(fragments[start:end])
             start, size = end, 0

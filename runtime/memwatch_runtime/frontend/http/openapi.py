@@ -7,8 +7,8 @@ from fastapi import FastAPI
 
 
 def describe_bodies(app: FastAPI, bodies: Mapping[str, type]) -> None:
-    """`bodies` has the struct that each path takes by POST."""
-    document = app.openapi()  # It keeps this very dictionary.
+    """Gives each path in `bodies` the schema of the struct that it takes by POST."""
+    document = app.openapi()  # FastAPI caches this dictionary, so changes to it are served.
     schemas, parts = msgspec.json.schema_components(
         bodies.values(), ref_template="#/components/schemas/{name}"
     )

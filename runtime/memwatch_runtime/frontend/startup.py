@@ -1,0 +1,179 @@
+"""Loads the model on the workers, constructs the front end around it, and starts to listen."""
+
+import asyncio
+import platform
+import socket
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from memwatch import __version__
+from memwatch.agent import census
+from memwatch.ledger import HOST
+from memwatch.recording.live import process_from_reading
+from memwatch.recording.records import Run
+from memwatch_models.config import ModelConfig
+from memwatch_models.vision import vision_family
+from memwatch_runtime.budget.frontend import OUTPUT, SOCKETS, FrontEndLimits
+from memwatch_runtime.cluster.cluster import Cluster
+from memwatch_runtime.cluster.connections import WorkerConnections
+from memwatch_runtime.frontend.buffers import FrontEndRecorder
+from memwatch_runtime.frontend.console import StartupConsole
+from memwatch_runtime.frontend.controls import Controls
+from memwatch_runtime.frontend.dispatcher import Dispatcher
+from memwatch_runtime.frontend.http.app import Service, create_app
+from memwatch_runtime.frontend.http.clients import ClientConnections
+from memwatch_runtime.frontend.http.generation import Admission
+from memwatch_runtime.frontend.http.listener import listen
+from memwatch_runtime.frontend.http.schema import sampling_defaults
+from memwatch_runtime.frontend.images.loader import ImageLoader
+from memwatch_runtime.frontend.images.sources import ImageSources
+from memwatch_runtime.frontend.job import OpenJobs
+from memwatch_runtime.frontend.metrics import Metrics
+from memwatch_runtime.frontend.prompts import Prompts
+from memwatch_runtime.frontend.request_table import RequestTable
+from memwatch_runtime.frontend.router import Router
+from memwatch_runtime.frontend.state import ServingState
+from memwatch_runtime.frontend.text.tokenizer import Tokenizer
+from memwatch_runtime.frontend.watchdog import Watchdog
+from memwatch_runtime.ipc.messages import Progress, Ready
+from memwatch_runtime.ipc.port import open_port
+from memwatch_runtime.settings import ServerSettings, check_fits
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """What the front end knows of the model once every worker is ready."""
+
+    config: ModelConfig
+    tokenizer: Tokenizer
+    #: None for a text model.
+    image_loader: ImageLoader | None
+    sampling_defaults: dict[str, Any]
+    #: Each leader's limits, by its rank.
+    leaders: dict[int, Ready]
+    #: The limits of the rank with the smallest KV pool. They apply to every request.
+    smallest: Ready
+    limits: FrontEndLimits
+
+
+def load_model(
+    settings: ServerSettings,
+    folder: Path,
+    config: ModelConfig,
+    cluster: Cluster,
+    recorder: FrontEndRecorder,
+    console: StartupConsole,
+) -> LoadedModel:
+    """Has the workers load the model, loads the tokenizer meanwhile, and waits until they are ready."""
+    check_fits(settings.engine, settings.topology, config)
+    defaults = sampling_defaults(folder) if settings.sampling_defaults == "model" else {}
+    cluster.load(config, console.show)
+    console.show(Progress("tokenizer"))
+    with recorder.startup("tokenizer", "baseline/tokenizer"):
+        tokenizer = Tokenizer(folder, settings.chat_template)
+        sources = ImageSources(settings.allowed_media_domains, settings.allowed_local_media_path)
+        if config.vision is not None:
+            # The real loader needs the workers' limit on images. This one imports and checks the processor.
+            ImageLoader(vision_family(folder, config.vision), sources).warm_up()
+    versions = {
+        "memwatch": __version__,
+        "transformers": version("transformers"),
+        "python": platform.python_version(),
+    }
+    recorder.describe(model=settings.model, **versions, **msgspec.structs.asdict(settings.topology))
+
+    ready = cluster.wait_until_ready(console.show)
+    smallest = min(ready, key=lambda rank: rank.max_total_tokens)
+    family = None
+    if config.vision is not None:
+        family = vision_family(folder, config.vision, smallest.max_encoder_tokens)
+    limits = FrontEndLimits.of(settings, family, smallest.context_length, smallest.max_running_requests)
+    loader = None if family is None else ImageLoader(family, sources)
+    leaders = {rank: ready[rank] for rank in settings.topology.leaders}
+    return LoadedModel(config, tokenizer, loader, defaults, leaders, smallest, limits)
+
+
+async def serve_model(
+    settings: ServerSettings,
+    model: LoadedModel,
+    port: socket.socket,
+    cluster: Cluster,
+    recorder: FrontEndRecorder,
+    console: StartupConsole,
+    stop: asyncio.Event,
+) -> None:
+    """Constructs the front end, and serves on `port` until `stop` is set or a worker fails."""
+    topology, limits, smallest = settings.topology, model.limits, model.smallest
+    pool_tokens = {rank: ready.max_total_tokens for rank, ready in model.leaders.items()}
+    running = sum(ready.max_running_requests for ready in model.leaders.values())
+
+    def read_memory() -> Run:
+        return Run(recorder.run_dir, [*cluster.read_memory(), process_from_reading(recorder.reading())])
+
+    with closing(await WorkerConnections.open(cluster)) as connections:
+        with recorder.startup("routes", "baseline/http"):
+            buffers = recorder.new_buffers(limits.buffers)
+            state, metrics = ServingState(settings.model), Metrics()
+            router = Router(list(pool_tokens.values()))
+            requests = RequestTable(connections, pool_tokens, metrics)
+            controls = Controls(connections, topology, state, router, requests)
+            watchdog = Watchdog(
+                connections,
+                topology,
+                requests,
+                cluster.inspect,
+                recorder,
+                settings.watchdog_timeout,
+                console.say,
+            )
+            dispatcher = Dispatcher(
+                connections=connections,
+                leaders=topology.leaders,
+                capacity=running + settings.max_queued_requests,
+                state=state,
+                router=router,
+                requests=requests,
+                jobs=OpenJobs(buffers[OUTPUT], requests.abort, requests.resubmit),
+                controls=controls,
+                watchdog=watchdog,
+                metrics=metrics,
+            )
+            prompts = Prompts(
+                model.config,
+                model.tokenizer,
+                model.image_loader,
+                smallest.context_length,
+                smallest.max_image_tokens,
+            )
+            service = Service(
+                settings=settings,
+                ready=smallest,
+                prompts=prompts,
+                sampling_defaults=model.sampling_defaults,
+                admission=Admission(buffers, limits),
+                dispatcher=dispatcher,
+                controls=controls,
+                state=state,
+                read_memory=read_memory,
+                ask_agents=cluster.ask,
+                recorder=recorder,
+            )
+            app = create_app(service)
+        recorder.plan(HOST, limits.plan(_baseline_bytes(recorder), census.estimated_bytes()))
+        if settings.watch == "trace":
+            cluster.ask("trace", mode="sample")
+        address = port.getsockname()[:2]
+        announce = partial(console.announce, read_memory(), smallest.summary, settings.name, address)
+        open_port(port)
+        clients = ClientConnections(limits.connections, buffers[SOCKETS])
+        await listen(app, port, clients, connections, dispatcher, watchdog, announce, stop)
+
+
+def _baseline_bytes(recorder: FrontEndRecorder) -> int:
+    return sum(size for owner, size in recorder.ledger(HOST).owners.items() if owner.startswith("baseline/"))
