@@ -6,21 +6,24 @@ import signal
 import socket
 import subprocess
 
-import httpx
 import psutil
 import pytest
 
-from harness.servers import COMMAND, serving
+from harness.servers import COMMAND, HTTP, serving
 from memwatch import MemwatchError
 from memwatch.analysis.findings import analyse
 from memwatch.probes.identity import start_ticks
 from memwatch.recording.runs import open_run
 from memwatch_runtime.ipc.port import open_port, reserve_port
 from tests.support.clients import phase_count
+from tests.support.front_end import ENDLESS, before_listening
 from tests.support.programs import memwatch, plant, wait_for
+from tests.support.threaded_server import parse_serve, serving_in_threads
 
-SECRET = "my-secret-passphrase"
-ENDLESS = {"prompt": SECRET, "max_tokens": 480, "n": 128, "ignore_eos": True, "stream": True}
+SHORT_GRACE = """
+    from memwatch_runtime.frontend.http import listener
+    listener._GRACE_SECONDS = 0.2
+"""
 
 
 def statuses(server):
@@ -32,10 +35,11 @@ def last_events(lines):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_every_process_stops_it_cleanly(checkpoint, number):
-    with serving(checkpoint(), "--device=cpu", "--max-running-requests=1") as server:
+def test_a_signal_to_every_process_stops_it_cleanly(checkpoint, tmp_path, number):
+    env = plant(tmp_path, before_listening(SHORT_GRACE), "frontend")
+    with serving(checkpoint(), "--device=cpu", "--max-running-requests=1", env=env) as server:
         worker = server.memory()["ledgers"][0]["pid"]
-        with httpx.stream("POST", f"{server.url}/v1/completions", json=ENDLESS, timeout=30) as response:
+        with HTTP.stream("POST", f"{server.url}/v1/completions", json=ENDLESS) as response:
             os.kill(worker, number)
             server.process.send_signal(number)
             error, done = last_events(response.iter_lines())
@@ -71,7 +75,7 @@ def test_a_worker_killed_for_memory_fails_open_requests_and_is_reported_from_its
         checkpoint(), "--device=cpu", "--max-running-requests=1", env=plant(tmp_path, counter, "frontend")
     ) as server:
         worker = server.memory()["ledgers"][0]["pid"]
-        with httpx.stream("POST", f"{server.url}/v1/completions", json=ENDLESS) as response:
+        with HTTP.stream("POST", f"{server.url}/v1/completions", json=ENDLESS) as response:
             wait_for(lambda: phase_count(server, "decode"))
             (server.folder / "killed").touch()
             os.kill(worker, signal.SIGKILL)
@@ -92,6 +96,7 @@ def test_watch_off_records_nothing_but_memory_still_answers(checkpoint):
         assert worker["owners"]["weights"] > 0
         assert [path.name for path in server.folder.iterdir()] == ["log"]
         os.kill(worker["pid"], signal.SIGSTOP)
+        wait_for(lambda: psutil.Process(worker["pid"]).status() == psutil.STATUS_STOPPED)
         silent = server.memory()["ledgers"][0]
         os.kill(worker["pid"], signal.SIGCONT)
         assert silent["total_bytes"] is None
@@ -99,28 +104,47 @@ def test_watch_off_records_nothing_but_memory_still_answers(checkpoint):
 
 
 @pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        (["--dtype=int4"], "--dtype"),
+        (["--max-total-tokens=0"], "--max-total-tokens"),
+        (["--no-such-flag"], "--no-such-flag"),
+        (["--memory-budget=lots"], "2GiB"),
+        (["--mem-fraction-static=nan"], "at most 1"),
+        (["--memory-budget=1GiB", "--mem-fraction-static=0.5"], "give one"),
+        (["--api-key="], "--api-key"),
+        (["--tp-size=3", "--nnodes=2"], "--nnodes"),
+        (["--tp-size=2", "--nnodes=2"], "--dist-init-addr"),
+        (["--tp-size=2", "--nnodes=2", "--dist-init-addr=0.0.0.0:29500"], "--dist-init-addr"),
+        (["--node-rank=1"], "--node-rank"),
+    ],
+)
+def test_a_wrong_option_is_refused_before_anything_starts(options, named):
+    result, settings = parse_serve("model", *options)
+    assert (result.exit_code, named in result.stderr, settings) == (2, True, None), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("option", "named"), [("--context-length=513", "512"), ("--attention-backend=flashinfer", "needs a GPU")]
+)
+def test_an_option_that_does_not_suit_the_model_or_the_device_is_refused(checkpoint, option, named):
+    with pytest.raises(MemwatchError, match=named), serving_in_threads(checkpoint(), option):
+        pass
+
+
+@pytest.mark.parametrize(
     ("arguments", "named"),
     [
         (["nobody/no-such-model"], "nobody/no-such-model"),
         (["./no/such/folder"], "neither a folder nor a hub name"),
-        (["MODEL", "--dtype=int4"], "--dtype"),
-        (["MODEL", "--max-total-tokens=0"], "--max-total-tokens"),
-        (["MODEL", "--no-such-flag"], "--no-such-flag"),
-        (["MODEL", "--memory-budget=lots"], "2GiB"),
-        (["MODEL", "--mem-fraction-static=nan"], "at most 1"),
-        (["MODEL", "--memory-budget=1GiB", "--mem-fraction-static=0.5"], "give one"),
-        (["MODEL", "--api-key="], "--api-key"),
-        (["MODEL", "--context-length=513"], "512"),
         (["MODEL", "--max-total-tokens=2000000000"], "room for"),
-        (["MODEL", "--device=cpu", "--attention-backend=flashinfer"], "needs a GPU"),
     ],
 )
-def test_a_mistake_gets_a_short_message_and_status_2(checkpoint, tmp_path, arguments, named):
+def test_a_failure_to_start_gets_a_short_message_and_status_2(checkpoint, tmp_path, arguments, named):
     arguments = [checkpoint() if argument == "MODEL" else argument for argument in arguments]
     done = memwatch("serve", "--port=0", *arguments, cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
-    assert (done.returncode, named in done.stderr, "Traceback" in done.stderr) == (2, True, False), (
-        done.stderr
-    )
+    assert (done.returncode, named in done.stderr) == (2, True), done.stderr
+    assert "Traceback" not in done.stderr
 
 
 def test_of_two_servers_that_load_on_one_port_the_second_gets_a_message():

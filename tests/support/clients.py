@@ -1,4 +1,4 @@
-"""Calls to a running server that several tests make."""
+"""Calls to a running server, and checks of its replies, that several tests make."""
 
 import json
 
@@ -16,7 +16,7 @@ def post(server, route, **body):
 
 
 def generate(server, new_tokens=4, **body):
-    """`/generate`, greedily, with log-probabilities."""
+    """Calls `/generate` greedily and with log-probabilities, and returns the reply."""
     params = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True, "logit_bias": {"2": -100}}
     response = post(
         server, "generate", sampling_params=params, return_logprob=True, top_logprobs_num=20, **body
@@ -26,7 +26,7 @@ def generate(server, new_tokens=4, **body):
 
 
 def assert_scores_match(reply, expected, prompt, after, tolerance=2e-4):
-    """`expected` has a row of log-probabilities after each token of the prompt and the output."""
+    """Checks a reply's log-probabilities. `expected` has a row after each token of the prompt and output."""
     meta = reply["meta_info"]
     chosen = meta["input_token_logprobs"] + meta["output_token_logprobs"]
     assert [token for _, token, _ in chosen] == prompt[after + 1 :] + reply["output_ids"]
@@ -37,12 +37,23 @@ def assert_scores_match(reply, expected, prompt, after, tolerance=2e-4):
         assert top[0][0] == pytest.approx(max(row), abs=tolerance)
 
 
+def metric(server, name):
+    """Returns the value of a Prometheus series that has no labels."""
+    lines = HTTP.get(f"{server.url}/metrics").text.splitlines()
+    return next(float(line.split()[1]) for line in lines if line.startswith(f"memwatch_{name} "))
+
+
+def stalls(memory):
+    return [finding for finding in memory["findings"] if finding["kind"] == "stall"]
+
+
 def workers(server):
+    """Returns a fresh ledger of each worker."""
     return [ledger for ledger in server.memory()["ledgers"] if ledger["role"] == "worker"]
 
 
 def phase_count(server, name):
-    """On rank 0, once its recording has caught up."""
+    """Returns how many times rank 0 has run a phase, once its recording has caught up."""
     now = workers(server)[0]["time"]
 
     def caught_up():
@@ -55,7 +66,7 @@ def phase_count(server, name):
 
 
 def assert_plan_matches(server, model, *options):
-    """`memwatch plan` against the first rank of a server that was started with the same options."""
+    """Checks `memwatch plan` against the first rank of a server that was started with the same options."""
     done = CliRunner().invoke(app, ["plan", str(model), *options, "--format=json"])
     (said, frontend), seen = json.loads(done.stdout)["ledgers"], workers(server)[0]
     planned = server.memory()["ledgers"][-1]["plan"]
@@ -70,7 +81,10 @@ def assert_plan_matches(server, model, *options):
 
 
 def assert_accounted_and_pausable(server, check):
-    """`check` compares an answer with the truth, and returns the share of its prompt that was cached."""
+    """Checks that the workers' ledgers add up, and that the server answers rightly after a pause.
+
+    `check` compares an answer with the truth, and returns the share of its prompt that was cached.
+    """
     for ledger in workers(server):
         assert abs(ledger["unattributed_bytes"]) <= 0.02 * ledger["total_bytes"]
         assert ledger["peak_bytes"] <= sum(ledger["plan"].values()) <= ledger["budget_bytes"]

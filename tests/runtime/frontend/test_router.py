@@ -1,3 +1,5 @@
+"""The choice of a replica for each request."""
+
 from memwatch_runtime.frontend.router import Router
 from memwatch_runtime.ipc.messages import ImageRef, Prompt
 
@@ -11,7 +13,7 @@ def test_a_replica_with_the_prefix_is_preferred_until_it_is_much_busier():
     assert router.choose(LONG, [0, 3]) == 0
 
 
-def test_a_short_shared_opening_or_another_image_is_no_reason():
+def test_a_short_shared_opening_or_another_image_does_not_count_as_a_cached_prefix():
     def with_image(key):
         return Prompt([1] * 160, [ImageRef(key, [3, 4], (), 1, None)])
 

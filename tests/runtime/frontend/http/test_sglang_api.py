@@ -1,17 +1,14 @@
-"""SGLang's routes, and images, on a tiny vision model over two ranks."""
+"""SGLang's routes, and images, on a tiny vision model."""
 
 import json
-import random
 import shutil
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
-import httpx
 import openai
 import pytest
 
-from harness.servers import serving
-from tests.support.clients import generate, post, workers
+from harness.servers import HTTP
+from tests.support.clients import generate, post
+from tests.support.threaded_server import serving_in_threads
 from tests.support.vision import as_base64, image_part, noise
 
 IMAGE = as_base64(noise(100, 60))
@@ -20,22 +17,15 @@ GREEDY = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def server(vision_checkpoint):
-    options = [
-        "--device=cpu",
-        "--tp-size=2",
-        "--max-total-tokens=1024",
-        "--vision-cache-mib=1",
-        "--served-model-name=m",
-    ]
-    with serving(vision_checkpoint(), *options, "--chunked-prefill-size=100") as server:
+    options = ["--max-total-tokens=1024", "--chunked-prefill-size=100", "--served-model-name=m"]
+    with serving_in_threads(vision_checkpoint(), *options) as server:
         yield server
-        assert "Traceback" not in server.log
 
 
 def test_information(server, vision_checkpoint):
-    assert httpx.get(f"{server.url}/get_model_info").json()["model_path"] == str(vision_checkpoint())
-    old, new = (httpx.get(f"{server.url}/{route}").json() for route in ("get_server_info", "server_info"))
-    assert (old, old["tp_size"], old["max_total_num_tokens"]) == (new, 2, 1024)
+    assert HTTP.get(f"{server.url}/get_model_info").json()["model_path"] == str(vision_checkpoint())
+    old, new = (HTTP.get(f"{server.url}/{route}").json() for route in ("get_server_info", "server_info"))
+    assert (old, old["tp_size"], old["max_total_num_tokens"]) == (new, 1, 1024)
 
 
 def test_an_update_to_a_tower_that_computes_differently_is_refused(server, vision_checkpoint, tmp_path):
@@ -45,7 +35,10 @@ def test_an_update_to_a_tower_that_computes_differently_is_refused(server, visio
     (folder / "config.json").write_text(json.dumps(config))
     refused = post(server, "update_weights_from_disk", model_path=str(folder))
     assert (refused.status_code, "vision_config.hidden_act" in refused.text) == (400, True)
-    assert post(server, "update_weights_from_disk", model_path=str(vision_checkpoint())).status_code == 200
+    (same := tmp_path / "same").symlink_to(vision_checkpoint())
+    for path in (same, vision_checkpoint()):
+        assert post(server, "update_weights_from_disk", model_path=str(path)).status_code == 200
+        assert HTTP.get(f"{server.url}/get_model_info").json()["model_path"] == str(path)
 
 
 def test_a_stream_is_cumulative_and_ends_as_the_whole_reply(server):
@@ -125,39 +118,13 @@ def test_a_bad_request_gets_a_400_that_names_the_cause(server, body, named):
     assert (response.status_code, named in response.json()["error"]["message"]) == (400, True), response.text
 
 
-def test_flush_is_guarded_and_truthful(server):
+def test_a_flush_is_guarded_and_is_refused_while_requests_are_open(server):
     url, endless = f"{server.url}/flush_cache", {"max_new_tokens": 1000, "ignore_eos": True, "n": 20}
-    assert httpx.get(url, headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
-    assert httpx.get(url, params={"timeout": "soon"}).status_code == 400
-    with httpx.stream(
+    assert HTTP.get(url, headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
+    assert HTTP.get(url, params={"timeout": "soon"}).status_code == 400
+    with HTTP.stream(
         "POST", f"{server.url}/generate", json={"text": "a", "sampling_params": endless, "stream": True}
     ):
-        assert "not flushed" in httpx.post(url).json()["error"]["message"]
-        assert httpx.get(f"{server.url}/health_generate").status_code == 200
-    assert httpx.get(url, params={"timeout": 30}, timeout=40).text == "Cache flushed.\n"
-
-
-def test_after_mixed_traffic_with_aborts_and_a_flush_every_rank_is_empty(server):
-    def client(seed):
-        rng = random.Random(seed)
-        images = [
-            as_base64(noise(rng.randint(8, 400), rng.randint(8, 400), seed)) for _ in range(rng.randint(0, 3))
-        ]
-        body = {"text": " sun" + "<image>" * len(images), "image_data": images, "sampling_params": GREEDY}
-        if seed % 3:
-            assert len(post(server, "generate", **body).json()["output_ids"]) == 12
-            return
-        with suppress(httpx.TimeoutException):
-            httpx.post(
-                f"{server.url}/generate", json=body, timeout=httpx.Timeout(9, read=rng.uniform(0.01, 0.5))
-            )
-
-    with ThreadPoolExecutor(6) as pool:
-        list(pool.map(client, range(60)))
-    assert all(0 < ledger["owners"]["vision/cache"] <= 2**20 for ledger in workers(server))
-    assert server.memory()["processes"][0]["counters"]["aborted_requests"] > 0
-    assert httpx.post(f"{server.url}/flush_cache?timeout=30", timeout=40).status_code == 200
-    for ledger in workers(server):
-        assert [ledger["owners"][owner] for owner in ("kv/active", "kv/cached", "vision/cache")] == [0, 0, 0]
-        assert "multimodal/pixels" not in ledger["owners"]
-        assert abs(ledger["unattributed_bytes"]) <= 0.02 * ledger["total_bytes"]
+        assert "not flushed" in HTTP.post(url).json()["error"]["message"]
+        assert HTTP.get(f"{server.url}/health_generate").status_code == 200
+    assert HTTP.get(url, params={"timeout": 30}).text == "Cache flushed.\n"

@@ -13,27 +13,23 @@ import pytest
 from harness.memory_loads import highest, resident
 from harness.servers import HTTP, serving
 from memwatch.units import MIB
-from tests.support.clients import post
+from tests.support.clients import metric, post
+from tests.support.front_end import before_listening
 from tests.support.programs import plant, wait_for
 
 CHAT = {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "top_logprobs": 20}
 GREEDY = {"temperature": 0, "ignore_eos": True}
-# Without the collector, a request's memory must be freed as it ends. Small buffers fill sooner.
+# Without the garbage collector, a request's memory must be freed as it ends. Small buffers fill sooner.
 FRONT_END = """
     import gc, socket
-    from memwatch_runtime.ipc import port
     gc.set_threshold(10**8)
-    open_port = port.open_port
-    def opening(listener, *rest):
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 64 << 10)
-        open_port(listener, *rest)
-    port.open_port = opening
+    port.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 64 << 10)
 """
 
 
 @pytest.fixture(scope="module")
 def server(checkpoint, tmp_path_factory):
-    env = plant(tmp_path_factory.mktemp("plant"), FRONT_END, "frontend")
+    env = plant(tmp_path_factory.mktemp("plant"), before_listening(FRONT_END), "frontend")
     options = ["--device=cpu", "--memory-budget=400MiB", "--max-queued-requests=128", "--max-output-mib=12"]
     with serving(checkpoint(), *options, env=env) as server:
         yield server
@@ -50,11 +46,6 @@ def everything_is_given_back(server):
 def buffers(server):
     owners = server.memory()["ledgers"][-1]["owners"]
     return {owner: size for owner, size in owners.items() if owner.startswith(("requests/", "replies/"))}
-
-
-def metric(server, name):
-    lines = HTTP.get(f"{server.url}/metrics").text.splitlines()
-    return next(float(line.split()[1]) for line in lines if line.startswith(f"memwatch_{name} "))
 
 
 def connect(server):

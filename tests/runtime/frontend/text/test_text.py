@@ -1,3 +1,5 @@
+"""Tokenizers, chat templates, and turning tokens back into text."""
+
 import json
 import random
 import shutil

@@ -1,3 +1,5 @@
+"""The bound on the bodies that are held at once."""
+
 import asyncio
 from contextlib import AsyncExitStack
 

@@ -1,8 +1,10 @@
-"""Clients that stall are timed out, and slow ones are not. The server runs in this process."""
+"""Clients that stall are timed out, and slow ones are not. Both ends run here, on a simulated clock."""
 
 import asyncio
+import selectors
 import socket
 from contextlib import asynccontextmanager, suppress
+from types import SimpleNamespace
 
 import pytest
 import uvicorn
@@ -12,26 +14,43 @@ from starlette.responses import Response
 from memwatch.units import MIB
 from memwatch_runtime.frontend.buffers import Buffer
 from memwatch_runtime.frontend.errors import ApiError
-from memwatch_runtime.frontend.http import bodies as guards
 from memwatch_runtime.frontend.http import clients as module
+from memwatch_runtime.frontend.http.bodies import BodyReader
 
 POST = b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
 
 
-@pytest.fixture(autouse=True)
-def short_limits(monkeypatch):
-    monkeypatch.setattr(guards, "_UPLOAD_SECONDS", 1.0)
-    for name, seconds in (("_HEADER_SECONDS", 1.0), ("_READING_SECONDS", 1.5), ("_NEW_SECONDS", 0.0)):
-        monkeypatch.setattr(module, name, seconds)
+class SimulatedTimeLoop(asyncio.SelectorEventLoop):
+    """An event loop whose clock moves only when no socket is ready. It then jumps to the next timer."""
+
+    def __init__(self):
+        self.now = 0.0
+        loop = self
+
+        class Selector(selectors.DefaultSelector):
+            def select(self, timeout=None):
+                if not (events := super().select(0 if timeout == 0 else 0.001)):
+                    loop.now += timeout or 0
+                return events
+
+        super().__init__(Selector())
+
+    def time(self):
+        return self.now
+
+
+@pytest.fixture
+def run(monkeypatch):
+    with asyncio.Runner(loop_factory=SimulatedTimeLoop) as runner:
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=runner.get_loop().time))
+        yield runner.run
 
 
 @asynccontextmanager
-async def listening(most=100):
-    """The reply has as many MiB as the body has bytes, up to 16."""
-    bodies, clients = (
-        guards.BodyReader(MIB),
-        module.ClientConnections(most, unsent := Buffer("unsent", 64 * MIB)),
-    )
+async def listening(limit=100):
+    """Serves an app whose reply has as many MiB as the request's body has bytes, up to 16."""
+    unsent = Buffer("unsent", 64 * MIB)
+    bodies, clients = BodyReader(MIB), module.ClientConnections(limit, unsent)
 
     async def app(scope, receive, send):
         try:
@@ -52,7 +71,7 @@ async def listening(most=100):
             writers.append(writer)
             return reader, writer
 
-        async with asyncio.timeout(60):
+        async with asyncio.timeout(600):
             yield connect, unsent
         for writer in writers:
             writer.transport.abort()
@@ -68,53 +87,52 @@ async def rest(reader):
 
 
 @pytest.mark.parametrize(("chunk", "status"), [(0, b"408"), (1, b"408"), (8192, b"200")])
-def test_an_upload_that_stalls_or_trickles_times_out_and_a_slow_one_does_not(chunk, status):
+def test_an_upload_that_stalls_or_trickles_times_out_and_a_slow_one_does_not(run, chunk, status):
     async def upload():
         async with listening() as (connect, _):
             reader, writer = await connect(POST % (20 * 8192))
             answer = asyncio.create_task(reader.readline())
             for _ in range(20):
                 writer.write(bytes(chunk))
-                await asyncio.wait([answer], timeout=0.1)
+                await asyncio.wait([answer], timeout=1.5)
             return await answer
 
-    assert asyncio.run(upload()).split()[1] == status
+    assert run(upload()).split()[1] == status
 
 
-def test_headers_that_never_end_and_a_reply_that_is_never_read_are_cut_off():
+def test_headers_that_never_end_and_a_reply_that_is_never_read_are_cut_off(run):
     async def stall():
         async with listening() as (connect, unsent):
             readers = [(await connect(data))[0] for data in (b"", POST[:20], POST % 16 + bytes(16))]
             while not unsent.held:
-                await asyncio.sleep(0.01)
+                await asyncio.sleep(0.5)
             while unsent.held:
-                await asyncio.sleep(0.01)
+                await asyncio.sleep(0.5)
             return [len(await rest(reader)) for reader in readers]
 
-    silent, partial, unread = asyncio.run(stall())
+    silent, partial, unread = run(stall())
     assert (silent, partial, unread < 16 * MIB) == (0, 0, True)
 
 
-def test_a_slow_reader_gets_all_of_its_reply():
+def test_a_slow_reader_gets_all_of_its_reply(run):
     async def read():
         async with listening() as (connect, _):
             reader, _ = await connect(POST % 16 + bytes(16))
             await reader.readuntil(b"\r\n\r\n")
             for _ in range(32):
                 await reader.readexactly(64 << 10)
-                await asyncio.sleep(0.12)
+                await asyncio.sleep(3)
             return await reader.readexactly(14 * MIB)
 
-    assert asyncio.run(read()) == bytes(14 * MIB)
+    assert run(read()) == bytes(14 * MIB)
 
 
-def test_past_the_limit_of_connections_the_oldest_idle_one_makes_room(monkeypatch):
-    monkeypatch.setattr(module, "_HEADER_SECONDS", 600)
-
+def test_past_the_limit_of_connections_the_oldest_idle_one_makes_room(run):
     async def crowd():
-        async with listening(most=3) as (connect, _):
+        async with listening(limit=3) as (connect, _):
             readers = [(await connect(b""))[0] for _ in range(3)]
+            await asyncio.sleep(2)  # A new connection is given a second to send its request.
             newcomer, _ = await connect(POST % 0)
             return await newcomer.readline(), await rest(readers[0]), readers[1].at_eof()
 
-    assert asyncio.run(crowd()) == (b"HTTP/1.1 200 OK\r\n", b"", False)
+    assert run(crowd()) == (b"HTTP/1.1 200 OK\r\n", b"", False)

@@ -1,13 +1,14 @@
-"""`generation_config.json` decides how to sample where a request is silent."""
+"""`generation_config.json` decides how to sample where a request does not say."""
 
 import json
 import shutil
 
 import pytest
 
-from harness.servers import HTTP, serving
+from harness.servers import HTTP
+from memwatch import MemwatchError
 from tests.support.clients import post
-from tests.support.programs import memwatch
+from tests.support.threaded_server import serving_in_threads
 
 STORED = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": 0.01, "repetition_penalty": 1.3}
 OPENAI = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
@@ -36,22 +37,17 @@ def answers(server, **options):
 
 
 def test_they_apply_on_every_route_unless_the_request_or_the_operator_says_otherwise(model):
-    with serving(model, "--device=cpu") as server:
+    with serving_in_threads(model) as server:
         silent, plain = answers(server), answers(server, **OPENAI)
         assert silent == answers(server, **STORED) == answers(server, temperature=None)
         assert all(ours != theirs for ours, theirs in zip(silent, plain, strict=True))
         assert answers(server, temperature=1) == answers(server, **STORED | {"temperature": 1}) != silent
         assert HTTP.get(f"{server.url}/server_info").json()["sampling_defaults"] == STORED
-    with serving(model, "--device=cpu", "--sampling-defaults=openai") as server:
+    with serving_in_threads(model, "--sampling-defaults=openai") as server:
         assert answers(server) == plain
 
 
-def test_a_value_that_no_request_could_have_is_refused_at_start(checkpoint, tmp_path):
-    done = memwatch(
-        "serve", with_defaults(checkpoint(), tmp_path / "model", top_p=7), "--port=0", cwd=tmp_path
-    )
-    assert (done.returncode, "generation_config.json" in done.stderr, "top_p" in done.stderr) == (
-        2,
-        True,
-        True,
-    )
+def test_a_value_that_a_request_could_not_have_is_refused_at_start(checkpoint, tmp_path):
+    model = with_defaults(checkpoint(), tmp_path / "model", top_p=7)
+    with pytest.raises(MemwatchError, match=r"generation_config\.json.*top_p"), serving_in_threads(model):
+        pass

@@ -5,8 +5,9 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from harness.servers import HTTP, serving
+from harness.servers import HTTP
 from tests.support.clients import post
+from tests.support.threaded_server import serving_in_threads
 
 POISONED = 300
 
@@ -32,7 +33,7 @@ def server(checkpoint, tmp_path_factory):
         weights["model.embed_tokens.weight"][POISONED] = float("nan")
 
     folder = changed(checkpoint("qwen3"), tmp_path_factory.mktemp("models") / "poisoned", poison)
-    with serving(folder, "--device=cpu", "--dp-size=2") as server:
+    with serving_in_threads(folder, "--dp-size=2", "--max-total-tokens=256") as server:
         yield server
 
 

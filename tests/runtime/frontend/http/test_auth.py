@@ -1,3 +1,5 @@
+"""Who may call a control route."""
+
 import pytest
 from starlette.requests import Request
 

@@ -1,14 +1,16 @@
+"""Separating a model's thinking from its answer."""
+
 import json
 import random
 
 import pytest
 from transformers import AutoTokenizer
 
-from harness.servers import serving
 from memwatch_runtime.frontend.text.reasoning import Reasoning
+from memwatch_runtime.worker import engine, sampler
 from tests.support.checkpoints import VARIANTS, write_checkpoint
 from tests.support.clients import post
-from tests.support.programs import plant
+from tests.support.threaded_server import serving_in_threads
 
 
 @pytest.mark.parametrize(
@@ -28,31 +30,28 @@ from tests.support.programs import plant
 def test_however_the_text_is_cut_the_parts_are_the_same(parser, prompt, output, expected):
     rng = random.Random(0)
     for _ in range(50):
-        reasoning, cuts = (
-            Reasoning(parser, prompt),
-            sorted(rng.choices(range(len(output)), k=rng.randint(0, 30))),
-        )
+        reasoning = Reasoning(parser, prompt)
+        cuts = sorted(rng.choices(range(len(output)), k=rng.randint(0, 30)))
         parts = [
             reasoning.push(output[a:b], b is None) for a, b in zip([0, *cuts], [*cuts, None], strict=True)
         ]
         assert tuple(map("".join, zip(*parts, strict=True))) == expected
 
 
-def test_a_chat_has_reasoning_content_streamed_or_not(tmp_path):
+def test_a_chat_has_reasoning_content_streamed_or_not(tmp_path, monkeypatch):
     tokenizer = AutoTokenizer.from_pretrained(
         folder := write_checkpoint(tmp_path / "model", **VARIANTS["llama"])
     )
     tokenizer.add_tokens(["◁/think▷"], special_tokens=True)
     tokenizer.save_pretrained(folder)
     said = tokenizer.encode("◁think▷ sun moon◁/think▷ sea<|end|>")
-    script = f"""
-        from memwatch_runtime.worker import engine, sampler
-        def scripted(logits, requests, ahead):
-            logits[0, {said}[requests[0].output_length]] = 999
-            return sampler.sample(logits, requests)
-        engine.sample = scripted
-    """
-    with serving(folder, "--device=cpu", "--reasoning-parser=kimi", env=plant(tmp_path, script)) as server:
+
+    def scripted(logits, requests, ahead):
+        logits[0, said[requests[0].output_length]] = 999
+        return sampler.sample(logits, requests)
+
+    with serving_in_threads(folder, "--reasoning-parser=kimi") as server:
+        monkeypatch.setattr(engine, "sample", scripted)
 
         def chat(**options):
             earlier = {"role": "assistant", "content": "a", "reasoning_content": "b"}

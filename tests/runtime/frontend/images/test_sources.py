@@ -1,0 +1,96 @@
+"""Reading an image's file from base64, a path or a URL."""
+
+import asyncio
+import base64
+import http.server
+import threading
+
+import pytest
+
+from memwatch_runtime.frontend.errors import ApiError
+from memwatch_runtime.frontend.images import sources
+from memwatch_runtime.frontend.images.sources import ImageSources
+from tests.support.vision import noise, saved
+
+
+def test_base64_in_its_usual_spellings():
+    file, read = saved(noise(96, 64), "JPEG"), ImageSources([], None).read
+    plain = base64.b64encode(file).decode()
+    spellings = [
+        plain,
+        f"data:image/jpeg;base64,{plain}",
+        base64.encodebytes(file).decode(),
+        plain.rstrip("="),
+    ]
+    assert {read(text) for text in [*spellings, base64.urlsafe_b64encode(file).decode()]} == {file}
+    for text, named in [
+        ("not base64!", "base64"),
+        ("data:image/png,abc", "base64"),
+        ("A" * 28_000_000, r"20\.0 MiB"),
+    ]:
+        with pytest.raises(ApiError, match=named):
+            read(text)
+
+
+def test_paths_are_read_only_inside_the_allowed_folder(tmp_path):
+    (allowed := tmp_path / "allowed").mkdir()
+    (allowed / "a b.png").write_bytes(b"inside")
+    (tmp_path / "outside.png").write_bytes(b"outside")
+    (allowed / "link.png").symlink_to(tmp_path / "outside.png")
+    read = ImageSources([], allowed).read
+    assert {read(path) for path in (str(allowed / "a b.png"), (allowed / "a b.png").as_uri(), "a b.png")} == {
+        b"inside"
+    }
+    refused = [(read, path) for path in (tmp_path / "outside.png", allowed / "link.png", "../outside.png")]
+    for reader, path in [*refused, (ImageSources([], None).read, allowed / "a b.png")]:
+        with pytest.raises(ApiError, match="--allowed-local-media-path"):
+            reader(str(path))
+
+
+@pytest.fixture
+def site():
+    """Runs a local server. It is allowed as `127.0.0.1`, and not as `localhost`."""
+    seen, over = [], threading.Event()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append(self.path)
+            moves = {"/moved": "/image", "/loop": "/loop", "/away": f"http://localhost:{port}/image"}
+            self.send_response(302 if self.path in moves else 404 if self.path == "/missing" else 200)
+            self.send_header("Location", moves.get(self.path, ""))
+            self.end_headers()
+            self.wfile.write(b"x" * 5000 if self.path == "/large" else b"pixels")
+            over.wait(30 * (self.path == "/slow"))
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        port = server.server_address[1]
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield (
+            lambda path, host="127.0.0.1": asyncio.run(
+                ImageSources(["127.0.0.1"], None).fetch(f"http://{host}:{port}{path}")
+            ),
+            seen,
+        )
+        over.set()
+        server.shutdown()
+
+
+def test_a_fetch_goes_only_to_allowed_hosts_even_after_a_redirect(site):
+    fetch, seen = site
+    for path, host in [("/image", "localhost"), ("/image", "127.0.0.1@localhost"), ("/away", "127.0.0.1")]:
+        with pytest.raises(ApiError, match=r"'localhost'.*--allowed-media-domains"):
+            fetch(path, host)
+    with pytest.raises(ApiError, match="port"):
+        fetch("99999/image")
+    assert seen == ["/away"]
+    assert fetch("/image") == fetch("/moved") == b"pixels"
+
+
+@pytest.mark.parametrize(
+    ("path", "named"), [("/loop", "redirects"), ("/missing", "404"), ("/large", "limit"), ("/slow", "within")]
+)
+def test_a_fetch_has_limits(site, monkeypatch, path, named):
+    monkeypatch.setattr(sources, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(sources, "_FETCH_SECONDS", 0.5 if path == "/slow" else 30)
+    with pytest.raises(ApiError, match=named):
+        site[0](path)
