@@ -83,8 +83,11 @@ class FrontEndRecorder(Recorder):
     """The front end's recorder. With no tensors to claim, its owners are buffers that count their bytes."""
 
     def __init__(self, run_dir: Path | None) -> None:
-        self._request_buffers: list[Buffer] = []  # The base class takes its first sample as it starts.
         super().__init__(run_dir, role="frontend")
+        self._request_buffers: list[Buffer] = []
+        # Samples and live readings both come from the sampler, so that is where the buffers are added.
+        self._read_ledgers = self._sampler.ledgers
+        self._sampler.ledgers = self._ledgers_with_buffers  # type: ignore[method-assign]
 
     def new_buffers(self, limits: Mapping[str, int]) -> dict[str, Buffer]:
         """Returns a buffer for each owner in `limits`, and shows those owners in the ledger from now on."""
@@ -92,7 +95,7 @@ class FrontEndRecorder(Recorder):
         self._request_buffers += buffers.values()
         return buffers
 
-    def ledgers(self) -> list[Ledger]:
-        host, *others = super().ledgers()
+    def _ledgers_with_buffers(self) -> list[Ledger]:
+        host, *others = self._read_ledgers()
         counted = {buffer.owner: buffer.held for buffer in self._request_buffers}
         return [replace(host, owners=host.owners | counted), *others]
