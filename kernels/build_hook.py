@@ -16,7 +16,7 @@ INSTRUCTION_SETS = {"avx2": "-mavx2 -mfma -mf16c", "avx512": "-mavx512f -mfma -m
 
 
 class CpuKernels(BuildHookInterface):
-    """One library an instruction set. They link to no Python, so one wheel serves every version."""
+    """Builds one library for each instruction set. None links to Python, so one wheel serves all versions."""
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if (platform.system(), platform.machine()) != ("Linux", "x86_64"):

@@ -1,4 +1,4 @@
-"""A decoder's operations in PyTorch: the reference for our kernels, and what they fall back on."""
+"""The interface of a decoder's operations other than attention, and their reference in PyTorch."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -10,37 +10,39 @@ from torch import Tensor
 
 from memwatch_kernels.attention.base import Attention
 
-# Narrow weights are widened this many elements at a time, so that no full-size copy ever exists.
+# 16-bit weights are converted this many elements at a time, so that no full-size copy ever exists.
 _WIDEN_ELEMENTS = 1 << 20
 
 
-class PlainBlock(NamedTuple):
+class DenseBlockWeights(NamedTuple):
     """The weights of a block that is a norm, self-attention, a norm and a SiLU MLP."""
 
+    #: The norm before the attention, and the norm before the MLP.
     norms: list[Tensor]
-    #: Of the queries and of the keys, or two Nones.
+    #: The norms of the queries and of the keys, or two Nones.
     head_norms: list[Tensor | None]
-    #: With their biases: QKV, out, gate and up, down.
+    #: The weight and bias of four projections: QKV, attention's output, gate and up together, and down.
     linears: list[tuple[Tensor, Tensor | None]]
     head_size: int
     eps: float
 
 
-#: (residual, the last block's update, RoPE's angles, back end, cache) to this block's update, which may
-#: overwrite the last. It does nothing and returns None with a back end that it cannot work with.
-Fused = Callable[[Tensor, Tensor | None, tuple[Tensor, Tensor], Attention, Tensor], Tensor | None]
+#: A whole block as one call. It takes the residual, the previous block's output, RoPE's cos and sin, the
+#: attention back end and the layer's KV pages. It returns the block's output, which may overwrite the
+#: previous one. With a back end that it cannot use, it does nothing and returns None.
+FusedBlock = Callable[[Tensor, Tensor | None, tuple[Tensor, Tensor], Attention, Tensor], Tensor | None]
 
 
 class Ops(Protocol):
-    """Activations are [tokens, features]. Weights may be narrower than they are."""
+    """One device's operations. Activations are [tokens, features], and weights may have a narrower type."""
 
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
-        """x @ weight.T + bias."""
+        """Returns x @ weight.T + bias, in `out` if that is given."""
 
     def grouped_linear(self, x: Tensor, weights: Tensor, starts: Tensor, out: Tensor) -> None:
-        """Rows `starts[i]` to `starts[i + 1]` of x, times `weights[i].T`."""
+        """Multiplies rows `starts[i]` to `starts[i + 1]` of x by `weights[i].T`, for each i, into `out`."""
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None, offset: float = 0.0
@@ -51,16 +53,18 @@ class Ops(Protocol):
         """
 
     def gate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
-        """SiLU, or GELU in its tanh form, of the first half, times the second half."""
+        """Applies SiLU, or GELU's tanh form, to the first half of each row, and multiplies by the second."""
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         """Rotates x [tokens, heads, size] in place by float32 cos and sin [tokens, size / 2]."""
 
-    def fuse(self, block: PlainBlock) -> Fused | None:
-        """The block as one operation, if there is a faster one. Its weights must stay where they are."""
+    def fuse(self, block: DenseBlockWeights) -> FusedBlock | None:
+        """Returns the block as one faster call, if the device has one. The weights must then never move."""
 
 
 class TorchOps:
+    """`Ops` in plain PyTorch. Our kernels are tested against it, and fall back on it."""
+
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
@@ -68,8 +72,8 @@ class TorchOps:
         if weight.dtype == x.dtype:
             y = F.linear(x, weight, bias)
         else:
-            pieces = weight.split(max(1, _WIDEN_ELEMENTS // weight.shape[1]))
-            y = torch.cat([F.linear(x, piece.to(x.dtype)) for piece in pieces], dim=1)
+            chunks = weight.split(max(1, _WIDEN_ELEMENTS // weight.shape[1]))
+            y = torch.cat([F.linear(x, chunk.to(x.dtype)) for chunk in chunks], dim=1)
             y = y if bias is None else y.add_(bias)
         return y if out is None else out.copy_(y)
 
@@ -83,7 +87,7 @@ class TorchOps:
     ) -> Tensor:
         if add is not None:
             x += add
-        if offset:  # In 16 bits the sum would lose most of a small weight.
+        if offset:  # In 16 bits, adding the offset would lose most of a small weight.
             return F.rms_norm(x.float(), weight.shape, weight.float() + offset, eps).to(x.dtype)
         return F.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
 
@@ -96,5 +100,5 @@ class TorchOps:
         first, second = x.chunk(2, dim=2)
         x.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2))
 
-    def fuse(self, block: PlainBlock) -> Fused | None:
+    def fuse(self, block: DenseBlockWeights) -> FusedBlock | None:
         return None

@@ -1,4 +1,4 @@
-"""Small copies between the host and a GPU that leave the host free. A plain one waits for all queued work."""
+"""Small asynchronous copies between the host and a GPU. An ordinary copy would wait for all queued work."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +8,16 @@ from torch import Tensor
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Returns `values` as a tensor on `device`, without waiting for the copy."""
     host = torch.as_tensor(values, dtype=dtype)
     return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)
 
 
 def download(*tensors: Tensor) -> Callable[[], list[Any]]:
-    """Returns a function that gives them as lists. It waits for no work that was queued after this call."""
+    """Starts copying tensors to the host, and returns a function that waits for them and gives them as lists.
+
+    That function does not wait for any work that is queued after this call.
+    """
     if not tensors[0].is_cuda:
         return lambda: [tensor.tolist() for tensor in tensors]
     copies, arrived = [tensor.to("cpu", non_blocking=True) for tensor in tensors], torch.cuda.Event()

@@ -1,4 +1,4 @@
-"""`Ops` for a GPU. Each is one kernel that never waits for the host, so that a graph can capture it."""
+"""`Ops` in Triton. Each operation is one kernel that never waits for the host, so a graph can capture it."""
 
 import triton
 import triton.language as tl
@@ -20,7 +20,7 @@ def grouped_linear(
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A program takes a tile of one group's features, over however many rows that group has."""
+    """Each program computes one tile of one group's output features, for all of that group's rows."""
     group, features = tl.program_id(1).to(tl.int64), tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
     end = tl.load(starts + group + 1)
     for first in range(tl.load(starts + group), end, ROWS):
@@ -82,7 +82,7 @@ def rope(
 
 
 class TritonOps(TorchOps):
-    """The plain linear stays cuBLAS's."""
+    """The operations for a GPU. `linear` is inherited from PyTorch, which calls cuBLAS."""
 
     def grouped_linear(self, x: Tensor, weights: Tensor, starts: Tensor, out: Tensor) -> None:
         groups, features, size = weights.shape

@@ -1,14 +1,15 @@
-"""A decoder's blocks.
+"""The transformer blocks of a decoder.
 
-Each returns what must still be added to `residual`: the next norm does that as it reads.
+A block takes the residual stream and the previous block's output, `update`, and returns its own output
+without adding it to the residual. The next norm does that addition in the same kernel as its own work.
 """
 
 import torch
 from torch import Tensor
 
-from memwatch_kernels.ops import Fused, PlainBlock
+from memwatch_kernels.ops import DenseBlockWeights, FusedBlock
 from memwatch_models.experts import MixtureOfExperts
-from memwatch_models.latent import LatentAttention
+from memwatch_models.latent_attention import LatentAttention
 from memwatch_models.layers import (
     ColumnParallelLinear,
     ForwardBatch,
@@ -19,84 +20,100 @@ from memwatch_models.layers import (
     SelfAttention,
     head_widths,
 )
-from memwatch_models.weights import Part
+from memwatch_models.weights import WeightSlice
 
 
-class Block:
-    def __init__(self, kit: LayerContext, layer: int, dtype: torch.dtype) -> None:
-        name, config = f"model.layers.{layer}", kit.config
-        self._add_up, experts = kit.shard.all_reduce, config.experts
+def _norms(context: LayerContext, block: str, *names: str) -> list[RmsNorm]:
+    return [RmsNorm(context, f"{block}.{name}_layernorm", context.config.hidden_size) for name in names]
+
+
+class DecoderBlock:
+    """Self-attention or latent attention, followed by an MLP or a mixture of experts."""
+
+    def __init__(self, context: LayerContext, layer: int, dtype: torch.dtype) -> None:
+        name, config = f"model.layers.{layer}", context.config
+        self._layer = layer
+        self._all_reduce = context.shard.all_reduce
         self.attention = (
-            LatentAttention(kit, f"{name}.self_attn", layer, config.latent, dtype)
+            LatentAttention(context, f"{name}.self_attn", layer, config.latent, dtype)
             if config.latent
-            else SelfAttention(kit, f"{name}.self_attn", layer)
+            else SelfAttention(context, f"{name}.self_attn", layer)
         )
         self.mlp = (
-            MixtureOfExperts(kit, f"{name}.mlp", experts)
-            if experts and layer >= experts.first_layer
-            else GatedMlp(kit, f"{name}.mlp", config.intermediate_size)
+            MixtureOfExperts(context, f"{name}.mlp", config.experts)
+            if config.experts and layer >= config.experts.first_layer
+            else GatedMlp(context, f"{name}.mlp", config.intermediate_size)
         )
-        before = ("input", "pre_feedforward" if config.gemma else "post_attention")
-        after = ("post_attention", "post_feedforward") if config.gemma else ()
-        self.before, self.after = (
-            [RmsNorm(kit, f"{name}.{x}_layernorm", config.hidden_size) for x in names]
-            for names in (before, after)
-        )
-        self._layer, self._fused = layer, self._fuse(kit)
+        # Each list has the norm for the attention, then the norm for the MLP.
+        if config.gemma:
+            self.pre_norms = _norms(context, name, "input", "pre_feedforward")
+            self.post_norms = _norms(context, name, "post_attention", "post_feedforward")
+        else:
+            self.pre_norms = _norms(context, name, "input", "post_attention")
+            self.post_norms = []
+        self._fused = self._fuse(context)
 
-    def _fuse(self, kit: LayerContext) -> Fused | None:
-        attention, mlp = self.attention, self.mlp
-        if (
-            kit.shard.size > 1
-            or self.after
-            or not (isinstance(attention, SelfAttention) and isinstance(mlp, GatedMlp))
-        ):
+    def _fuse(self, context: LayerContext) -> FusedBlock | None:
+        """Returns the block as one kernel call, if it is a dense block on one rank and the device has one."""
+        attention, mlp, config = self.attention, self.mlp, context.config
+        if context.shard.size > 1 or self.post_norms:
+            return None
+        if not (isinstance(attention, SelfAttention) and isinstance(mlp, GatedMlp)):
             return None
         head_norms: list[Tensor | None] = [norm.weight for norm in attention.qk_norms]
-        linears = [(x.weight, x.bias) for x in (attention.qkv, attention.out, mlp.gate_up, mlp.down)]
-        norms, config = [norm.weight for norm in self.before], kit.config
-        return kit.ops.fuse(
-            PlainBlock(norms, head_norms or [None, None], linears, config.head_size, config.norm_eps)
+        weights = DenseBlockWeights(
+            norms=[norm.weight for norm in self.pre_norms],
+            head_norms=head_norms or [None, None],
+            linears=[(x.weight, x.bias) for x in (attention.qkv, attention.out, mlp.gate_up, mlp.down)],
+            head_size=config.head_size,
+            eps=config.norm_eps,
         )
+        return context.ops.fuse(weights)
 
-    def __call__(self, residual: Tensor, update: Tensor | None, step: ForwardBatch) -> Tensor:
-        if (
-            self._fused
-            and (out := self._fused(residual, update, step.angles, *step.paged(self._layer))) is not None
-        ):
-            return out
-        update = self._add_up(self.attention(self.before[0](residual, update), step))
-        update = self.after[0](update) if self.after else update
-        update = self._add_up(self.mlp(self.before[1](residual, update)))
-        return self.after[1](update) if self.after else update
+    def __call__(self, residual: Tensor, update: Tensor | None, batch: ForwardBatch) -> Tensor:
+        if self._fused:
+            out = self._fused(residual, update, batch.angles, *batch.layer_kv(self._layer))
+            if out is not None:
+                return out
+        update = self._all_reduce(self.attention(self.pre_norms[0](residual, update), batch))
+        update = self.post_norms[0](update) if self.post_norms else update
+        update = self._all_reduce(self.mlp(self.pre_norms[1](residual, update)))
+        return self.post_norms[1](update) if self.post_norms else update
 
 
-class CrossBlock:
-    """Llama 3.2 Vision's: tokens attend to images. For a prompt with no image it adds exactly zero."""
+class CrossAttentionBlock:
+    """A block of Llama 3.2 Vision in which tokens attend to images.
 
-    def __init__(self, kit: LayerContext, layer: int, dtype: torch.dtype) -> None:
-        name, config = f"model.layers.{layer}", kit.config
-        self._add_up, self._layer, self._size = kit.shard.all_reduce, layer, config.head_size
-        (queries, keys), attention = head_widths(kit), f"{name}.cross_attn"
-        self.query = ColumnParallelLinear(kit, {f"{attention}.q_proj": queries}, False)
+    For a prompt with no image, it adds exactly zero to the residual.
+    """
+
+    def __init__(self, context: LayerContext, layer: int, dtype: torch.dtype) -> None:
+        name, config = f"model.layers.{layer}", context.config
+        attention = f"{name}.cross_attn"
+        self._layer, self._head_size = layer, config.head_size
+        self._all_reduce = context.shard.all_reduce
+        queries, keys = head_widths(context)
+        self.query = ColumnParallelLinear(context, {f"{attention}.q_proj": queries}, bias=False)
         self.key_value = ColumnParallelLinear(
-            kit, {f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}, False
+            context, {f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}, bias=False
         )
-        self.query_norm, self.key_norm = (RmsNorm(kit, f"{attention}.{x}_norm", self._size) for x in "qk")
-        self.out = RowParallelLinear(kit, f"{attention}.o_proj", *queries, False)
-        self.mlp = GatedMlp(kit, f"{name}.mlp", config.intermediate_size)
-        self.before = [
-            RmsNorm(kit, f"{name}.{x}_layernorm", config.hidden_size) for x in ("input", "post_attention")
-        ]
-        self.gates = kit.load(*(Part(f"{attention}_{x}_gate", (1,)) for x in ("attn", "mlp")), dtype=dtype)
+        self.query_norm = RmsNorm(context, f"{attention}.q_norm", config.head_size)
+        self.key_norm = RmsNorm(context, f"{attention}.k_norm", config.head_size)
+        self.out = RowParallelLinear(context, f"{attention}.o_proj", queries, bias=False)
+        self.mlp = GatedMlp(context, f"{name}.mlp", config.intermediate_size)
+        self.pre_norms = _norms(context, name, "input", "post_attention")
+        gates = (WeightSlice(f"{attention}_{sublayer}_gate", (1,)) for sublayer in ("attn", "mlp"))
+        self.gates = context.load(*gates, dtype=dtype)
 
     def keys_and_values(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        k, v = self.key_value(image).view(len(image), -1, self._size).chunk(2, 1)
+        """Projects an image's embeddings to this layer's keys and values, each [embeddings, heads, size]."""
+        k, v = self.key_value(image).view(len(image), -1, self._head_size).chunk(2, 1)
         return self.key_norm(k.contiguous()), v
 
-    def __call__(self, residual: Tensor, update: Tensor | None, step: ForwardBatch) -> Tensor:
+    def __call__(self, residual: Tensor, update: Tensor | None, batch: ForwardBatch) -> Tensor:
         gates = self.gates.tanh()
-        q = self.query_norm(self.query(self.before[0](residual, update)).view(len(residual), -1, self._size))
-        update = self._add_up(self.out(step.attend(self._layer, q, ()).flatten(1))).mul_(gates[0])
-        update = self._add_up(self.mlp(self.before[1](residual, update))).mul_(gates[1])
-        return update.masked_fill_(~step.after_image, 0)
+        q = self.query(self.pre_norms[0](residual, update))
+        q = self.query_norm(q.view(len(residual), -1, self._head_size))
+        update = self._all_reduce(self.out(batch.attend(self._layer, q, ()).flatten(1))).mul_(gates[0])
+        update = self._all_reduce(self.mlp(self.pre_norms[1](residual, update))).mul_(gates[1])
+        return update.masked_fill_(~batch.after_image, 0)

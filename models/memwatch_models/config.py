@@ -1,4 +1,4 @@
-"""What a decoder computes, as plain data that one process can send to another."""
+"""The description of a model's architecture, as plain data that one process can send to another."""
 
 from copy import deepcopy
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from msgspec import Struct
 
 
-class Rope(Struct, frozen=True, forbid_unknown_fields=True):
-    """Rotary embedding settings, under transformers' names."""
+class RopeConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    """The settings of the rotary position embedding, under transformers' names."""
 
     rope_theta: float
     rope_type: str = "default"
@@ -23,63 +23,76 @@ class Rope(Struct, frozen=True, forbid_unknown_fields=True):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
-    #: M-RoPE: how many of the frequencies follow each of time, height and width.
+    #: For M-RoPE, the number of frequencies that follow each of time, height and width.
     mrope_section: tuple[int, int, int] | None = None
 
 
 class LayerGroup(Struct, frozen=True):
-    """Layers whose KV is kept by the same rule, and so shares pages."""
+    """Layers that have the same sliding window, or none, and so can share KV pages."""
 
     layers: tuple[int, ...]
     window: int | None
 
 
-class Latent(Struct, frozen=True):
-    """Latent attention: a token's keys and values for all heads come from one short vector."""
+class LatentConfig(Struct, frozen=True):
+    """The sizes of multi-head latent attention (MLA), which derives all heads' KV from one short vector."""
 
+    #: The length of that vector.
     rank: int
-    #: None if queries are projected in one step.
+    #: The length to which queries are compressed, or None if they are projected directly.
     query_rank: int | None
-    #: Of each head: the part of its key that is not rotated, the part that is, and its value.
-    plain_size: int
+    #: The sizes, for one head, of the part of the key without RoPE, the part with RoPE, and the value.
+    nope_size: int
     rope_size: int
     value_size: int
-    #: Whether RoPE pairs neighbours, not halves.
+    #: Whether RoPE pairs each element with its neighbour, rather than with one in the other half.
     interleaved: bool
 
 
-class Experts(Struct, frozen=True):
+class ExpertsConfig(Struct, frozen=True):
+    """The sizes and the routing rule of a mixture of experts."""
+
+    #: The number of routed experts in a layer.
     count: int
-    #: How many each token uses, from the best `chosen_groups` of `groups`.
-    chosen: int
+    #: A token goes to `per_token` experts, chosen from the best `groups_per_token` of the `groups`.
+    per_token: int
     groups: int
-    chosen_groups: int
-    #: Of one expert, and of those that every token uses, together.
+    groups_per_token: int
+    #: The intermediate size of one routed expert.
     width: int
+    #: The total intermediate size of the shared experts, which every token uses.
     shared_width: int
+    #: Whether a token's routing weights are divided by their sum before they are multiplied by `scale`.
     normalise: bool
     scale: float
-    #: Earlier layers have a plain MLP.
+    #: The first layer that has experts. Earlier layers have a dense MLP.
     first_layer: int
 
 
 class VisionConfig(Struct, frozen=True):
+    """What a vision-language model adds to its decoder's config."""
+
     family: str
+    #: The token that each of an image's embeddings replaces.
     image_token_id: int
     #: The token that stands for a whole image in a prompt.
     placeholder_id: int
-    #: The whole of config.json as transformers spells it, from which the tower is built.
+    #: All of config.json, in transformers' spelling. The vision tower is built from it.
     raw: dict[str, Any]
-    #: If an image's tokens all see one another, how many it has.
+    #: The number of tokens in an image, if they all attend to one another. Otherwise it is 0.
     block_tokens: int = 0
 
     def for_transformers(self) -> Any:
+        """Returns `raw` as an instance of transformers' config class for the model."""
         from transformers import CONFIG_MAPPING
 
         return CONFIG_MAPPING[self.raw["model_type"]].from_dict(deepcopy(self.raw))
 
 
 class ModelConfig(Struct, frozen=True):
+    """The sizes and switches that turn the one `Decoder` into a particular model."""
+
+    #: The `model_type` of config.json.
     family: str
     vocab_size: int
     hidden_size: int
@@ -87,10 +100,10 @@ class ModelConfig(Struct, frozen=True):
     heads: int
     kv_heads: int
     head_size: int
-    #: For each layer, how many tokens it looks back over; None for all.
+    #: Each layer's sliding window in tokens, or None for a layer with full attention.
     windows: tuple[int | None, ...]
     norm_eps: float
-    rope: Rope
+    rope: RopeConfig
     context_length: int
     tied_embeddings: bool
     #: The type that the checkpoint says it is stored in.
@@ -99,25 +112,26 @@ class ModelConfig(Struct, frozen=True):
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
-    #: Of attention's scores. None for the inverse root of the head size.
+    #: The factor for attention scores. None means 1 / sqrt(head_size).
     scaling: float | None = None
-    #: For the layers that have a window, if theirs differs.
-    window_rope: Rope | None = None
-    #: Gemma's: scaled embeddings, GELU, norm weights stored less 1, and a norm after each sublayer too.
+    #: The RoPE settings of the sliding-window layers, if those have their own.
+    window_rope: RopeConfig | None = None
+    #: Whether the model follows Gemma: it scales embeddings, uses GELU, stores norm weights minus 1,
+    #: and has a norm after each sublayer as well as before it.
     gemma: bool = False
-    latent: Latent | None = None
-    experts: Experts | None = None
-    #: These layers attend to images instead of tokens.
+    latent: LatentConfig | None = None
+    experts: ExpertsConfig | None = None
+    #: The layers that attend to images instead of tokens.
     cross_layers: tuple[int, ...] = ()
-    #: Tokens after the vocabulary, which can be read but never generated.
+    #: The number of tokens beyond the vocabulary, which can be in a prompt but are never generated.
     input_only_tokens: int = 0
     vision: VisionConfig | None = None
 
     @property
     def groups(self) -> list[LayerGroup]:
-        """Of the self-attention layers."""
-        own = {i: window for i, window in enumerate(self.windows) if i not in self.cross_layers}
+        """Returns the self-attention layers, grouped by their window."""
+        windows = {i: window for i, window in enumerate(self.windows) if i not in self.cross_layers}
         return [
-            LayerGroup(tuple(i for i in own if own[i] == window), window)
-            for window in dict.fromkeys(own.values())
+            LayerGroup(tuple(i for i in windows if windows[i] == window), window)
+            for window in dict.fromkeys(windows.values())
         ]

@@ -1,4 +1,4 @@
-"""The one decoder that every family is an arrangement of."""
+"""The decoder-only transformer. Every family is this one class under a different `ModelConfig`."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,84 +6,104 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from memwatch_models.blocks import Block, CrossBlock
-from memwatch_models.layers import ForwardBatch, LayerContext, Paged, RmsNorm
-from memwatch_models.rope import Rotary
+from memwatch_models.blocks import CrossAttentionBlock, DecoderBlock
+from memwatch_models.layers import ForwardBatch, LayerContext, LayerKv, RmsNorm
+from memwatch_models.rope import RotaryEmbedding
 from memwatch_models.sharding import Exchange, vocab_widths
-from memwatch_models.weights import Part
+from memwatch_models.weights import WeightSlice
 
 
 class Decoder:
-    """With several ranks, each must make the same calls in the same order."""
+    """One rank's shard of a language model. Constructing it loads its weights.
 
-    def __init__(self, kit: LayerContext, compute_dtype: torch.dtype) -> None:
-        config, shard, load = kit.config, kit.shard, kit.load
-        self._ops, self._shard, self._dtype = kit.ops, shard, compute_dtype
-        self._widths = vocab_widths(config, shard.size)
-        table, head = (
-            Part(f"{name}.weight", (rows, config.hidden_size), shard.vocab(rows))
-            for name, rows in (
-                ("model.embed_tokens", config.vocab_size + config.input_only_tokens),
-                ("lm_head", config.vocab_size),
-            )
+    A forward pass is `embed`, a call of the decoder itself, and `logits`. These run collectives, so with
+    several ranks each must make the same calls in the same order.
+    """
+
+    def __init__(self, context: LayerContext, compute_dtype: torch.dtype) -> None:
+        config, shard, load = context.config, context.shard, context.load
+        self._ops, self._shard, self._dtype = context.ops, shard, compute_dtype
+        self._vocab_widths = vocab_widths(config, shard.size)
+
+        def token_rows(name: str, tokens: int) -> WeightSlice:
+            return WeightSlice(f"{name}.weight", (tokens, config.hidden_size), shard.vocab(tokens))
+
+        input_tokens = config.vocab_size + config.input_only_tokens
+        table, head = token_rows("model.embed_tokens", input_tokens), token_rows("lm_head", config.vocab_size)
+        self.embedding = load(table)
+        self._first_token = shard.vocab(input_tokens).start
+        self._embedding_scale = (
+            torch.tensor(config.hidden_size**0.5).to(compute_dtype).item() if config.gemma else None
         )
-        self.embedding, self._first_token = load(table), shard.vocab(table.shape[0]).start
-        self._gain = torch.tensor(config.hidden_size**0.5).to(compute_dtype).item() if config.gemma else None
         self.blocks = [
-            (CrossBlock if layer in config.cross_layers else Block)(kit, layer, compute_dtype)
-            for layer in range(len(config.windows))
+            (CrossAttentionBlock if i in config.cross_layers else DecoderBlock)(context, i, compute_dtype)
+            for i in range(len(config.windows))
         ]
-        self.norm = RmsNorm(kit, "model.norm", config.hidden_size)
+        self.norm = RmsNorm(context, "model.norm", config.hidden_size)
         # Some fine-tunes train the head and leave the config tied. transformers then uses the head too.
-        self.head = self.embedding if config.tied_embeddings and load.ties(head, table) else load(head)
-        size = config.latent.rope_size if config.latent else config.head_size
-        self.rotaries = [Rotary(x, size, load.constant) for x in (config.rope, config.window_rope) if x]
-        # Blocks of a kind have the same temporaries, and the second also has what the first left for it.
+        self.head = self.embedding if config.tied_embeddings and load.try_tie(head, table) else load(head)
+        rope_size = config.latent.rope_size if config.latent else config.head_size
+        self.rotaries = [
+            RotaryEmbedding(rope, rope_size, load.constant)
+            for rope in (config.rope, config.window_rope)
+            if rope
+        ]
+        # Blocks of one kind have the same temporaries, and the second also holds the first one's output.
+        # So two of each kind reach the peak memory of the whole model.
         kinds = defaultdict(list)
         for block, window in zip(self.blocks, config.windows, strict=True):
             kinds[type(block), type(block.mlp), window].append(block)
-        self._sample = [block for blocks in kinds.values() for block in blocks[:2]]
+        self._profiled_blocks = [block for blocks in kinds.values() for block in blocks[:2]]
 
     def embed(self, tokens: Tensor) -> Tensor:
+        """Returns the tokens' embeddings. Each rank looks up those in its part of the vocabulary."""
         if self._shard.size == 1:
-            found = self.embedding.index_select(0, tokens).to(self._dtype)
+            embeddings = self.embedding.index_select(0, tokens).to(self._dtype)
         else:
             rows = tokens - self._first_token
-            ours = rows.clamp(0, len(self.embedding) - 1)
-            found = self.embedding.index_select(0, ours).to(self._dtype)
-            found = self._shard.all_reduce(found.masked_fill_((rows != ours)[:, None], 0))
-        return found.mul_(self._gain) if self._gain else found
+            local_rows = rows.clamp(0, len(self.embedding) - 1)
+            embeddings = self.embedding.index_select(0, local_rows).to(self._dtype)
+            embeddings = self._shard.all_reduce(embeddings.masked_fill_((rows != local_rows)[:, None], 0))
+        return embeddings.mul_(self._embedding_scale) if self._embedding_scale else embeddings
 
     def __call__(
-        self, embeddings: Tensor, positions: Tensor, after_image: Tensor, paged: Paged, trial: bool = False
+        self,
+        embeddings: Tensor,
+        positions: Tensor,
+        after_image: Tensor,
+        layer_kv: LayerKv,
+        profiling: bool = False,
     ) -> Tensor:
-        """Each token's final hidden state.
+        """Returns each token's final hidden state, overwriting `embeddings` with the residual stream.
 
-        Overwrites `embeddings`. A `trial` runs two blocks of each kind.
+        With `profiling`, only two blocks of each kind run, which is enough to measure a step's peak memory.
         """
         angles = [rotary(positions) for rotary in self.rotaries]
-        step, update = ForwardBatch(angles[0], angles[-1], paged, after_image), None
-        for block in self._sample if trial else self.blocks:
-            update = block(embeddings, update, step)
+        batch = ForwardBatch(angles[0], angles[-1], layer_kv, after_image)
+        update = None
+        for block in self._profiled_blocks if profiling else self.blocks:
+            update = block(embeddings, update, batch)
         return self.norm(embeddings, update)
 
     def cross_keys_and_values(self, image: Tensor) -> Iterator[tuple[int, tuple[Tensor, Tensor]]]:
-        """By layer. This takes no collective."""
+        """Yields each cross-attention layer's index with its KV for an image. It runs no collective."""
         for layer, block in enumerate(self.blocks):
-            if isinstance(block, CrossBlock):
+            if isinstance(block, CrossAttentionBlock):
                 yield layer, block.keys_and_values(image)
 
     def exchanges(self, tokens: int, logit_rows: list[int]) -> list[Exchange]:
-        """The collectives of `embed`, a call, and then `logits` for each number of rows, in order."""
-        adding = Exchange("all_reduce", tokens * self.embedding.shape[1], self._dtype)
-        gathering = [Exchange("all_gather", rows * self._widths[0], self._dtype) for rows in logit_rows]
-        return [adding] * (1 + 2 * len(self.blocks)) + gathering
+        """Lists, in order, the collectives of a forward pass that calls `logits` once for each row count."""
+        all_reduce = Exchange("all_reduce", tokens * self.embedding.shape[1], self._dtype)
+        gathers = [Exchange("all_gather", rows * self._vocab_widths[0], self._dtype) for rows in logit_rows]
+        return [all_reduce] * (1 + 2 * len(self.blocks)) + gathers
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
+        """Writes the logits of the whole vocabulary into `out` on every rank, and returns it."""
         if self._shard.size == 1:
             return self._ops.linear(hidden, self.head, out=out)
-        ours = self._ops.linear(hidden, self.head)
-        padded = torch.nn.functional.pad(ours, (0, self._widths[0] - ours.shape[1]))
-        for columns, theirs in zip(out.split(self._widths, 1), self._shard.all_gather(padded), strict=True):
-            columns.copy_(theirs[:, : columns.shape[1]])
+        local = self._ops.linear(hidden, self.head)
+        padded = torch.nn.functional.pad(local, (0, self._vocab_widths[0] - local.shape[1]))
+        gathered = self._shard.all_gather(padded)
+        for columns, part in zip(out.split(self._vocab_widths, 1), gathered, strict=True):
+            columns.copy_(part[:, : columns.shape[1]])
         return out

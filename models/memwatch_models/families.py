@@ -1,4 +1,8 @@
-"""The supported families, each a few switches on one decoder, and the reading of their `config.json`."""
+"""The supported model families, and the reading of a checkpoint's `config.json` into a `ModelConfig`.
+
+A text family is an entry in `FAMILIES`, which sets a few switches on the one decoder. A vision family is an
+entry in `VISION_MODELS`, with a class in the `vision` package.
+"""
 
 import json
 import math
@@ -8,16 +12,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from memwatch.errors import MemwatchError
-from memwatch_models.config import Experts, Latent, ModelConfig, VisionConfig
-from memwatch_models.limits import check_settings, read_rope, read_windows, refusal
-from memwatch_models.published import for_transformers
+from memwatch_models.config import ExpertsConfig, LatentConfig, ModelConfig, VisionConfig
+from memwatch_models.config_checks import check_settings, read_rope, read_windows, unsupported_setting
+from memwatch_models.name_mapping import config_for_transformers
 
 
 class Family(NamedTuple):
+    """A family of text models: how its config differs from a plain Llama's."""
+
+    #: The class that its config.json must name in `architectures`.
     architecture: str
-    #: `ModelConfig`'s switches, from transformers' config.
+    #: Returns the family's own fields of `ModelConfig`, given transformers' config object.
     switches: Callable[[Any], dict[str, Any]]
-    #: Where it differs from the usual limits.
+    #: Settings for which it allows other values than `config_checks` does. None allows any value.
     allows: Mapping[str, tuple[object, ...] | None] = {}
 
 
@@ -37,46 +44,57 @@ def _gemma3(c: Any) -> dict[str, Any]:
 def _mllama(c: Any) -> dict[str, Any]:
     layers = tuple(layer for layer in range(c.num_hidden_layers) if layer in c.cross_attention_layers)
     if not 0 < len(layers) < c.num_hidden_layers:
-        raise refusal("cross_attention_layers", c.cross_attention_layers)
+        raise unsupported_setting("cross_attention_layers", c.cross_attention_layers)
     return {"cross_layers": layers, "input_only_tokens": 8}
 
 
 def _deepseek_v3(c: Any) -> dict[str, Any]:
-    sizes = c.qk_nope_head_dim, c.qk_rope_head_dim, c.v_head_dim
     rope = read_rope(c.rope_parameters, c.max_position_embeddings)
     gain = 1 + 0.1 * (rope.mscale_all_dim or 0) * math.log(max(1, rope.factor or 1))
-    switches = {
+    latent = LatentConfig(
+        rank=c.kv_lora_rank,
+        query_rank=c.q_lora_rank,
+        nope_size=c.qk_nope_head_dim,
+        rope_size=c.qk_rope_head_dim,
+        value_size=c.v_head_dim,
+        interleaved=bool(c.rope_interleave),
+    )
+    return _biases(c) | {
         "kv_heads": 1,
-        "head_size": c.kv_lora_rank + sizes[1],
-        "scaling": gain**2 / math.sqrt(sum(sizes[:2])),
+        "head_size": latent.rank + latent.rope_size,
+        "scaling": gain**2 / math.sqrt(latent.nope_size + latent.rope_size),
+        "latent": latent,
+        "experts": _deepseek_experts(c) if c.first_k_dense_replace < c.num_hidden_layers else None,
     }
-    switches["latent"] = Latent(c.kv_lora_rank, c.q_lora_rank, *sizes, bool(c.rope_interleave))
-    if c.first_k_dense_replace < c.num_hidden_layers:
-        count, chosen, groups, width = (
-            c.n_routed_experts,
-            c.num_experts_per_tok,
-            c.n_group,
-            c.moe_intermediate_size,
+
+
+def _deepseek_experts(c: Any) -> ExpertsConfig:
+    count, per_token, groups = c.n_routed_experts, c.num_experts_per_tok, c.n_group
+    if count % groups or not (
+        1 <= c.topk_group <= groups and 1 <= per_token <= count // groups * c.topk_group
+    ):
+        raise MemwatchError(
+            f"config.json: {per_token} of {count} experts cannot come from {c.topk_group} of {groups} groups"
         )
-        if count % groups or not (
-            1 <= c.topk_group <= groups and 1 <= chosen <= count // groups * c.topk_group
-        ):
-            raise MemwatchError(
-                f"config.json: {chosen} of {count} experts cannot come from {c.topk_group} of {groups} groups"
-            )
-        if not c.n_shared_experts:
-            raise refusal("n_shared_experts", c.n_shared_experts)
-        switches["experts"] = Experts(
-            *(count, chosen, groups, c.topk_group, width, width * c.n_shared_experts),
-            *(bool(c.norm_topk_prob), float(c.routed_scaling_factor), c.first_k_dense_replace),
-        )
-    return _biases(c) | switches
+    if not c.n_shared_experts:
+        raise unsupported_setting("n_shared_experts", c.n_shared_experts)
+    return ExpertsConfig(
+        count=count,
+        per_token=per_token,
+        groups=groups,
+        groups_per_token=c.topk_group,
+        width=c.moe_intermediate_size,
+        shared_width=c.moe_intermediate_size * c.n_shared_experts,
+        normalise=bool(c.norm_topk_prob),
+        scale=float(c.routed_scaling_factor),
+        first_layer=c.first_k_dense_replace,
+    )
 
 
 _SLIDING = {"sliding_window": None}
-_GEMMA = {"query_pre_attn_scalar": None} | dict.fromkeys(
-    ("hidden_act", "hidden_activation"), ("gelu_pytorch_tanh",)
-)
+_GELU = ("gelu_pytorch_tanh",)
+_GEMMA = {"query_pre_attn_scalar": None, "hidden_act": _GELU, "hidden_activation": _GELU}
+#: The text families, by `model_type`.
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", lambda c: _biases(c) | {"mlp_bias": c.mlp_bias}),
     "mistral": Family("MistralForCausalLM", lambda c: {}, _SLIDING),
@@ -88,13 +106,17 @@ FAMILIES = {
 
 
 class VisionModel(NamedTuple):
-    #: Less the `ForConditionalGeneration` with which each ends.
+    """A family of vision-language models: the names that it goes by, and its decoder."""
+
+    #: The classes that its config.json may name, each without the suffix `ForConditionalGeneration`.
     architectures: tuple[str, ...]
-    #: Its decoder. None for whichever `text_config` names, or else Llama.
+    #: The decoder's family. None means the one that `text_config` names, which by default is Llama.
     decoder: Family | None = None
+    #: Whether its positions have three axes (M-RoPE).
     mrope: bool = False
 
 
+#: The vision families, by `model_type`.
 VISION_MODELS = {
     "idefics3": VisionModel(("Idefics3",)),
     "smolvlm": VisionModel(("SmolVLM",)),
@@ -112,6 +134,7 @@ VISION_MODELS = {
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Returns the JSON object in a file, or raises a `MemwatchError` that names the file."""
     try:
         data = json.loads(path.read_bytes())
     except OSError as error:
@@ -124,7 +147,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def check_supported(raw: dict[str, Any]) -> Family:
-    """Returns the decoder's family."""
+    """Returns the decoder's family for a parsed config.json. Raises `MemwatchError` if it is unsupported."""
     kind, text = str(raw.get("model_type")), raw.get("text_config") or {}
     served = ", ".join([*FAMILIES, *VISION_MODELS])
     if kind not in FAMILIES and kind not in VISION_MODELS:
@@ -132,26 +155,31 @@ def check_supported(raw: dict[str, Any]) -> Family:
             f"model_type {raw.get('model_type')!r} is not supported; memwatch serves {served}"
         )
     if not isinstance(text, dict):
-        raise refusal("text_config", text)
+        raise unsupported_setting("text_config", text)
     vision = VISION_MODELS.get(kind)
     decoder = str(text.get("model_type", "llama")) if vision else kind
     if (family := (vision and vision.decoder) or FAMILIES.get(decoder)) is None:
-        raise refusal("text_config.model_type", decoder, ", ".join(FAMILIES))
+        raise unsupported_setting("text_config.model_type", decoder, ", ".join(FAMILIES))
     names = (
         [f"{x}ForConditionalGeneration" for x in vision.architectures] if vision else [family.architecture]
     )
     if raw.get("architectures") not in (None, [], *([name] for name in names)):
-        raise refusal("architectures", raw["architectures"], f"{names[0]}, and these types: {served}")
+        raise unsupported_setting(
+            "architectures", raw["architectures"], f"{names[0]}, and these types: {served}"
+        )
     for settings in (raw, text):
         check_settings(settings, family.allows)
     return family
 
 
 def read_config(folder: Path) -> ModelConfig:
+    """Reads the config.json in `folder`. Raises `MemwatchError` if it is invalid or unsupported."""
     stored = read_json(folder / "config.json")
-    family, kind, raw = check_supported(stored), stored["model_type"], for_transformers(stored)
+    family = check_supported(stored)
+    kind, raw = stored["model_type"], config_for_transformers(stored)
     vision = VISION_MODELS.get(kind)
-    from transformers import CONFIG_MAPPING  # Slow, and needed only for its defaults and old spellings.
+    # transformers is slow to import, and is needed here only for its defaults and its old spellings.
+    from transformers import CONFIG_MAPPING
 
     try:
         whole = CONFIG_MAPPING[raw["model_type"]].from_dict(deepcopy(raw))
@@ -159,7 +187,7 @@ def read_config(folder: Path) -> ModelConfig:
         switches = family.switches(config)
     except MemwatchError:
         raise
-    except Exception as error:  # Its validators raise errors of many kinds.
+    except Exception as error:  # transformers' validators raise errors of many kinds.
         raise MemwatchError(f"{folder / 'config.json'} is not valid: {error}") from error
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     if min(heads, kv_heads, config.num_hidden_layers) < 1 or heads % kv_heads:
@@ -167,8 +195,10 @@ def read_config(folder: Path) -> ModelConfig:
     rope = switches.pop("rope", None) or read_rope(config.rope_parameters, config.max_position_embeddings)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     if sum(rope.mrope_section or ()) != (head_size // 2 if vision and vision.mrope else 0):
-        raise refusal("rope_parameters.mrope_section", rope.mrope_section)
-    stretched = (rope.original_max_position_embeddings or 0) * (rope.factor or 0) * (rope.rope_type == "yarn")
+        raise unsupported_setting("rope_parameters.mrope_section", rope.mrope_section)
+    yarn_length = (
+        (rope.original_max_position_embeddings or 0) * (rope.factor or 0) * (rope.rope_type == "yarn")
+    )
     return ModelConfig(
         family=kind,
         vocab_size=config.vocab_size,
@@ -178,15 +208,15 @@ def read_config(folder: Path) -> ModelConfig:
         windows=read_windows(config),
         norm_eps=config.rms_norm_eps,
         rope=rope,
-        context_length=max(config.max_position_embeddings, int(stretched)),
+        context_length=max(config.max_position_embeddings, int(yarn_length)),
         tied_embeddings=getattr(whole, "tie_word_embeddings", False) and "input_only_tokens" not in switches,
         dtype=str(whole.dtype or config.dtype or "float32").removeprefix("torch."),
-        vision=vision and _vision(kind, whole, raw),
+        vision=vision and _vision_config(kind, whole, raw),
         **{"kv_heads": kv_heads, "head_size": head_size} | switches,
     )
 
 
-def _vision(kind: str, whole: Any, raw: dict[str, Any]) -> VisionConfig:
+def _vision_config(kind: str, whole: Any, raw: dict[str, Any]) -> VisionConfig:
     if kind == "gemma3":
         return VisionConfig(kind, whole.image_token_id, whole.boi_token_id, raw, whole.mm_tokens_per_image)
     return VisionConfig(kind, whole.image_token_id, whole.image_token_id, raw)

@@ -1,4 +1,4 @@
-"""Finds a model's files, in a folder or on the Hugging Face Hub. Never fetches code or pickles."""
+"""Finds a model's files, in a folder or on the Hugging Face Hub. It never fetches code or pickles."""
 
 import hashlib
 import json
@@ -12,23 +12,29 @@ from memwatch.errors import MemwatchError
 from memwatch_models.families import check_supported, read_json
 
 INDEX = "model.safetensors.index.json"
+#: All that is downloaded besides the weights.
 _SMALL_FILES = [
-    *("config.json", "generation_config.json", INDEX),
-    *(
-        "tokenizer*",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "vocab.json",
-        "merges.txt",
-        "tiktoken.model",
-    ),
-    *("chat_template.*", "additional_chat_templates/*.jinja"),
-    *("preprocessor_config.json", "processor_config.json"),
+    "config.json",
+    "generation_config.json",
+    INDEX,
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tiktoken.model",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
 ]
 
 
 def locate(model: str, *, weights: bool = True) -> Path:
-    """The model's folder. An unsupported model is refused before its weights are downloaded."""
+    """Returns the model's folder, downloading it if `model` is a name on the hub.
+
+    An unsupported model is refused before its weights are downloaded.
+    """
     folder = Path(model).expanduser()
     local = folder.is_dir()
     if not local:
@@ -45,7 +51,7 @@ def locate(model: str, *, weights: bool = True) -> Path:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """What transformers would load, so that a second copy (`consolidated.safetensors`) is passed over."""
+    """Returns the files that transformers would load, skipping a second copy (`consolidated.safetensors`)."""
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
     files = [folder / name for name in _shard_names(folder)] or sorted(folder.glob("[!.]*.safetensors"))
@@ -55,12 +61,13 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def fingerprint(folder: Path, *, weights: bool) -> str:
-    """Tells checkpoints apart in a moment, by their config and by samples of their weights."""
+    """Returns a hash of the config and, with `weights`, of samples of the weights, which is quick to take."""
     digest = hashlib.sha256(json.dumps(read_json(folder / "config.json"), sort_keys=True).encode())
     for path in weight_files(folder) if weights else ():
         try:
             with path.open("rb") as file:
-                for offset in range(0, size := path.stat().st_size, size // 64 + 1):
+                size = path.stat().st_size
+                for offset in range(0, size, size // 64 + 1):
                     file.seek(offset)
                     digest.update(file.read(4096))
         except OSError as error:

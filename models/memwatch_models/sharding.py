@@ -1,4 +1,4 @@
-"""Which part of the model each tensor-parallel rank holds."""
+"""Decides which part of the model each tensor-parallel rank holds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,35 +9,40 @@ from torch import Tensor
 
 from memwatch_models.config import ModelConfig
 
-# Widths are cut at multiples of this where they can be, which the vector kernels need.
-_GRAIN = 16
+# An MLP is split at multiples of this where possible, because the CPU kernels need whole vectors.
+_ALIGNMENT = 16
 
 
 class Exchange(NamedTuple):
-    """A collective, in as much detail as a rank needs to take part without having computed anything."""
+    """Describes a collective well enough for a rank whose step has failed to take part with zeros."""
 
     kind: Literal["all_reduce", "all_gather", "share"]
+    #: The number of elements that each rank contributes.
     values: int
     dtype: torch.dtype
 
 
 @dataclass(frozen=True)
 class Shard:
+    """One rank's part of the model, and the collectives that combine it with the other ranks' parts."""
+
     rank: int
+    #: The number of tensor-parallel ranks.
     size: int
     heads: range
     kv_heads: range
-    #: Adds a tensor over all ranks, in place, and returns it.
+    #: Sums a tensor over all ranks, in place, and returns it.
     all_reduce: Callable[[Tensor], Tensor]
-    #: Every rank's tensor, all of one shape, in order of rank.
+    #: Returns every rank's tensor, in order of rank. All must have the same shape.
     all_gather: Callable[[Tensor], list[Tensor]]
 
     def inner(self, width: int) -> range:
-        """This rank's part of an MLP."""
-        grain = _GRAIN if width % _GRAIN == 0 and width >= _GRAIN * self.size else 1
-        return scaled(_part(width // grain, self.rank, self.size), grain)
+        """Returns this rank's range of an MLP's intermediate features."""
+        alignment = _ALIGNMENT if width % _ALIGNMENT == 0 and width >= _ALIGNMENT * self.size else 1
+        return scaled(_part(width // alignment, self.rank, self.size), alignment)
 
     def vocab(self, tokens: int) -> range:
+        """Returns this rank's range of a vocabulary of `tokens` entries."""
         return _part(tokens, self.rank, self.size)
 
 
@@ -48,7 +53,10 @@ def shard_of(
     all_reduce: Callable[[Tensor], Tensor] = lambda x: x,
     all_gather: Callable[[Tensor], list[Tensor]] = lambda x: [x],
 ) -> Shard:
-    """`size` must not be more than the number of query heads. Earlier ranks get the larger parts."""
+    """Returns the shard of one rank out of `size`, which must not exceed the number of query heads.
+
+    Where a dimension does not divide evenly, earlier ranks get the larger parts.
+    """
     group = config.heads // config.kv_heads
     if size <= config.kv_heads:
         kv_heads = _part(config.kv_heads, rank, size)
@@ -56,17 +64,19 @@ def shard_of(
     else:  # Several ranks each keep a copy of one KV head, and divide its query heads.
         kv_head = next(i for i in range(config.kv_heads) if rank in _part(size, i, config.kv_heads))
         sharers = _part(size, kv_head, config.kv_heads)
-        own = _part(group, rank - sharers.start, len(sharers))
+        local = _part(group, rank - sharers.start, len(sharers))
         kv_heads = range(kv_head, kv_head + 1)
-        heads = range(kv_head * group + own.start, kv_head * group + own.stop)
+        heads = range(kv_head * group + local.start, kv_head * group + local.stop)
     return Shard(rank, size, heads, kv_heads, all_reduce, all_gather)
 
 
 def scaled(span: range, factor: int) -> range:
+    """Converts a range of groups, such as heads, to the range of their elements."""
     return range(span.start * factor, span.stop * factor)
 
 
 def vocab_widths(config: ModelConfig, size: int) -> list[int]:
+    """Returns the number of logits that each of `size` ranks computes."""
     return [len(_part(config.vocab_size, rank, size)) for rank in range(size)]
 
 

@@ -1,1 +1,1 @@
-"""Paged attention. `base` has the contract; each other file is one back end."""
+"""Paged attention. `base` has the interface, and each other module is a back end, as is `cpu.attention`."""

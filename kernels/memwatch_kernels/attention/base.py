@@ -1,4 +1,4 @@
-"""What every attention back end is given, and what it must do."""
+"""The interface of an attention back end, and the description of a batch that it is given."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -14,18 +14,18 @@ _NO_WINDOW = 2**31 - 1
 
 @dataclass(frozen=True)
 class AttentionShape:
-    """What the layers of one KV group have in common."""
+    """The sizes and the mask of attention, which all layers of one KV group share."""
 
     heads: int
     kv_heads: int
     head_size: int
-    #: A token sees this many tokens back, itself included. None for all before it.
+    #: The sliding window: how many tokens each one attends to, itself included. None means full attention.
     window: int | None = None
-    #: Of the scores. None for the usual inverse root of the head size.
+    #: The factor for the scores. None means 1 / sqrt(head_size).
     scaling: float | None = None
-    #: Latent attention stores only keys, whose first this many numbers are also the values.
+    #: For latent attention, which stores only keys: how many leading elements of a key are also its value.
     latent: int | None = None
-    #: With `blocks`, tokens may see later ones. With `cross`, the keys are not the tokens' own.
+    #: With `blocks`, an image's tokens also attend to its later tokens. With `cross`, the keys are images'.
     mask: Literal["causal", "blocks", "cross"] = "causal"
 
     @property
@@ -37,30 +37,31 @@ class AttentionShape:
         return self.latent or self.head_size
 
     @property
-    def reach(self) -> int:
-        """The window as a number that a kernel can compare ages with."""
+    def kernel_window(self) -> int:
+        """Returns the window as an int32 for the kernels. Full attention gets the largest such number."""
         return min(self.window or _NO_WINDOW, _NO_WINDOW)
 
     def page_shape(self) -> tuple[int, ...]:
-        """One layer's share of a page: keys, then any values."""
+        """Returns the shape of one layer's part of a page, which holds keys and then any values."""
         return 1 if self.latent else 2, PAGE_TOKENS, self.kv_heads, self.head_size
 
 
 class PagedBatch(NamedTuple):
-    """Where a step's tokens belong. In self-attention, each sequence's new tokens are the last of its KV."""
+    """Locates a step's tokens in the KV pool. In self-attention, a sequence's new tokens end its KV."""
 
     #: int32 [sequences + 1]: where each sequence's new tokens start among the step's.
     query_starts: Tensor
-    #: int32 [sequences], counting the new tokens.
+    #: int32 [sequences]: the length of each sequence's KV, new tokens included.
     kv_lengths: Tensor
-    #: int32 [sequences, width]. Entries past the end, or wholly outside the window, are the null page.
+    #: int32 [sequences, width]: each sequence's pages. Entries past its end, or wholly outside the window,
+    #: are the null page.
     page_table: Tensor
-    #: int64 [tokens]: the page, and the place in it, of each new token. Cross-attention has none.
+    #: int64 [tokens]: the page of each new token, and its offset there. Cross-attention has none.
     pages: Tensor
     offsets: Tensor
-    #: int32 [tokens]: each sees the keys before this index. It never falls within a sequence.
+    #: int32 [tokens]: each token attends to the keys before this index. Along a sequence it never decreases.
     ends: Tensor
-    #: int32, like `page_table`: how many keys each page holds. Only cross-attention has any columns.
+    #: int32, shaped like `page_table`: the number of keys in each page. It is empty but for cross-attention.
     fills: Tensor
 
     def to(self, device: torch.device) -> "PagedBatch":
@@ -68,6 +69,8 @@ class PagedBatch(NamedTuple):
 
 
 class Attention(Protocol):
+    """A paged attention back end for one KV group. It is planned once a step, then called for each layer."""
+
     def plan(self, host: PagedBatch, resident: PagedBatch, *, graph: bool = False) -> None:
         """Prepares a step, given the batch both on the host and on the device.
 
@@ -78,11 +81,13 @@ class Attention(Protocol):
     def __call__(self, q: Tensor, new: tuple[Tensor, ...], cache: Tensor) -> Tensor:
         """Stores the `new` keys and values in one layer's `cache` [pages, *page_shape], and attends.
 
-        Latent attention has no new values, and cross-attention nothing new at all. Each tensor is
-        [tokens, heads, size], dense within a token. The result is dense, and zero where no key is seen.
+        Latent attention has no new values, and cross-attention has nothing new at all. Each tensor is
+        [tokens, heads, size], and contiguous within a token. The result is contiguous, and is zero for a
+        token that attends to no key.
         """
 
 
 def store(new: tuple[Tensor, ...], pages: Tensor, offsets: Tensor, cache: Tensor) -> None:
+    """Writes new keys, and any values, into one layer's `cache` at the given pages and offsets."""
     for half, rows in enumerate(new):
         cache[:, half].index_put_((pages, offsets), rows.to(cache.dtype))

@@ -10,22 +10,26 @@ from memwatch_kernels.attention.base import AttentionShape, PagedBatch
 from memwatch_kernels.attention.triton import store
 from memwatch_kernels.pages import PAGE_TOKENS
 
-# The other back end, "fa3", is picked by default on Hopper and lacks the masks that images need.
+# On Hopper FlashInfer would pick "fa3", which lacks the masks that images need.
 _BACKEND = "fa2"
 
 
 def workspace_bytes(shape: AttentionShape, multiprocessors: int, max_batch: int) -> int:
-    """Room for split-KV attention's partial outputs and their log-sums. Overflow is an error."""
+    """Returns the room for split-KV attention's partial outputs and log-sums. FlashInfer fails with less."""
     prefill_rows = shape.heads // shape.kv_heads * (2 * multiprocessors + shape.kv_heads) * 128
     graph_decode_rows = shape.heads * max_batch * (16 + shape.heads // shape.kv_heads)
     return max(128 << 20, max(prefill_rows, graph_decode_rows) * (shape.head_size + 2) * 4)
 
 
 class FlashInferAttention:
-    """Each wrapper allocates 8 MiB on the device and 8 MiB pinned; each graph size needs its own."""
+    """The FlashInfer back end, for causal attention with or without a sliding window.
+
+    It has a FlashInfer wrapper for prefill, one for decode, and one for each graph size. Each wrapper
+    allocates 8 MiB on the device and 8 MiB of pinned host memory. `workspace` must be zeroed bytes, and
+    back ends that never run at the same time may share it.
+    """
 
     def __init__(self, shape: AttentionShape, dtype: torch.dtype, workspace: Tensor) -> None:
-        """`workspace` is zeroed bytes. Back ends that never run at the same time may share it."""
         self._shape, self._workspace = shape, workspace
         self._options = {
             "sm_scale": shape.scale,
@@ -42,7 +46,7 @@ class FlashInferAttention:
     def plan(self, host: PagedBatch, resident: PagedBatch, *, graph: bool = False) -> None:
         self._batch = resident
         page_counts = (host.kv_lengths + PAGE_TOKENS - 1) // PAGE_TOKENS
-        # Host tensors: `plan` reads them, and would otherwise wait for the device.
+        # These are host tensors, because FlashInfer's `plan` reads them and would wait for the device.
         pages = (
             torch.nn.functional.pad(page_counts.cumsum(0, dtype=torch.int32), (1, 0)),
             host.page_table[torch.arange(host.page_table.shape[1]) < page_counts[:, None]],
@@ -50,7 +54,7 @@ class FlashInferAttention:
         )
         sizes = (self._shape.heads, self._shape.kv_heads, self._shape.head_size, PAGE_TOKENS)
         if self._uploaded is not None:
-            self._uploaded.synchronize()  # A plan is uploaded from a pinned buffer that the next reuses.
+            self._uploaded.synchronize()  # A plan is uploaded from a pinned buffer that the next one reuses.
         if len(host.pages) > len(host.kv_lengths):
             self._active = self._prefill
             self._active.plan(host.query_starts, *pages, *sizes, causal=True, **self._options)
@@ -66,7 +70,7 @@ class FlashInferAttention:
         return out
 
     def _decode_wrapper(self, **graph_options: Any) -> Any:
-        # The plain decode kernel has no variant for groups of 5 or 7, and is slower from 4 up.
+        # The plain decode kernel has no variant for 5 or 7 query heads a KV head, and is slower from 4 up.
         tensor_cores = self._shape.heads // self._shape.kv_heads >= 4
         return flashinfer.BatchDecodeWithPagedKVCacheWrapper(
             self._workspace, "NHD", use_tensor_cores=tensor_cores, backend=_BACKEND, **graph_options

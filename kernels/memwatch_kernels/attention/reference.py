@@ -7,12 +7,12 @@ from torch import Tensor
 from memwatch_kernels.attention.base import AttentionShape, PagedBatch, store
 from memwatch_kernels.pages import PAGE_TOKENS, pages_for
 
-# Decodes are padded to one length and taken together, up to this many keys in all.
+# Decoding sequences are padded to one length and computed together, up to this many keys in all.
 _KEYS_AT_ONCE = 16384
 
 
 class TorchAttention:
-    """Its temporaries grow with the context, but not with the batch: prompts are taken one at a time."""
+    """The reference back end. It takes prompts one by one, so its temporaries grow only with the context."""
 
     def __init__(self, shape: AttentionShape) -> None:
         self._shape = shape
@@ -31,27 +31,29 @@ class TorchAttention:
         return out
 
     def _attend(self, chosen: Tensor, q: Tensor, cache: Tensor, out: Tensor) -> None:
+        """Computes the rows of `out` that belong to the `chosen` sequences."""
         batch = self._batch
         starts, counts = batch.query_starts[:-1][chosen, None], batch.query_starts.diff()[chosen, None]
         lengths = batch.kv_lengths[chosen, None]
-        steps = torch.arange(int(counts.max()), device=q.device)
-        real = steps < counts  # [sequences, queries]
-        steps = steps.minimum(counts - 1)
+        queries = torch.arange(int(counts.max()), device=q.device)
+        real = queries < counts  # [sequences, queries]
+        queries = queries.minimum(counts - 1)
         table = batch.page_table[chosen, : pages_for(int(lengths.max()))].long()
         keys = torch.arange(table.shape[1] * PAGE_TOKENS, device=q.device)
-        age = (lengths - counts + steps)[:, :, None] - keys
-        visible = (keys < batch.ends[starts + steps, None]) & (age < self._shape.reach)  # [.., queries, keys]
+        distance = (lengths - counts + queries)[:, :, None] - keys
+        # [sequences, queries, keys]
+        visible = (keys < batch.ends[starts + queries, None]) & (distance < self._shape.kernel_window)
         if self._shape.mask == "cross":
             visible &= (keys % PAGE_TOKENS < batch.fills[chosen][:, keys // PAGE_TOKENS])[:, None]
         # Unseen slots hold other requests' data, and a zero weight does not cancel a NaN.
         unseen = ~visible.any(dim=1)[:, :, None, None]
         k, v = (cache[:, half][table].flatten(1, 2).to(q.dtype).masked_fill_(unseen, 0) for half in (0, -1))
         attended = F.scaled_dot_product_attention(
-            q[starts + steps].transpose(1, 2),
+            q[starts + queries].transpose(1, 2),
             k.transpose(1, 2),
             v[..., : self._shape.value_size].transpose(1, 2),
             attn_mask=visible[:, None],
             scale=self._shape.scale,
             enable_gqa=True,
         )
-        out[(starts + steps)[real]] = attended.transpose(1, 2)[real]
+        out[(starts + queries)[real]] = attended.transpose(1, 2)[real]

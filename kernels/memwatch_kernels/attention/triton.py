@@ -16,7 +16,7 @@ _PROGRAMS_TO_FILL_A_GPU = 256
 _MAX_SPLITS = 16
 
 
-# Unspecialised, or a batch whose size happens to divide by 16 would compile anew in mid-service.
+# Without do_not_specialize, a batch whose size happens to divide by 16 would compile again while serving.
 @triton.jit(do_not_specialize=["table_stride", "tokens"])  # type: ignore[untyped-decorator]
 def attend(
     q: tl.tensor,
@@ -39,7 +39,7 @@ def attend(
     SIZE: tl.constexpr,
     VALUES: tl.constexpr,
     PADDED_VALUES: tl.constexpr,
-    PADDED_REST: tl.constexpr,  # Of a latent key, the part that is not its value. Otherwise 0.
+    PADDED_REST: tl.constexpr,  # The part of a latent key that is not its value, padded. Otherwise 0.
     CROSS: tl.constexpr,
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -73,7 +73,7 @@ def attend(
     low += split * share
     high = tl.minimum(high, low + share)
 
-    top = tl.full([ROWS], -1e30, tl.float32)  # Finite, so that a wholly masked block gives no NaN.
+    top = tl.full([ROWS], -1e30, tl.float32)  # It is finite so that a fully masked block gives no NaN.
     total = tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, PADDED_VALUES], tl.float32)
     for block in range(low, high, KEYS):
@@ -148,7 +148,7 @@ def write(
 
 
 def store(new: tuple[Tensor, ...], batch: PagedBatch, cache: Tensor) -> None:
-    """Keys and values in one kernel."""
+    """Writes the new keys and values into `cache` with one kernel launch."""
     if new:
         k, v, width = new[0], new[-1], new[0][0].numel()
         strides, sizes = (k.stride(0), v.stride(0), cache.stride(0)), (width, _padded(width), PAGE_TOKENS)
@@ -160,7 +160,7 @@ def _padded(size: int) -> int:
 
 
 def constants(shape: AttentionShape, dtype: torch.dtype, decode: bool, splits: int) -> dict[str, int]:
-    """`attend`'s compile-time arguments. Tiles shrink for wide heads, to fit in shared memory."""
+    """Returns `attend`'s compile-time arguments. Tiles shrink for wide heads, to fit in shared memory."""
     group, padded = shape.heads // shape.kv_heads, _padded(shape.value_size)
     tile = 64 if padded * dtype.itemsize <= 256 else 32 if padded * dtype.itemsize <= 512 else 16
     return {
@@ -179,13 +179,15 @@ def constants(shape: AttentionShape, dtype: torch.dtype, decode: bool, splits: i
 
 
 class TritonAttention:
+    """The Triton back end, which supports every mask, sliding windows and latent attention."""
+
     def __init__(self, shape: AttentionShape) -> None:
         self._shape = shape
 
     def plan(self, host: PagedBatch, resident: PagedBatch, *, graph: bool = False) -> None:
         self._batch = resident
         self._longest = int(host.query_starts.diff().max())
-        # Decided by the batch's size alone, which is all that a captured graph keeps fixed.
+        # The number of splits depends only on the batch's size, which is all that a graph keeps fixed.
         idle = _PROGRAMS_TO_FILL_A_GPU // (len(host.kv_lengths) * self._shape.kv_heads)
         self._splits = min(_MAX_SPLITS, triton.next_power_of_2(max(1, idle))) if self._longest == 1 else 1
 
@@ -200,7 +202,8 @@ class TritonAttention:
         attend[tiles * splits, shape.kv_heads, len(batch.kv_lengths)](
             *(q, cache, parts, log_totals, batch.query_starts, batch.kv_lengths, batch.page_table),
             *(batch.ends, batch.fills if shape.mask == "cross" else batch.page_table),
-            *(q.stride(0), cache.stride(0), batch.page_table.stride(0), len(q), shape.reach, shape.scale),
+            *(q.stride(0), cache.stride(0), batch.page_table.stride(0)),
+            *(len(q), shape.kernel_window, shape.scale),
             **fixed,
             num_stages=2,
         )

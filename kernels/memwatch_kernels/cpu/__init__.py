@@ -1,1 +1,1 @@
-"""Our CPU kernels: C, vectorised and threaded, reading 16-bit storage and computing in float32."""
+"""The CPU kernels, in vectorised and threaded C. They read 16-bit storage and compute in float32."""

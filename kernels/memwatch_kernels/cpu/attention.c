@@ -1,4 +1,4 @@
-/* Attention over paged KV for a whole batch, a page at a time with a running softmax.
+/* Computes attention over paged KV for a whole batch, a page at a time with an online softmax.
 
    A row is one query head of one token. The rows that share a KV head are handled together, so each
    page is read once for them all. */
@@ -6,10 +6,10 @@
 
 #include "team.h"
 
-#define PAGE 16 /* Tokens. As in pages.py. */
+#define PAGE 16 /* The tokens in a page. This must equal PAGE_TOKENS in pages.py. */
 #define MAX_SIZE 576
 #define ROWS (2 * LANES)
-#define FLOOR -1e30f /* Below any score, and finite, so that a wholly masked page gives no NaN. */
+#define FLOOR -1e30f /* It is below any score, but finite, so that a fully masked page gives no NaN. */
 
 typedef struct {
     i64 sequence, kv_head, first_row, rows;
@@ -18,12 +18,12 @@ typedef struct {
 typedef struct {
     const float *q[ROWS];
     float *out[ROWS];
-    int32_t first[ROWS], end[ROWS]; /* The keys that each sees. */
+    int32_t first[ROWS], end[ROWS]; /* The range of keys that each row attends to. */
     const int32_t *table, *fills;
     i64 first_key, end_key;
 } Rows;
 
-/* Spare rows repeat the last real one. */
+/* Finds the queries, outputs and keys of a task's rows. Unused rows repeat the last real one. */
 static Rows locate(const Layer *layer, Task task) {
     const Plan *p = layer->plan;
     i64 group = p->heads / p->kv_heads, end = p->query_starts[task.sequence + 1];
@@ -49,7 +49,8 @@ INLINE const char *head_in(const Layer *layer, i64 page, i64 values, i64 kv_head
     return layer->cache + at * item_bytes(layer->type);
 }
 
-/* One head's keys or values as dense float32. Slots past `count` hold stale data, and become zero. */
+/* Copies one head's keys or values from a page as contiguous float32, and prefetches the `next` page.
+   Slots from `count` on hold stale data, so they become zero. */
 INLINE void fetch(const Layer *layer, const char *head, const char *next, i64 count, float *to) {
     i64 size = layer->plan->size, stride = layer->plan->kv_heads * size, item = item_bytes(layer->type);
     for (i64 t = 0; t < PAGE; t++)
@@ -60,7 +61,7 @@ INLINE void fetch(const Layer *layer, const char *head, const char *next, i64 co
         }
 }
 
-/* Returns how many keys the page has. */
+/* Fetches the page that holds index `key`, and returns how many of its keys are valid (it may be over PAGE). */
 static i64 fetch_page(const Layer *layer, const Rows *r, i64 kv_head, i64 key, float *keys, float *values) {
     i64 page = r->table[key / PAGE], next = r->table[MIN(key + PAGE, r->end_key - 1) / PAGE];
     i64 count = r->fills ? r->fills[key / PAGE] : r->end_key - key;
@@ -70,7 +71,7 @@ static i64 fetch_page(const Layer *layer, const Rows *r, i64 kv_head, i64 key, f
     return count;
 }
 
-/* Many rows, as in prefill: each lane is a row, so nothing is ever summed across lanes. */
+/* Attends for many rows, as in prefill. Each SIMD lane is a row, so nothing is ever summed across lanes. */
 static void wide(const Layer *layer, Task task) {
     const Rows r = locate(layer, task);
     const i64 size = layer->plan->size, value_size = layer->plan->value_size;
@@ -117,12 +118,12 @@ static void wide(const Layer *layer, Task task) {
         }
     }
     for (i64 d = 0; d < value_size; d++) {
-        out[d][0] /= vmax(splat(1), total[0]), out[d][1] /= vmax(splat(1), total[1]); /* 0 with no keys. */
+        out[d][0] /= vmax(splat(1), total[0]), out[d][1] /= vmax(splat(1), total[1]); /* No keys give 0. */
         for (i64 i = 0; i < task.rows; i++) r.out[i][d] = ((float *)out[d])[i];
     }
 }
 
-/* Few rows, as in decode: lanes run along the head. */
+/* Attends for a few rows, as in decode. The SIMD lanes run along the head's elements. */
 static void slim(const Layer *layer, Task task) {
     const Rows r = locate(layer, task);
     const i64 size = layer->plan->size, value_size = layer->plan->value_size;

@@ -1,4 +1,4 @@
-"""Paged attention on our CPU kernel: one call a layer, whatever the batch."""
+"""The Python side of attention.c."""
 
 import ctypes
 
@@ -8,10 +8,12 @@ from torch import Tensor
 from memwatch_kernels.attention.base import AttentionShape, PagedBatch
 from memwatch_kernels.cpu.library import TYPES, VECTOR, AttentionPlan
 
-_MAX_HEAD_SIZE = 576  # As in attention.c.
+_MAX_HEAD_SIZE = 576  # This must equal MAX_SIZE in attention.c.
 
 
 class CpuAttention:
+    """The CPU back end of paged attention. It makes one C call for each layer, whatever the batch."""
+
     def __init__(self, shape: AttentionShape, library: ctypes.CDLL) -> None:
         if not self.supports(shape):
             raise ValueError(f"the CPU kernel cannot attend over heads of size {shape.head_size}")
@@ -20,18 +22,19 @@ class CpuAttention:
 
     @staticmethod
     def supports(shape: AttentionShape) -> bool:
+        """Returns whether the kernel covers this head size."""
         return (
             shape.head_size % VECTOR == shape.value_size % VECTOR == 0 and shape.head_size <= _MAX_HEAD_SIZE
         )
 
     def plan(self, host: PagedBatch, resident: PagedBatch, *, graph: bool = False) -> None:
         shape = self._shape
-        self._batch = resident  # The plan points into it.
+        self._batch = resident  # The plan holds pointers into these tensors, so they must stay alive.
         self._plan = AttentionPlan(
             *(tensor.data_ptr() for tensor in resident),
             len(resident.kv_lengths),
             resident.page_table.stride(0),
-            *(shape.heads, shape.kv_heads, shape.head_size, shape.value_size, shape.reach),
+            *(shape.heads, shape.kv_heads, shape.head_size, shape.value_size, shape.kernel_window),
             *(bool(shape.latent), shape.mask == "cross", shape.scale),
         )
         self.plan_address = ctypes.addressof(self._plan)

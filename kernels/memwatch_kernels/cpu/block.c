@@ -1,9 +1,10 @@
-/* A whole Llama or Qwen block in one parallel region. A decode's kernels take microseconds each, which is what
-   it costs to return to Python and to wake the threads again. */
+/* Runs a whole Llama or Qwen block in one parallel region. In decode each kernel takes only microseconds, which
+   is as long as it takes to return to Python and wake the threads again. */
 #include <stdlib.h>
 
 #include "team.h"
 
+/* Applies any norm, and then RoPE, to each query and key head in place. */
 static void turn_team(const Block *b, const Plan *p, float *qkv, const float *cos, const float *sin, i64 tokens) {
     i64 turning = p->heads + p->kv_heads, half = p->size / 2;
 #pragma omp for
@@ -16,7 +17,8 @@ static void turn_team(const Block *b, const Plan *p, float *qkv, const float *co
         }
 }
 
-/* Adds any `update`, and then attention's, to `residual`. The MLP's goes to `out`. Returns 1 without memory. */
+/* Adds any `update`, and then attention's output, to `residual`, and writes the MLP's output to `out`.
+   Returns 1 if there is no memory for the activations. */
 EXPORT int block(const Block *b, const Plan *p, char *cache, i64 page_stride, int type, const float *cos,
                  const float *sin, float *residual, const float *update, float *out, int threads) {
     i64 m = p->query_starts[p->sequences], hidden = b->hidden, inner = b->inner;

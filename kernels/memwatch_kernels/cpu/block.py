@@ -1,4 +1,4 @@
-"""A plain decoder block as one call. The layers that it stands for are its reference."""
+"""The Python side of block.c."""
 
 import ctypes
 
@@ -8,22 +8,23 @@ from torch import Tensor
 from memwatch_kernels.attention.base import Attention
 from memwatch_kernels.cpu.attention import CpuAttention
 from memwatch_kernels.cpu.library import TYPES, VECTOR, BlockWeights
-from memwatch_kernels.ops import PlainBlock
+from memwatch_kernels.ops import DenseBlockWeights
 
 
-class FusedBlock:
-    def __init__(self, block: PlainBlock, library: ctypes.CDLL) -> None:
+class CpuFusedBlock:
+    """Runs a dense decoder block in one C call. It computes what the block's separate layers would."""
+
+    def __init__(self, block: DenseBlockWeights, library: ctypes.CDLL) -> None:
         tensors = [*block.norms, *block.head_norms, *(x for pair in block.linears for x in pair)]
         pairs = [(0, 0) if x is None else (x.data_ptr(), TYPES[x.dtype]) for x in tensors]
         self._weights = BlockWeights(sum(pairs, ()), *block.linears[-1][0].shape, block.eps)
-        self._address, self._call, self._threads = (
-            ctypes.addressof(self._weights),
-            library.block,
-            torch.get_num_threads(),
-        )
+        self._address = ctypes.addressof(self._weights)
+        self._call = library.block
+        self._threads = torch.get_num_threads()
 
     @staticmethod
-    def supports(block: PlainBlock) -> bool:
+    def supports(block: DenseBlockWeights) -> bool:
+        """Returns whether the matrices are 16-bit, and their rows and RoPE's halves are whole vectors."""
         matrices = (weight for weight, _ in block.linears)
         return block.head_size % (2 * VECTOR) == 0 and all(
             TYPES[x.dtype] and x.shape[1] % VECTOR == 0 for x in matrices

@@ -8,10 +8,11 @@ import torch
 
 #: The kernels' codes for the storage types that they read.
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-#: A row's length must be a multiple of this: one AVX-512 vector.
+#: The floats in one AVX-512 vector. The length of every row must be a multiple of it.
 VECTOR = 16
 
 _C_TYPES = {"p": c_void_p, "i": c_int, "l": c_int64, "f": c_float}
+#: Each exported function's argument types, as keys of `_C_TYPES`.
 _SIGNATURES = {
     "linear": "ppipipllli",
     "rms_norm": "pppifpllfi",
@@ -23,6 +24,8 @@ _SIGNATURES = {
 
 
 class AttentionPlan(ctypes.Structure):
+    """The `Plan` struct of team.h."""
+
     _fields_ = (
         *((name, c_void_p) for name in ("query_starts", "kv_lengths", "page_table", "pages", "offsets")),
         *((name, c_void_p) for name in ("ends", "fills")),
@@ -36,18 +39,23 @@ class AttentionPlan(ctypes.Structure):
 
 
 class BlockWeights(ctypes.Structure):
+    """The `Block` struct of team.h. `weights` holds its twelve `Weight`s, each an address and a type."""
+
     _fields_ = (("weights", c_int64 * 24), ("hidden", c_int64), ("inner", c_int64), ("eps", c_float))
 
 
 def best_library() -> Path | None:
-    """None on a processor without AVX2, or where memwatch was installed without a C compiler."""
+    """Returns the path of the build for this processor.
+
+    Returns None if the processor lacks AVX2, or if memwatch was installed without a C compiler.
+    """
     # PyTorch has asked both the processor and the operating system, and honours ATEN_CPU_CAPABILITY.
     path = Path(__file__).with_name(f"lib{torch.backends.cpu.get_cpu_capability().lower()}.so")
     return path if path.exists() else None
 
 
 def load(path: Path) -> ctypes.CDLL:
-    """torch is imported first, so the kernels share its OpenMP threads instead of starting their own."""
+    """Opens a build of the kernels. torch is already imported, so they share its OpenMP threads."""
     library = ctypes.CDLL(str(path))
     for name, signature in _SIGNATURES.items():
         getattr(library, name).argtypes = [_C_TYPES[code] for code in signature]

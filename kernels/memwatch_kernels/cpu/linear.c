@@ -1,19 +1,19 @@
-/* y = x @ w.T + bias: float32 x and y, 16-bit w in PyTorch's plain row-major layout.
+/* Computes y = x @ w.T + bias, for float32 x and y, and 16-bit w in PyTorch's plain row-major layout.
 
-   Few rows of x are bound by memory, and take dot products straight from w. Many rows are bound by
-   arithmetic: x is transposed into panels, and each weight is broadcast against a panel's column.
+   With few rows of x the work is memory-bound, so dot products are taken straight from w. With many it is
+   compute-bound: x is transposed into panels, and each weight is broadcast against a panel's column.
    Either way it is x that gets rearranged, so the weights need no packed copy. */
 #include <omp.h>
 #include <stdlib.h>
 
 #include "team.h"
 
-#define PANEL (2 * LANES)          /* Rows of x in a panel. */
-#define TILE (LANES == 16 ? 12 : 6) /* Rows of w against it: 2 * TILE sums fill the registers. */
+#define PANEL (2 * LANES)          /* The rows of x in a panel. */
+#define TILE (LANES == 16 ? 12 : 6) /* The rows of w in a tile. 2 * TILE sums fill the registers. */
 #define DOT_W (TILE / 2)
 #define DOT_X 4
 #define TILES_A_TASK 8
-#define BLOCK_BYTES (1 << 19) /* Panels that are swept for each tile, so they should stay in cache. */
+#define BLOCK_BYTES (1 << 19) /* The size of the panels that every tile reads, which should stay in cache. */
 
 typedef struct {
     const float *x;
@@ -22,7 +22,7 @@ typedef struct {
     i64 n, k;
 } Problem;
 
-/* `ws` rows of w from row n, against `xs` rows of x from row m. */
+/* Takes the dot products of `ws` rows of w, from row n, with `xs` rows of x, from row m. */
 INLINE void dot(Problem p, i64 m, i64 n, const int xs, const int ws, const int type) {
     vec acc[DOT_W][DOT_X] = {0};
     const uint16_t *w = p.w + n * p.k;
@@ -50,7 +50,7 @@ INLINE void dot_rows(Problem p, i64 m, i64 m_end, i64 n, const int ws, const int
     if (m_end - m == 1) dot(p, m, n, 1, ws, type);
 }
 
-/* One panel [k][PANEL] against a widened tile [k / LANES][TILE][LANES]. */
+/* Multiplies one panel [k][PANEL] by a float32 tile of w [k / LANES][TILE][LANES]. */
 static void sweep(Problem p, const float *panel, const float *tile, const char *next, i64 m, i64 xs, i64 n, i64 ws) {
     vec acc[TILE][2] = {0};
     for (i64 k = 0; k < p.k; k += LANES, tile += TILE * LANES, next += TILE * LANES * 2) {
@@ -73,7 +73,7 @@ static void sweep(Problem p, const float *panel, const float *tile, const char *
     }
 }
 
-/* Rows [m, m_dot) of x come from panels, and [m_dot, m_end) from dot products. */
+/* Computes one tile of outputs: from panels for rows [m, m_dot) of x, and by dot products for [m_dot, m_end). */
 INLINE void tile_of(Problem p, const float *panels, float *tile, i64 m, i64 m_dot, i64 m_end, i64 n, const int type) {
     i64 ws = MIN(TILE, p.n - n);
     if (m < m_dot) {
@@ -95,11 +95,11 @@ static void transpose(const float *x, i64 rows, i64 k, i64 from, i64 to, float *
         for (i64 c = from; c < to; c++) panel[c * PANEL + i] = i < rows ? x[i * k + c] : 0;
 }
 
-/* How many of m rows go through panels, and how many at a time. */
+/* These return how many of m rows go through panels, and how many rows are transposed at a time. */
 INLINE i64 panel_rows(i64 m) { return m % PANEL <= PANEL * 3 / 4 ? m - m % PANEL : m; }
 INLINE i64 block_rows(i64 k) { return MAX(4, BLOCK_BYTES / (4 * k * PANEL)) * PANEL; }
 
-/* Enough for any smaller k too. */
+/* Returns the size of linear_team's scratch buffer, which is enough for any smaller k too. */
 i64 linear_scratch_floats(i64 m, i64 k, int threads) {
     i64 rows = (panel_rows(m) + PANEL - 1) / PANEL * PANEL;
     return rows ? threads * TILE * k + MIN(rows * k, MAX(BLOCK_BYTES / 4, 4 * PANEL * k)) : 0;
@@ -117,7 +117,7 @@ void linear_team(const float *x, Weight w, Weight bias, float *y, i64 m, i64 n, 
                 for (i64 c = 0; c < k; c += 16)
                     transpose(x + i * k, dot_from - i, k, c, c + 16, panels + (i - first) * k);
         }
-        /* Guided: long runs of rows for the prefetcher first, then short ones to even the threads out. */
+        /* A guided schedule gives long runs of rows first, for the prefetcher, then short ones to balance threads. */
 #pragma omp for schedule(guided, TILES_A_TASK)
         for (i64 j = 0; j < n; j += TILE) {
             if (w.type == BF16) tile_of(p, panels, tile, first, dot_from, end, j, BF16);

@@ -1,16 +1,18 @@
-"""`Ops` on our CPU kernels. Whatever they do not cover goes to the reference."""
+"""The Python side of linear.c and rowwise.c."""
 
 import ctypes
 
 import torch
 from torch import Tensor
 
-from memwatch_kernels.cpu.block import FusedBlock
+from memwatch_kernels.cpu.block import CpuFusedBlock
 from memwatch_kernels.cpu.library import TYPES, VECTOR
-from memwatch_kernels.ops import Fused, PlainBlock, TorchOps
+from memwatch_kernels.ops import DenseBlockWeights, FusedBlock, TorchOps
 
 
 class CpuOps(TorchOps):
+    """`Ops` on the CPU kernels. Types and sizes that they do not cover fall back on PyTorch."""
+
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
         self._reference = TorchOps()
@@ -21,11 +23,11 @@ class CpuOps(TorchOps):
     ) -> Tensor:
         (rows, size), (features, weight_size) = x.shape, weight.shape
         kind = TYPES[weight.dtype]
-        fits = size == weight_size and weight.is_contiguous() and _plain(x, size)
+        fits = size == weight_size and weight.is_contiguous() and _is_vectorisable(x, size)
         if (
             not kind
             or not fits
-            or (out is not None and (out.shape != (rows, features) or not _plain(out, 0)))
+            or (out is not None and (out.shape != (rows, features) or not _is_vectorisable(out, 0)))
         ):
             return self._reference.linear(x, weight, bias, out)
         y = x.new_empty(rows, features) if out is None else out
@@ -39,7 +41,7 @@ class CpuOps(TorchOps):
         self, x: Tensor, weight: Tensor, eps: float, add: Tensor | None = None, offset: float = 0.0
     ) -> Tensor:
         size = weight.numel()
-        if not _plain(x, size) or (add is not None and not _plain(add, size)):
+        if not _is_vectorisable(x, size) or (add is not None and not _is_vectorisable(add, size)):
             return self._reference.rms_norm(x, weight, eps, add, offset)
         y = torch.empty_like(x)
         add_at = None if add is None else add.data_ptr()
@@ -49,7 +51,7 @@ class CpuOps(TorchOps):
 
     def gate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
         rows, both = gate_up.shape
-        if not _plain(gate_up, both // 2):
+        if not _is_vectorisable(gate_up, both // 2):
             return self._reference.gate(gate_up, gelu)
         y = gate_up.new_empty(rows, both // 2)
         self._library.gate(gate_up.data_ptr(), y.data_ptr(), rows, both // 2, gelu, self._threads)
@@ -64,9 +66,10 @@ class CpuOps(TorchOps):
         arguments = (x.data_ptr(), stride, cos.data_ptr(), sin.data_ptr())
         self._library.rope(*arguments, tokens, heads, size // 2, self._threads)
 
-    def fuse(self, block: PlainBlock) -> Fused | None:
-        return FusedBlock(block, self._library) if FusedBlock.supports(block) else None
+    def fuse(self, block: DenseBlockWeights) -> FusedBlock | None:
+        return CpuFusedBlock(block, self._library) if CpuFusedBlock.supports(block) else None
 
 
-def _plain(x: Tensor, row_length: int) -> bool:
+def _is_vectorisable(x: Tensor, row_length: int) -> bool:
+    """Returns whether `x` is contiguous float32, and `row_length` is a whole number of vectors."""
     return x.dtype is torch.float32 and not row_length % VECTOR and x.is_contiguous()

@@ -3,7 +3,7 @@
 
 #include "team.h"
 
-#define WORTH_THREADS 16384 /* Elements. */
+#define WORTH_THREADS 16384 /* With no more elements than this, an operation uses one thread. */
 
 void rms_norm_row(const float *x, Weight weight, float offset, float *y, i64 size, float eps) {
     vec squares = {0};

@@ -1,4 +1,4 @@
-/* Everything that differs between AVX2 and AVX-512. The kernels are compiled once for each. */
+/* The vector helpers, with everything that differs between AVX2 and AVX-512. The kernels are compiled once for each. */
 #pragma once
 #include <immintrin.h>
 #include <stdint.h>
@@ -11,7 +11,7 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 typedef int64_t i64;
-enum { F32, BF16, F16 }; /* As in library.py. */
+enum { F32, BF16, F16 }; /* These must match TYPES in library.py. */
 
 #ifdef __AVX512F__
 #define LANES 16
@@ -19,7 +19,7 @@ enum { F32, BF16, F16 }; /* As in library.py. */
 #define LANES 8
 #endif
 
-/* Aligned to one element only, so that a vector can be read from any row. */
+/* These are aligned to one element only, so that a vector can be read from any row. */
 typedef float vec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 
@@ -50,7 +50,7 @@ INLINE vec from_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p));
 
 INLINE i64 item_bytes(int type) { return type == F32 ? 4 : 2; }
 
-/* LANES elements from `index` on, as float32. */
+/* Returns LANES elements from `index` on, as float32. */
 INLINE vec load(const void *base, i64 index, int type) {
     if (type == F32) return AT((const float *)base + index);
     const uint16_t *p = (const uint16_t *)base + index;
@@ -67,7 +67,7 @@ INLINE float load_one(const void *base, i64 index, int type) {
     return x;
 }
 
-/* Rounds to nearest, ties to even. */
+/* Converts to a 16-bit type, rounding to nearest with ties to even. */
 INLINE uint16_t narrow(float x, int type) {
     if (type == F16) return _cvtss_sh(x, 0);
     uint32_t bits;
@@ -77,14 +77,14 @@ INLINE uint16_t narrow(float x, int type) {
 
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 
-/* e^x for x <= 0, to about one unit in the last place. Exactly 0 below -80, -inf included: smaller
-   results would make subnormal products, which are slow. */
+/* Returns e^x for x <= 0, to about one unit in the last place. Below -80, -inf included, it returns exactly 0:
+   smaller results would make subnormal products, which are slow. */
 INLINE vec exp_nonpositive(vec x) {
     ivec tiny = x < splat(-80);
     x = choose(tiny, splat(0), x);
     vec shifted = x * 1.44269504f + 12582912.f; /* Adding 1.5 * 2^23 rounds to an integer. */
     vec n = shifted - 12582912.f;
-    vec r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 in two parts, the first exact. */
+    vec r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 is split in two parts, of which the first is exact. */
     vec p = r * (1.f / 5040) + 1.f / 720;
     p = p * r + 1.f / 120;
     p = p * r + 1.f / 24;
@@ -95,7 +95,7 @@ INLINE vec exp_nonpositive(vec x) {
     return choose(tiny, splat(0), p * (vec)(((ivec)shifted + 127) << 23));
 }
 
-/* The sums of four vectors, in a third of the operations that they would take apart. */
+/* Returns the sums of four vectors, in a third of the operations that four separate sums would take. */
 INLINE __m128 sum_each(const vec v[4]) {
     __m256 a = halves(v[0]), b = halves(v[1]), c = halves(v[2]), d = halves(v[3]);
     __m256 ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);

@@ -1,8 +1,9 @@
-/* The kernels as every thread of a parallel region calls them. Each shares out its work, and ends in a barrier. */
+/* Declares the kernels for use inside an OpenMP parallel region. Every thread of the team calls each *_team
+   function, which divides the work among them and ends in a barrier. */
 #pragma once
 #include "simd.h"
 
-typedef struct { /* Mirrored in library.py, as the next two are. */
+typedef struct { /* library.py mirrors this struct and the next two. */
     const int32_t *query_starts, *kv_lengths, *page_table;
     const i64 *pages, *offsets;
     const int32_t *ends, *fills;
@@ -11,13 +12,13 @@ typedef struct { /* Mirrored in library.py, as the next two are. */
 } Plan;
 
 typedef struct {
-    const void *at; /* NULL if there is none. */
+    const void *at; /* It is NULL if the model has no such weight. */
     i64 type;
 } Weight;
 
 typedef struct {
     Weight norms[2], head_norms[2];
-    Weight qkv[2], out[2], gate_up[2], down[2]; /* Each a matrix and a bias. */
+    Weight qkv[2], out[2], gate_up[2], down[2]; /* Each is a matrix and a bias. */
     i64 hidden, inner;
     float eps;
 } Block;
@@ -32,7 +33,7 @@ typedef struct {
     int type;
 } Layer;
 
-/* Within a block that has 64 bytes to spare. Unlike aligned_alloc, it leaves no splinters in the heap. */
+/* Returns the first 64-byte boundary in a block that has 64 bytes to spare. aligned_alloc would fragment the heap. */
 INLINE float *aligned(void *block) { return (float *)(((uintptr_t)block + 63) & ~(uintptr_t)63); }
 
 i64 linear_scratch_floats(i64 m, i64 k, int threads);
@@ -41,6 +42,6 @@ void attention_team(const Layer *layer);
 void rms_norm_team(float *x, const float *add, Weight weight, float offset, float *y, i64 rows, i64 size, float eps);
 void gate_team(const float *gate_up, float *y, i64 rows, i64 size, int gelu);
 
-/* For one thread. */
+/* A single thread calls these. */
 void rms_norm_row(const float *x, Weight weight, float offset, float *y, i64 size, float eps);
 void rope_head(float *x, const float *cos, const float *sin, i64 half);

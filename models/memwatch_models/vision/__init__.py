@@ -1,4 +1,7 @@
-"""Vision families: transformers' image processors in the front end, and its towers in the workers."""
+"""The vision families. Each has an image processor for the front end and a vision tower for the workers.
+
+Most of both come from transformers. `base` has the interface, and `tower` loads a tower's weights.
+"""
 
 from importlib import import_module
 from pathlib import Path
@@ -10,6 +13,7 @@ if TYPE_CHECKING:
     from memwatch_models.vision.base import VisionFamily
 
 _UNLIMITED = 2**40
+#: The module and class of each `model_type`. They are imported only when needed.
 _CLASSES = {
     **dict.fromkeys(("idefics3", "smolvlm"), "idefics.Idefics"),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), "qwen.QwenVl"),
@@ -23,16 +27,16 @@ _CLASSES = {
 }
 
 
-def vision_family(
-    folder: Path | None, config: VisionConfig, tile_tokens: int | None = None
-) -> "VisionFamily":
-    """Imports a good part of transformers, which a text model's worker never needs.
+def vision_family(folder: Path | None, config: VisionConfig, max_tokens: int | None = None) -> "VisionFamily":
+    """Returns the `VisionFamily` for a checkpoint. With no `folder`, its processor has default settings.
 
-    An image that cannot be encoded in pieces is scaled down to at most `piece_tokens` embeddings.
-    With None, the checkpoint's own limit is the only one.
+    An image that cannot be encoded tile by tile is scaled down to at most `max_tokens` embeddings. With
+    None, only the checkpoint's own limit applies.
+
+    This imports a large part of transformers, which a text model's worker never needs.
     """
     module, name = _CLASSES[config.family].split(".")
     family: VisionFamily = getattr(import_module(f"{__name__}.{module}"), name)(
-        folder, config, tile_tokens or _UNLIMITED
+        folder, config, max_tokens or _UNLIMITED
     )
     return family

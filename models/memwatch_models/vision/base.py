@@ -1,4 +1,4 @@
-"""What a vision family provides, and the parts that all of them share."""
+"""The interface of a vision family, and the code that the families share."""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,102 +12,117 @@ from PIL import Image
 from torch import Tensor, nn
 
 from memwatch.errors import MemwatchError
-from memwatch_models.limits import refusal
+from memwatch_models.config_checks import unsupported_setting
 
-#: In a layout's text, the image token. `{boi}` and `{eoi}` are those that begin and end an image.
+#: Stands for the image token in `Layout.text`, where `{boi}` and `{eoi}` stand for the tokens that begin
+#: and end an image.
 SLOT = "{image}"
 
 
 class Layout(NamedTuple):
-    """What an image becomes. It depends on the image's size alone."""
+    """The prompt tokens and the pixel array that one image becomes. It depends only on the image's size."""
 
-    #: Takes the place of the placeholder in the prompt. It has a `SLOT` for each embedding, or one in all.
+    #: The text that replaces the image's placeholder in the prompt. It has a `SLOT` for each embedding,
+    #: or a single one with cross-attention.
     text: str
-    #: Of its pixels. Their first dimension is `pieces` equal parts, which can be encoded apart.
+    #: The shape of the pixels. The first dimension divides into `tiles` parts that can be encoded separately.
     shape: tuple[int, ...]
     tiles: int
-    #: The height and width that its encoder needs to know. For M-RoPE, in embeddings.
+    #: Two numbers that the family's `encode` needs. For M-RoPE, they are the rows and columns of embeddings.
     grid: tuple[int, int] | None = None
-    #: With cross-attention its embeddings become keys: how many show the image, and how many with padding.
+    #: With cross-attention, the number of keys that show the image, and the number with padding included.
     keys: tuple[int, int] | None = None
-    #: If it was made smaller than the checkpoint's own processor makes it, the embeddings that that gives.
+    #: If memwatch scaled the image down, the number of embeddings that the checkpoint's own processor gives.
     unscaled_slots: int | None = None
 
     @property
     def slots(self) -> int:
+        """Returns the number of image tokens in the prompt."""
         return self.text.count(SLOT)
 
 
 class Bounds(NamedTuple):
-    """The most that any image asks of the encoder."""
+    """Upper bounds on what any image needs from the encoder, for planning memory."""
 
-    #: Of the largest piece: the shape of its pixels, and its embeddings.
+    #: The largest tile's shape of pixels, its `Layout.grid`, and its number of embeddings.
     shape: tuple[int, ...]
     grid: tuple[int, int] | None
     tokens: int
-    #: About how many values the tower holds at once for it.
+    #: An estimate of how many values the tower holds at once while it encodes that tile.
     temporaries: int
-    #: In the largest image.
+    #: The number of tiles in the largest image.
     tiles: int
 
     @property
     def image_bytes(self) -> int:
-        """The size of the largest image's pixels."""
+        """Returns the size of the largest image's pixels."""
         return self.tiles * math.prod(self.shape)
 
 
 class VisionFamily(ABC):
-    #: What the model's own processor puts before every chat.
+    """Turns images into pixels, in the front end, and pixels into embeddings, in a worker."""
+
+    #: The text that the model's own processor puts before every chat.
     preamble = ""
 
     @abstractmethod
     def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
-        """Resizes and cuts an RGB image. Bytes, a quarter the size of floats: `encode` normalises them."""
+        """Resizes and tiles an RGB image, and returns its layout and its pixels.
+
+        The pixels stay bytes, which are a quarter the size of floats, until `encode` normalises them.
+        """
 
     @abstractmethod
-    def bounds(self) -> Bounds: ...
+    def bounds(self) -> Bounds:
+        """Returns limits that no result of `process` exceeds."""
 
     @abstractmethod
     def build_tower(self) -> nn.Module:
-        """Untrained, with its parameters under the checkpoint's names."""
+        """Returns an untrained vision tower and projector, with parameters named as in the checkpoint."""
 
     @abstractmethod
     def encode(self, tower: Any, pixels: Tensor, grid: tuple[int, int] | None, dtype: torch.dtype) -> Tensor:
-        """Whole pieces of one image to [embeddings, hidden size]."""
+        """Encodes one or more whole tiles of one image, and returns [embeddings, hidden size]."""
 
 
 class Processor:
-    """transformers' PIL image processor, which gives the same pixels with and without torchvision."""
+    """Wraps one of transformers' PIL image processors, whose pixels do not depend on torchvision.
+
+    `kind` is the processor's class. Its settings are read from `folder`, or with None are its defaults.
+    """
 
     def __init__(self, folder: Path | None, kind: Any) -> None:
-        """With no folder, the class's defaults."""
         try:
             self.settings = kind.from_pretrained(folder) if folder else kind()
         except (OSError, ValueError) as error:
             raise MemwatchError(f"{folder} has no readable preprocessor_config.json") from error
 
     def __call__(self, images: Any, **options: Any) -> tuple[Any, NDArray[np.uint8]]:
+        """Returns the processor's whole output, and its pixels as bytes that are not yet normalised."""
         output = self.settings(images=images, do_rescale=False, do_normalize=False, **options)
         return output, np.ascontiguousarray(output["pixel_values"], dtype=np.uint8)
 
     def normalise(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
+        """Rescales and normalises pixels as the processor would have done."""
         settings = self.settings
         mean, std = (settings.image_mean, settings.image_std) if settings.do_normalize else (0.0, 1.0)
         return normalise(pixels, settings.rescale_factor if settings.do_rescale else 1, mean, std).to(dtype)
 
 
 def normalise(pixels: Tensor, factor: float, mean: Any, std: Any) -> Tensor:
-    """For pixels whose channel is the slowest index after the first."""
+    """Returns (pixels * factor - mean) / std in float32. Each row of `pixels` must be channel-major."""
     x = pixels.view(len(pixels), 3, -1).float().mul_(factor)
     return x.sub_(x.new_tensor(mean).view(-1, 1)).div_(x.new_tensor(std).view(-1, 1)).view(pixels.shape)
 
 
-class OneSquare(VisionFamily):
-    """For the families that fit every image into one square, which always gives as many embeddings."""
+class SquareImageFamily(VisionFamily):
+    """The base of the families that fit every image into one square of `tokens` embeddings.
 
-    def __init__(self, processor: Processor, tower: Any, tokens: int, text: str = "{}") -> None:
-        """`tower` is its config. The image's slots go into `text`."""
-        self._processor, self._tower, self._tokens = processor, tower, tokens
+    The image's slots replace the `{}` in `text`.
+    """
+
+    def __init__(self, processor: Processor, tower_config: Any, tokens: int, text: str = "{}") -> None:
+        self._processor, self._tower_config, self._tokens = processor, tower_config, tokens
         self._text = text.replace("{}", SLOT * tokens)
 
     def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
@@ -117,23 +132,28 @@ class OneSquare(VisionFamily):
         return Layout(self._text, pixels.shape, 1), pixels
 
     def bounds(self) -> Bounds:
-        side = self._tower.image_size
-        return Bounds((1, 3, side, side), None, self._tokens, tile_temporaries(self._tower), 1)
+        side = self._tower_config.image_size
+        return Bounds((1, 3, side, side), None, self._tokens, tile_temporaries(self._tower_config), 1)
 
 
-def tile_temporaries(tower: Any) -> int:
-    """About how many values a ViT with this config holds at once, for one square."""
-    inner = getattr(tower, "intermediate_size", None) or tower.hidden_size * tower.mlp_ratio
-    return int((tower.image_size // tower.patch_size) ** 2 * (2 * inner + 5 * tower.hidden_size))
+def vit_temporaries(config: Any, patches: int) -> int:
+    """Estimates how many values a ViT with this config holds at once, for a number of patches."""
+    inner = getattr(config, "intermediate_size", None) or config.hidden_size * config.mlp_ratio
+    return int(patches * (2 * inner + 5 * config.hidden_size))
 
 
-def vit(config: Any) -> nn.Module:
-    """CLIP's or SigLIP's, with no pooling head."""
+def tile_temporaries(config: Any) -> int:
+    """Returns `vit_temporaries` for one square of the ViT's own image size."""
+    return vit_temporaries(config, (config.image_size // config.patch_size) ** 2)
+
+
+def build_vit(config: Any) -> nn.Module:
+    """Returns an untrained CLIP or SigLIP vision transformer, with no pooling head."""
     from transformers import AutoModel
 
     if config.model_type not in ("clip_vision_model", "siglip_vision_model"):
-        raise refusal("vision_config.model_type", config.model_type, "CLIP's and SigLIP's towers")
+        raise unsupported_setting("vision_config.model_type", config.model_type, "CLIP's and SigLIP's towers")
     config.vision_use_head = False
     model = AutoModel.from_config(config)
-    tower: nn.Module = getattr(model, "vision_model", model)  # Older releases wrap it.
+    tower: nn.Module = getattr(model, "vision_model", model)  # Older transformers releases wrap it.
     return tower

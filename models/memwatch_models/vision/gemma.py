@@ -1,4 +1,4 @@
-"""Gemma 3: an image is stretched to one square, whose patches are pooled. There is no pan and scan."""
+"""The vision side of Gemma 3."""
 
 from pathlib import Path
 from typing import Any
@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from memwatch.errors import MemwatchError
 from memwatch_models.config import VisionConfig
-from memwatch_models.vision.base import OneSquare, Processor, vit
+from memwatch_models.vision.base import Processor, SquareImageFamily, build_vit
 
 
-class Gemma3(OneSquare):
+class Gemma3(SquareImageFamily):
+    """Stretches an image to one square, and pools its patches. Pan and scan is not implemented."""
+
     def __init__(self, folder: Path | None, config: VisionConfig, max_tokens: int) -> None:
         from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 
@@ -24,7 +26,9 @@ class Gemma3(OneSquare):
         from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 
         projector = Gemma3MultiModalProjector(self._config)
-        return nn.ModuleDict({"vision_tower": vit(self._tower), "multi_modal_projector": projector})
+        return nn.ModuleDict(
+            {"vision_tower": build_vit(self._tower_config), "multi_modal_projector": projector}
+        )
 
     def encode(self, tower: Any, pixels: Tensor, grid: tuple[int, int] | None, dtype: torch.dtype) -> Tensor:
         patches = tower.vision_tower(self._processor.normalise(pixels, dtype)).last_hidden_state

@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: an image is cut into square tiles, followed by a small copy of the whole."""
+"""The vision side of Idefics3 and SmolVLM."""
 
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,14 @@ from PIL import Image
 from torch import Tensor, nn
 
 from memwatch_models.config import VisionConfig
-from memwatch_models.vision.base import SLOT, Bounds, Layout, Processor, VisionFamily
+from memwatch_models.vision.base import SLOT, Bounds, Layout, Processor, VisionFamily, vit_temporaries
 
-_FENCE = "<fake_token_around_image>"
+_SEPARATOR = "<fake_token_around_image>"
 
 
 class Idefics(VisionFamily):
+    """Cuts an image into square tiles, and follows them with a small copy of the whole image."""
+
     def __init__(self, folder: Path | None, config: VisionConfig, max_tokens: int) -> None:
         # SmolVLM's classes are copies of these under other names.
         from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
@@ -28,18 +30,19 @@ class Idefics(VisionFamily):
         side = tiles.shape[-1] // self._config.vision_config.patch_size // self._config.scale_factor
         slots, rows, columns = SLOT * side**2, output["rows"][0][0], output["cols"][0][0]
         lines = [
-            "".join(f"{_FENCE}<row_{row + 1}_col_{column + 1}>{slots}" for column in range(columns)) + "\n"
+            "".join(f"{_SEPARATOR}<row_{row + 1}_col_{column + 1}>{slots}" for column in range(columns))
+            + "\n"
             for row in range(rows)
         ]
-        text = "".join(lines) + "\n" * bool(lines) + f"{_FENCE}<global-img>{slots}{_FENCE}"
+        text = "".join(lines) + "\n" * bool(lines) + f"{_SEPARATOR}<global-img>{slots}{_SEPARATOR}"
         return Layout(text, tiles.shape, len(tiles)), tiles
 
     def bounds(self) -> Bounds:
-        settings, tower = self._processor.settings, self._config.vision_config
+        settings, vision = self._processor.settings, self._config.vision_config
         side = settings.max_image_size["longest_edge"]
         across = -(-settings.size["longest_edge"] // side) if settings.do_image_splitting else 1
-        patches = (side // tower.patch_size) ** 2
-        temporaries = patches * (2 * tower.intermediate_size + 5 * tower.hidden_size)
+        patches = (side // vision.patch_size) ** 2
+        temporaries = vit_temporaries(vision, patches)
         tokens = patches // self._config.scale_factor**2
         return Bounds((1, 3, side, side), None, tokens, temporaries, across**2 + (across > 1))
 

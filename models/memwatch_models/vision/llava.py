@@ -1,7 +1,4 @@
-"""LLaVA 1.5 sees one square.
-
-LLaVA-NeXT adds tiles of a larger copy, less the padding that its shape needed.
-"""
+"""The vision side of LLaVA 1.5 and LLaVA-NeXT."""
 
 from pathlib import Path
 from typing import Any
@@ -13,51 +10,61 @@ from PIL import Image
 from torch import Tensor, nn
 
 from memwatch_models.config import VisionConfig
-from memwatch_models.vision.base import SLOT, Bounds, Layout, OneSquare, Processor, tile_temporaries, vit
+from memwatch_models.vision.base import (
+    SLOT,
+    Bounds,
+    Layout,
+    Processor,
+    SquareImageFamily,
+    build_vit,
+    tile_temporaries,
+)
 
-_MOST_PIXELS = 50_000_000
+#: The largest intermediate image that the processor may make, by padding or enlarging a very thin one.
+_MAX_PIXELS = 50_000_000
 
 
-class Llava(OneSquare):
+class Llava(SquareImageFamily):
+    """Crops or pads an image to one square, and projects the output of chosen layers of CLIP or SigLIP."""
+
     def __init__(self, folder: Path | None, config: VisionConfig, max_tokens: int, kind: Any = None) -> None:
         from transformers.models.llava.image_processing_pil_llava import LlavaImageProcessorPil
         from transformers.models.siglip.image_processing_pil_siglip import SiglipImageProcessorPil
 
         self._config = config.for_transformers()
-        tower = self._config.vision_config
-        self._side = tower.image_size // tower.patch_size
+        vision = self._config.vision_config
+        self._patches_per_side = vision.image_size // vision.patch_size
+        # The default strategy drops the first token, which in CLIP is the class token.
         self._skipped = int(self._config.vision_feature_select_strategy == "default")
-        tokens = self._side**2 + (tower.model_type == "clip_vision_model") - self._skipped
-        stored = (
-            "".join(path.read_text("utf-8") for path in folder.glob("*processor_config.json"))
-            if folder
-            else ""
-        )
+        tokens = self._patches_per_side**2 + (vision.model_type == "clip_vision_model") - self._skipped
+        paths = folder.glob("*processor_config.json") if folder else ()
+        stored = "".join(path.read_text("utf-8") for path in paths)
         usual = SiglipImageProcessorPil if "SiglipImageProcessor" in stored else LlavaImageProcessorPil
-        super().__init__(Processor(folder, kind or usual), tower, tokens)
+        super().__init__(Processor(folder, kind or usual), vision, tokens)
 
     def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
         short, long = sorted(image.size)
         pads = getattr(self._processor.settings, "do_pad", False)
-        if (long**2 if pads else self._tower.image_size**2 * long // short) > _MOST_PIXELS:
-            raise ValueError(f"before it is cut to a square, it would have over {_MOST_PIXELS:,} pixels")
+        if (long**2 if pads else self._tower_config.image_size**2 * long // short) > _MAX_PIXELS:
+            raise ValueError(f"before it is cut to a square, it would have over {_MAX_PIXELS:,} pixels")
         return super().process(image, **options)
 
     def build_tower(self) -> nn.Module:
         from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
         projector = LlavaMultiModalProjector(self._config)
-        return nn.ModuleDict({"vision_tower": vit(self._tower), "multi_modal_projector": projector})
+        return nn.ModuleDict(
+            {"vision_tower": build_vit(self._tower_config), "multi_modal_projector": projector}
+        )
 
     def encode(self, tower: Any, pixels: Tensor, grid: tuple[int, int] | None, dtype: torch.dtype) -> Tensor:
-        """Block by block, because transformers would keep the output of every one."""
+        # The blocks are run one by one here, because transformers would keep the output of every one.
         model, asked = tower.vision_tower, self._config.vision_feature_layer
         blocks = model.encoder.layers
         wanted = [depth % (len(blocks) + 1) for depth in ([asked] if isinstance(asked, int) else asked)]
         hidden, kept = model.embeddings(self._processor.normalise(pixels, dtype)), {}
-        for depth, block in enumerate(
-            [getattr(model, "pre_layrnorm", nn.Identity()), *blocks][: max(wanted) + 1]
-        ):
+        stages = [getattr(model, "pre_layrnorm", nn.Identity()), *blocks]
+        for depth, block in enumerate(stages[: max(wanted) + 1]):
             hidden = block(hidden, None) if depth else block(hidden)
             if depth in wanted:
                 kept[depth] = hidden[:, self._skipped :]
@@ -66,7 +73,10 @@ class Llava(OneSquare):
 
 
 class LlavaNext(Llava):
-    """Its `grid` is the image's own size."""
+    """Follows LLaVA's square with the tiles of a larger copy, leaving out the embeddings of its padding.
+
+    Its `Layout.grid` is the image's own height and width.
+    """
 
     def __init__(self, folder: Path | None, config: VisionConfig, max_tokens: int) -> None:
         from transformers.models.llava_next.image_processing_pil_llava_next import LlavaNextImageProcessorPil
@@ -77,15 +87,14 @@ class LlavaNext(Llava):
     def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
         (tiles,) = self._processor([image], image_grid_pinpoints=self._canvases, **options)[1]
         size = image.height, image.width
-        return Layout(SLOT * self._count(size), tiles.shape, 1, size), tiles
+        return Layout(SLOT * self._token_count(size), tiles.shape, 1, size), tiles
 
     def bounds(self) -> Bounds:
-        side = self._tower.image_size
+        side = self._tower_config.image_size
         height, width = max(self._canvases, key=lambda canvas: (canvas[0] * canvas[1], canvas[0]))
-        tiles, tokens = 1 + (height // side) * (width // side), max(map(self._count, self._canvases))
-        return Bounds(
-            (tiles, 3, side, side), (height, width), tokens, tiles * tile_temporaries(self._tower), 1
-        )
+        tiles, tokens = 1 + (height // side) * (width // side), max(map(self._token_count, self._canvases))
+        temporaries = tiles * tile_temporaries(self._tower_config)
+        return Bounds((tiles, 3, side, side), (height, width), tokens, temporaries, 1)
 
     def build_tower(self) -> nn.Module:
         tower = super().build_tower()
@@ -95,27 +104,25 @@ class LlavaNext(Llava):
     def encode(self, tower: Any, pixels: Tensor, grid: tuple[int, int] | None, dtype: torch.dtype) -> Tensor:
         whole, tiles = super().encode(tower, pixels, grid, dtype).tensor_split([self._tokens])
         canvas = self._canvas(tiles, grid)
-        ends = tower.image_newline.expand(len(canvas), 1, -1)
-        return torch.cat([whole, torch.cat([canvas, ends], 1).flatten(0, 1)])
+        newlines = tower.image_newline.expand(len(canvas), 1, -1)
+        return torch.cat([whole, torch.cat([canvas, newlines], 1).flatten(0, 1)])
 
-    def _count(self, size: Any) -> int:
+    def _token_count(self, size: Any) -> int:
         rows, columns, _ = self._canvas(None, size).shape
         return self._tokens + rows * (columns + 1)
 
     def _canvas(self, tiles: Tensor | None, size: Any) -> Tensor:
-        """The tiles' embeddings as [rows, columns, features], without the padding.
+        """Returns the tiles' embeddings as [rows, columns, features], without the padding.
 
-        With none, only the shape.
+        If `tiles` is None, only the rows and columns of the result mean anything.
         """
         from transformers.models.llava_next.modeling_llava_next import (
             get_anyres_image_grid_shape,
             unpad_image,
         )
 
-        (down, across), side = (
-            get_anyres_image_grid_shape(size, self._canvases, self._tower.image_size),
-            self._side,
-        )
+        down, across = get_anyres_image_grid_shape(size, self._canvases, self._tower_config.image_size)
+        side = self._patches_per_side
         tiles = torch.empty(down * across * side**2, 1) if tiles is None else tiles
         planes = tiles.view(down, across, side, side, -1).permute(4, 0, 2, 1, 3)
         cut: Tensor = unpad_image(planes.reshape(-1, down * side, across * side), size)

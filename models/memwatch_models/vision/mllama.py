@@ -1,7 +1,4 @@
-"""Llama 3.2 Vision: an image is one token of the prompt, and its tiles become keys for cross-attention.
-
-Every image is padded to the most tiles that one can have. Its `grid` is its tiles' arrangement and number.
-"""
+"""The vision side of Llama 3.2 Vision."""
 
 from pathlib import Path
 from typing import Any
@@ -17,36 +14,47 @@ from memwatch_models.vision.base import SLOT, Bounds, Layout, Processor, VisionF
 
 
 class Mllama(VisionFamily):
+    """Makes an image one token of the prompt, and turns its tiles into keys for cross-attention.
+
+    Every image is padded to the most tiles that one can have. Its `Layout.grid` is the id of its tiles'
+    arrangement, and the number of tiles that are not padding.
+    """
+
     def __init__(self, folder: Path | None, config: VisionConfig, max_tokens: int) -> None:
         from transformers.models.mllama.image_processing_pil_mllama import MllamaImageProcessorPil
 
         self._config, self._processor = config.for_transformers(), Processor(folder, MllamaImageProcessorPil)
-        self._tower = tower = self._config.vision_config
-        self._tiles, self._keys = tower.max_num_tiles, (tower.image_size // tower.patch_size) ** 2 + 1
+        self._tower_config = vision = self._config.vision_config
+        self._max_tiles = vision.max_num_tiles
+        self._keys_per_tile = (vision.image_size // vision.patch_size) ** 2 + 1
 
     def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
-        output, ((tiles,),) = self._processor([[image]], max_image_tiles=self._tiles, **options)
+        output, ((tiles,),) = self._processor([[image]], max_image_tiles=self._max_tiles, **options)
         grid = int(output["aspect_ratio_ids"][0][0]), int(output["num_tiles"][0][0])
-        return Layout(SLOT, tiles.shape, 1, grid, (grid[1] * self._keys, self._tiles * self._keys)), tiles
+        keys = grid[1] * self._keys_per_tile, self._max_tiles * self._keys_per_tile
+        return Layout(SLOT, tiles.shape, 1, grid, keys), tiles
 
     def bounds(self) -> Bounds:
-        tower, keys = self._tower, self._tiles * self._keys
-        kept = keys * (tower.num_hidden_layers * tower.hidden_size + 2 * tower.vision_output_dim)
-        temporaries = self._tiles * tile_temporaries(tower) + kept + keys**2  # The last is its mask.
-        return Bounds((self._tiles, 3, tower.image_size, tower.image_size), (1, 1), keys, temporaries, 1)
+        vision, keys = self._tower_config, self._max_tiles * self._keys_per_tile
+        layer_outputs = keys * (vision.num_hidden_layers * vision.hidden_size + 2 * vision.vision_output_dim)
+        attention_mask = keys**2
+        temporaries = self._max_tiles * tile_temporaries(vision) + layer_outputs + attention_mask
+        shape = self._max_tiles, 3, vision.image_size, vision.image_size
+        return Bounds(shape, (1, 1), keys, temporaries, 1)
 
     def build_tower(self) -> nn.Module:
         from transformers.models.mllama.modeling_mllama import MllamaVisionModel
 
-        projector = nn.Linear(self._tower.vision_output_dim, self._config.text_config.hidden_size)
+        projector = nn.Linear(self._tower_config.vision_output_dim, self._config.text_config.hidden_size)
         return nn.ModuleDict(
-            {"vision_model": MllamaVisionModel(self._tower), "multi_modal_projector": projector}
+            {"vision_model": MllamaVisionModel(self._tower_config), "multi_modal_projector": projector}
         )
 
     def encode(self, tower: Any, pixels: Tensor, grid: tuple[int, int] | None, dtype: torch.dtype) -> Tensor:
-        (arrangement, count), tiles = grid or (1, 1), self._processor.normalise(pixels, dtype)
+        arrangement, count = grid or (1, 1)
+        tiles = self._processor.normalise(pixels, dtype)
         tiles[count:] = 0
-        real = torch.arange(self._tiles, device=pixels.device)[None, None] < count
+        real = torch.arange(self._max_tiles, device=pixels.device)[None, None] < count
         arrangements = torch.tensor([[arrangement]], device=pixels.device)
         patches = tower.vision_model(tiles[None, None], arrangements, real.long()).last_hidden_state
         embeddings: Tensor = tower.multi_modal_projector(patches)

@@ -1,4 +1,4 @@
-"""MoonViT, the tower of Kimi-VL and Kimi K2.5, for still images, under its published weights' names."""
+"""MoonViT, the vision tower of Kimi-VL and Kimi K2.5. Its parameters have their published names."""
 
 from typing import Any
 
@@ -15,20 +15,22 @@ class _Block(nn.Module):
         self.wqkv, self.wo = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.mlp = nn.ModuleDict({"fc0": nn.Linear(width, inner), "fc1": nn.Linear(inner, width)})
 
-    def forward(self, x: Tensor, turns: Tensor) -> Tensor:
-        x = x + self.wo(self._attend(self.norm0(x), turns))
+    def forward(self, x: Tensor, rotations: Tensor) -> Tensor:
+        x = x + self.wo(self._attend(self.norm0(x), rotations))
         update: Tensor = self.mlp["fc1"](F.gelu(self.mlp["fc0"](self.norm1(x)), approximate="tanh"))
         return update.add_(x)
 
-    def _attend(self, x: Tensor, turns: Tensor) -> Tensor:
-        *turning, v = self.wqkv(x).view(1, len(x), 3, self._heads, -1).unbind(2)
-        pairs = (torch.view_as_complex(each.float().unflatten(3, (-1, 2))) for each in turning)
-        q, k = (torch.view_as_real(each * turns).flatten(3).to(x.dtype) for each in pairs)
+    def _attend(self, x: Tensor, rotations: Tensor) -> Tensor:
+        *qk, v = self.wqkv(x).view(1, len(x), 3, self._heads, -1).unbind(2)
+        pairs = (torch.view_as_complex(each.float().unflatten(3, (-1, 2))) for each in qk)
+        q, k = (torch.view_as_real(each * rotations).flatten(3).to(x.dtype) for each in pairs)
         attended = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
         return attended[0].transpose(0, 1).flatten(1)
 
 
 class MoonVit(nn.Module):
+    """A ViT with two-dimensional RoPE that takes a still image at its own resolution."""
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         self._config, width, patch = config, config.hidden_size, config.patch_size
@@ -38,25 +40,23 @@ class MoonVit(nn.Module):
         self.encoder: Any = nn.ModuleDict({"blocks": blocks, "final_layernorm": nn.LayerNorm(width)})
 
     def forward(self, patches: Tensor, rows: int, columns: int) -> Tensor:
-        """From patches in reading order to [merged squares, patches in each, features]."""
+        """Encodes patches in row-major order, and returns [merged groups, patches in each, features]."""
         embed, (down, across) = self.patch_embed, self._config.merge_kernel_size
         table = embed.pos_emb.weight.permute(2, 0, 1)[None]
         x = F.linear(patches.flatten(1), embed.proj.weight.flatten(1), embed.proj.bias)
         x += F.interpolate(table, (rows, columns), mode="bicubic")[0].flatten(1).T
-        turns = self._turns(rows, columns, x.device)
+        rotations = self._rotations(rows, columns, x.device)
         for block in self.encoder.blocks:
-            x = block(x, turns)
-        squares: Tensor = self.encoder.final_layernorm(x).view(
-            rows // down, down, columns // across, across, -1
-        )
-        return squares.transpose(1, 2).reshape(-1, down * across, x.shape[1])
+            x = block(x, rotations)
+        normed: Tensor = self.encoder.final_layernorm(x)
+        groups = normed.view(rows // down, down, columns // across, across, -1)
+        return groups.transpose(1, 2).reshape(-1, down * across, x.shape[1])
 
-    def _turns(self, rows: int, columns: int, device: torch.device) -> Tensor:
-        """RoPE as unit complex numbers. Each speed is used twice: for the column, then for the row."""
-        size, index = (
-            self._config.hidden_size // self._config.num_attention_heads,
-            torch.arange(rows * columns),
-        )
-        speeds = self._config.rope_parameters["rope_theta"] ** (-torch.arange(0, size, 4) / size)
-        angles = (torch.stack([index % columns, index // columns], 1)[:, None] * speeds[:, None]).to(device)
+    def _rotations(self, rows: int, columns: int, device: torch.device) -> Tensor:
+        """Returns RoPE as unit complex numbers. Each frequency is used for the column, then for the row."""
+        size = self._config.hidden_size // self._config.num_attention_heads
+        index = torch.arange(rows * columns)
+        frequencies = self._config.rope_parameters["rope_theta"] ** (-torch.arange(0, size, 4) / size)
+        positions = torch.stack([index % columns, index // columns], 1)
+        angles = (positions[:, None] * frequencies[:, None]).to(device)
         return torch.polar(torch.ones_like(angles), angles).view(len(index), 1, -1)

@@ -1,4 +1,4 @@
-"""Qwen2-VL and Qwen2.5-VL: an image keeps its shape, and all its patches attend to one another."""
+"""The vision side of Qwen2-VL and Qwen2.5-VL."""
 
 import math
 from pathlib import Path
@@ -13,18 +13,22 @@ from torch import Tensor, nn
 from memwatch_models.config import VisionConfig
 from memwatch_models.vision.base import SLOT, Bounds, Layout, Processor, VisionFamily
 
-#: The processor refuses an image whose sides are further apart.
-_THINNEST = 200
+#: The processor refuses an image whose long side is more than this many times its short side.
+_MAX_ASPECT_RATIO = 200
 
 
 class QwenVl(VisionFamily):
+    """Keeps an image's aspect ratio, and encodes it whole because its patches attend to one another."""
+
     def __init__(self, folder: Path | None, config: VisionConfig, max_tokens: int) -> None:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-        self._family, self._config = config.family, config.for_transformers().vision_config
+        self._family, self._tower_config = config.family, config.for_transformers().vision_config
         self._processor = Processor(folder, Qwen2VLImageProcessorPil)
-        size, side = self._processor.settings.size, self._config.patch_size * self._config.spatial_merge_size
-        # Despite their names, both are areas.
+        #: The side, in pixels, of the square that one embedding covers.
+        self._token_side = side = self._tower_config.patch_size * self._tower_config.spatial_merge_size
+        size = self._processor.settings.size
+        # Despite their names, these two settings are the least and the most pixels in an image.
         self._areas = {
             edge: min(size[edge], max_tokens * side**2) for edge in ("shortest_edge", "longest_edge")
         }
@@ -33,24 +37,26 @@ class QwenVl(VisionFamily):
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         output, patches = self._processor([image], size=dict(self._areas), **options)
-        rows, columns = (
-            int(side) // self._config.spatial_merge_size for side in output["image_grid_thw"][0][1:]
+        merge = self._tower_config.spatial_merge_size
+        rows, columns = (int(count) // merge for count in output["image_grid_thw"][0][1:])
+        size, side = self._processor.settings.size, self._token_side
+        unscaled_size = smart_resize(
+            image.height, image.width, side, size["shortest_edge"], size["longest_edge"]
         )
-        size, side = self._processor.settings.size, self._config.patch_size * self._config.spatial_merge_size
-        own = smart_resize(image.height, image.width, side, size["shortest_edge"], size["longest_edge"])
-        scaled = self._processor.settings.do_resize and own != (rows * side, columns * side)
-        unscaled = math.prod(own) // side**2 if scaled else None
-        return Layout(SLOT * (rows * columns), patches.shape, 1, (rows, columns), None, unscaled), patches
+        scaled = self._processor.settings.do_resize and unscaled_size != (rows * side, columns * side)
+        unscaled = math.prod(unscaled_size) // side**2 if scaled else None
+        text = SLOT * (rows * columns)
+        return Layout(text, patches.shape, 1, (rows, columns), unscaled_slots=unscaled), patches
 
     def bounds(self) -> Bounds:
-        tower, merge = self._config, self._config.spatial_merge_size
-        most = max(1, self._areas["longest_edge"] // (tower.patch_size * merge) ** 2)
-        most = max(most, math.isqrt(_THINNEST * most))  # An image never shrinks to less than one row.
+        vision, merge = self._tower_config, self._tower_config.spatial_merge_size
+        most = max(1, self._areas["longest_edge"] // self._token_side**2)
+        most = max(most, math.isqrt(_MAX_ASPECT_RATIO * most))  # An image never shrinks to less than one row.
         rows = math.isqrt(most)
         columns = -(-most // rows)
-        patches, values = rows * columns * merge**2, 3 * tower.temporal_patch_size * tower.patch_size**2
-        width = getattr(tower, "embed_dim", tower.hidden_size)
-        inner = getattr(tower, "intermediate_size", None) or width * tower.mlp_ratio
+        patches, values = rows * columns * merge**2, 3 * vision.temporal_patch_size * vision.patch_size**2
+        width = getattr(vision, "embed_dim", vision.hidden_size)
+        inner = getattr(vision, "intermediate_size", None) or width * vision.mlp_ratio
         temporaries = int(patches * (3 * inner + 6 * width + values))
         return Bounds((patches, values), (rows, columns), rows * columns, temporaries, 1)
 
@@ -62,12 +68,11 @@ class QwenVl(VisionFamily):
 
         older = self._family == "qwen2_vl"
         kind = Qwen2VisionTransformerPretrainedModel if older else Qwen2_5_VisionTransformerPretrainedModel
-        return nn.ModuleDict({"visual": kind(self._config)})
+        return nn.ModuleDict({"visual": kind(self._tower_config)})
 
     def encode(self, tower: Any, pixels: Tensor, grid: tuple[int, int] | None, dtype: torch.dtype) -> Tensor:
-        patches = [[1, *(side * self._config.spatial_merge_size for side in grid or ())]]
+        patches = [[1, *(side * self._tower_config.spatial_merge_size for side in grid or ())]]
         normalised = self._processor.normalise(pixels, dtype)
-        embeddings: Tensor = tower.visual(
-            normalised, torch.tensor(patches, device=pixels.device)
-        ).pooler_output
+        grid_thw = torch.tensor(patches, device=pixels.device)
+        embeddings: Tensor = tower.visual(normalised, grid_thw).pooler_output
         return embeddings

@@ -1,4 +1,4 @@
-"""Loads a tower of PyTorch modules into the runtime's memory."""
+"""Loads a vision tower, which is made of ordinary PyTorch modules, into the runtime's memory."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from memwatch_kernels.ops import Ops
 from memwatch_models.loader import Loader
-from memwatch_models.weights import Part
+from memwatch_models.weights import WeightSlice
 
 
 class _Linear(nn.Module):
-    """On our own operations, so that on the CPU a tower's weights stay as narrow as they are stored."""
+    """Replaces `nn.Linear` with `Ops.linear`, so that on the CPU the weights can stay in 16 bits."""
 
     def __init__(self, ops: Ops, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
@@ -25,14 +25,16 @@ class _Linear(nn.Module):
 
 
 class _Skip(nn.Module):
+    """Replaces a block with a copy of its input."""
+
     def forward(self, *given: Any, **named: Any) -> Tensor:
         hidden: Tensor = [*given, *named.values()][0]
-        return hidden.clone()  # Some towers keep every block's output.
+        return hidden.clone()  # Some towers keep every block's output, so each must take memory.
 
 
 @contextmanager
 def shallow(tower: nn.Module) -> Iterator[None]:
-    """Meanwhile only the first and last blocks run, which reach the peak of them all."""
+    """Skips all but a tower's first and last blocks within the `with`. Those two reach its peak memory."""
     stacks = [(stack, list(stack)) for stack in tower.modules() if isinstance(stack, nn.ModuleList)]
     for stack, blocks in stacks:
         for index in range(1, len(blocks) - 1):
@@ -45,17 +47,18 @@ def shallow(tower: nn.Module) -> Iterator[None]:
                 stack[index] = block
 
 
-def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+def _on_meta_device(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
 
 def load_tower(build: Callable[[], nn.Module], ops: Ops, load: Loader, dtype: torch.dtype) -> nn.Module:
-    # Parameters are never allocated or initialised. Buffers are, since no checkpoint has them.
-    with nn.modules.module.register_module_parameter_registration_hook(_without_memory):
+    """Builds a tower, and gives it weights and buffers that `load` has allocated."""
+    # `build` allocates no parameters. It does compute buffers, since no checkpoint has them.
+    with nn.modules.module.register_module_parameter_registration_hook(_on_meta_device):
         tower = build().eval()
     for path, module in list(tower.named_modules()):
         parts = {
-            n: Part(f"{path}.{n}".lstrip("."), tuple(p.shape))
+            n: WeightSlice(f"{path}.{n}".lstrip("."), tuple(p.shape))
             for n, p in module.named_parameters(recurse=False)
         }
         if isinstance(module, nn.Linear):

@@ -1,10 +1,14 @@
-"""Published checkpoints' older or private spellings, of configs and of weights, as the ones that we read."""
+"""Maps the older or vendor-specific names in published checkpoints to those that memwatch reads.
+
+This covers both the names of weights and the keys of config.json.
+"""
 
 import re
 from typing import Any
 
 from memwatch_models.config import ModelConfig
 
+#: Substitutions that are applied to a weight's name in this order.
 _RENAMES = [
     (re.compile(pattern), name)
     for pattern, name in (
@@ -16,8 +20,9 @@ _RENAMES = [
         (r"^(vision_tower|vision_model)\.vision_model\.", r"\1."),
     )
 ]
-# Constants that were once saved, SigLIP's pooling head, and Janus's image generation.
+#: Matches the constants that older checkpoints store, SigLIP's pooling head, and Janus's image generator.
 _NEVER_READ = re.compile(r".*(inv_freq|position_ids)$|vision_(tower|model)\.head\.|vqmodel\.|generation_")
+#: Maps each key of Moonshot's `vision_config` to transformers' name for it.
 _KIMI_TOWER = {
     **{f"init_pos_emb_{side}": f"pos_emb_{side}" for side in ("height", "width")},
     **{
@@ -31,20 +36,27 @@ _KIMI_TOWER = {
 
 
 def weight_name(stored: str) -> str:
+    """Returns the name under which the model asks for a weight, given its name in a checkpoint."""
     for pattern, name in _RENAMES:
         stored = pattern.sub(name, stored)
     return stored
 
 
 def is_never_read(name: str, config: ModelConfig) -> bool:
-    """DeepSeek stores the layers that draft tokens after its own."""
+    """Returns whether a checkpoint may hold this weight although the model does not load it.
+
+    That includes DeepSeek's multi-token prediction layers, which are stored after the decoder's own.
+    """
     layer = re.match(r"model\.layers\.(\d+)\.", name)
-    drafts = config.latent is not None and layer is not None and int(layer[1]) >= len(config.windows)
-    return drafts or _NEVER_READ.match(name) is not None
+    is_draft_layer = config.latent is not None and layer is not None and int(layer[1]) >= len(config.windows)
+    return is_draft_layer or _NEVER_READ.match(name) is not None
 
 
-def for_transformers(raw: dict[str, Any]) -> dict[str, Any]:
-    """Moonshot's configs are written for code of its own, which is never run."""
+def config_for_transformers(raw: dict[str, Any]) -> dict[str, Any]:
+    """Returns a config.json in the form that transformers reads.
+
+    Only Moonshot's need rewriting: they are written for code in the checkpoint, which memwatch never runs.
+    """
     if raw["model_type"] == "kimi_k2":
         return raw | {"model_type": "deepseek_v3"}
     if raw["model_type"] not in ("kimi_k25", "kimi_vl"):

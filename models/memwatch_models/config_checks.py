@@ -1,6 +1,6 @@
-"""The settings of a `config.json` that change the arithmetic.
+"""Checks the settings of a `config.json` that change a model's arithmetic.
 
-One that is not implemented is refused by name.
+A setting that memwatch does not implement is refused with an error that names it, and is never ignored.
 """
 
 import json
@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 
 from memwatch.errors import MemwatchError
-from memwatch_models.config import Rope
+from memwatch_models.config import RopeConfig
 
-#: Settings that we implement only at these values, or when absent or null.
-_ONLY: dict[str, tuple[object, ...]] = {
+#: The values at which each setting is implemented. A setting may also be absent or null.
+_ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "scoring_func": ("sigmoid",),
     "topk_method": ("noaux_tc",),
@@ -29,7 +29,7 @@ _ONLY: dict[str, tuple[object, ...]] = {
     ),
     **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"), (1,)),
 }
-#: The scalings that we implement, and what each needs.
+#: The RoPE scalings that are implemented, and the parameters that each requires.
 _ROPE_TYPES = {
     "default": (),
     "linear": ("factor",),
@@ -38,42 +38,49 @@ _ROPE_TYPES = {
 }
 
 
-def refusal(name: str, value: object, supported: str = "") -> MemwatchError:
-    shown, instead = json.dumps(value, default=str)[:120], supported and f"; it serves {supported}"
+def unsupported_setting(name: str, value: object, supported: str = "") -> MemwatchError:
+    """Returns the error for a setting that is not implemented. `supported` says what is."""
+    shown = json.dumps(value, default=str)[:120]
+    instead = supported and f"; it serves {supported}"
     return MemwatchError(f"config.json sets {name} to {shown}, which memwatch does not implement{instead}")
 
 
-def check_settings(settings: dict[str, Any], changes: Mapping[str, tuple[object, ...] | None]) -> None:
-    """`changes` are a family's own limits. None allows any value."""
+def check_settings(settings: dict[str, Any], overrides: Mapping[str, tuple[object, ...] | None]) -> None:
+    """Raises `MemwatchError` for quantised weights, or for a setting whose value is not implemented.
+
+    `overrides` replaces the allowed values of some settings for one family. None there allows any value.
+    """
     for name in ("quantization_config", "compression_config", "quantization"):
         if (how := settings.get(name)) is not None:
             method = how.get("quant_method", how) if isinstance(how, dict) else how
-            raise refusal(name, method, "unquantised weights in bfloat16, float16 or float32")
-    for name, allowed in {**_ONLY, **changes}.items():
+            raise unsupported_setting(name, method, "unquantised weights in bfloat16, float16 or float32")
+    for name, allowed in {**_ALLOWED_VALUES, **overrides}.items():
         if allowed is not None and settings.get(name) is not None and settings[name] not in allowed:
-            raise refusal(name, settings[name])
+            raise unsupported_setting(name, settings[name])
 
 
 def read_windows(config: Any) -> tuple[int | None, ...]:
+    """Returns each layer's sliding window, or None for full attention, from transformers' config object."""
     window = getattr(config, "sliding_window", None)
     if window is not None and window < 1:
-        raise refusal("sliding_window", window)
+        raise unsupported_setting("sliding_window", window)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise refusal("layer_types", sorted(unknown))
+        raise unsupported_setting("layer_types", sorted(unknown))
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
 
-def read_rope(parameters: dict[str, Any], context_length: int) -> Rope:
+def read_rope(parameters: dict[str, Any], context_length: int) -> RopeConfig:
+    """Validates transformers' `rope_parameters`, and returns them as a `RopeConfig`."""
     settings = {name: value for name, value in parameters.items() if value is not None}
-    settings.pop("type", None)  # The old spelling of rope_type.
+    settings.pop("type", None)  # This is the old spelling of rope_type.
     kind = settings.get("rope_type", "default")
     if kind not in _ROPE_TYPES:
-        raise refusal("rope_type", kind)
+        raise unsupported_setting("rope_type", kind)
     if settings.get("partial_rotary_factor") == 1:
         del settings["partial_rotary_factor"]
-    for name in settings.keys() - Rope.__struct_fields__:
-        raise refusal(f"rope_parameters.{name}", settings[name])
+    for name in settings.keys() - RopeConfig.__struct_fields__:
+        raise unsupported_setting(f"rope_parameters.{name}", settings[name])
     if kind == "yarn":
         stretch = context_length / settings["original_max_position_embeddings"]
         settings.setdefault("factor", stretch)
@@ -81,6 +88,6 @@ def read_rope(parameters: dict[str, Any], context_length: int) -> Rope:
         if name not in settings:
             raise MemwatchError(f"config.json: {kind} RoPE scaling needs {name}")
     try:
-        return msgspec.convert(settings, Rope, strict=False)
+        return msgspec.convert(settings, RopeConfig, strict=False)
     except msgspec.ValidationError as error:
         raise MemwatchError(f"config.json: rope_parameters: {error}") from error
