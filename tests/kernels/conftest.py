@@ -11,7 +11,7 @@ SOURCES = Path(library.__file__).parent
 
 @pytest.fixture(scope="session", params=["avx2", "avx512"])
 def kernels(request, tmp_path_factory):
-    """Each build of the CPU kernels. Without AVX-512, that one is compiled over stand-in intrinsics."""
+    """Returns each build of the CPU kernels. A processor without AVX-512 gets one on stand-in intrinsics."""
     capability = torch.backends.cpu.get_cpu_capability()
     if capability not in ("AVX2", "AVX512"):
         pytest.skip("this processor runs neither build")

@@ -1,3 +1,5 @@
+"""Compares the Triton operations, run by Triton's interpreter, with the PyTorch reference."""
+
 import pytest
 import torch
 

@@ -1,3 +1,5 @@
+"""Tests the reading of configs and weights, including damaged and unsupported ones."""
+
 import json
 import shutil
 
@@ -32,6 +34,7 @@ def change_weights(folder, change):
 
 
 def load(folder, **settings):
+    """Starts an engine, and returns the size of its weights."""
     with engine_for(folder, **settings) as (_, recorder):
         return recorder.ledgers()[0].owners["weights"]
 
@@ -97,7 +100,7 @@ def test_a_trained_head_under_a_tied_config_is_used(folder):
         assert worst_logprob_error(engine, folder, PROMPTS, 2) < 1e-4
 
 
-def test_shards_load_and_a_second_copy_of_the_weights_is_passed_over(tmp_path):
+def test_shards_load_and_a_second_copy_of_the_weights_is_skipped(tmp_path):
     write_checkpoint(tmp_path, "mistral", shard="300KB")
     save_file({"tok_embeddings.weight": torch.zeros(2)}, tmp_path / "consolidated.safetensors")
     with engine_for(tmp_path) as (engine, _):

@@ -1,7 +1,8 @@
-"""Tensor parallelism, with each rank a thread."""
+"""Tests how tensor parallelism divides a model among ranks, which here are threads."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
+from functools import partial
 
 import msgspec
 import pytest
@@ -16,6 +17,7 @@ from memwatch_models.sharding import shard_of
 from memwatch_models.weights import Checkpoint
 from tests.support.checkpoints import VOCAB, reference_logits
 from tests.support.engines import random_prompts
+from tests.support.thread_ranks import Rendezvous
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (64, 8), (28, 4), (14, 2), (7, 7), (5, 1)])
@@ -38,38 +40,32 @@ def test_every_head_is_on_one_rank_beside_its_kv_head(checkpoint, heads, kv_head
 )
 def test_shards_give_transformers_logits_and_hold_only_their_part(checkpoint, variant, size):
     folder, (tokens,) = checkpoint(variant), random_prompts(40)
-    config, barrier, posted = read_config(folder), threading.Barrier(size, timeout=30), [None] * size
+    config, rendezvous = read_config(folder), Rendezvous(size)
 
     def attend(q, new, cache):
         heads_first = (x.transpose(0, 1) for x in (q, *new))
         out = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
         return out.transpose(0, 1)
 
-    def run(rank):
-        def gather(x):
-            posted[rank] = x
-            barrier.wait()
-            everyone = list(posted)
-            barrier.wait()
-            return everyone
+    def forward(rank):
+        def allocate(shape, dtype):
+            held.append(torch.zeros(shape, dtype=dtype))
+            return held[-1]
 
-        held = []
-        load = Loader(
-            Checkpoint(folder, config),
-            lambda shape, dtype: held.append(torch.zeros(shape, dtype=dtype)) or held[-1],
-            None,
-        )
-        model = Decoder(
-            LayerContext(
-                config, shard_of(config, rank, size, lambda x: sum(gather(x)), gather), TorchOps(), load
-            ),
-            torch.float32,
-        )
+        held, gather = [], partial(rendezvous.gather, rank)
+        shard = shard_of(config, rank, size, lambda x: sum(gather(x)), gather)
+        load = Loader(Checkpoint(folder, config), allocate, None)
+        model = Decoder(LayerContext(config, shard, TorchOps(), load), torch.float32)
         positions = torch.arange(40)[:, None].repeat(1, 3)
         hidden = model(model.embed(torch.tensor(tokens)), positions, None, lambda layer: (attend, None))
         return model.logits(hidden, torch.empty(40, VOCAB)), sum(tensor.nbytes for tensor in held)
 
-    with ThreadPoolExecutor(size) as pool:
-        for logits, held in pool.map(run, range(size)):
+    def run(rank):
+        with rendezvous.turn:
+            return forward(rank)
+
+    with ThreadPoolExecutor(size) as pool, closing(rendezvous):
+        for finished in as_completed(pool.submit(run, rank) for rank in range(size)):
+            logits, held = finished.result()
             torch.testing.assert_close(logits, reference_logits(folder, tokens), atol=1e-4, rtol=0)
             assert held < (1 / size + 0.12) * (folder / "model.safetensors").stat().st_size

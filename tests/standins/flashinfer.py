@@ -1,4 +1,4 @@
-"""FlashInfer's two paged wrappers on the CPU: their signatures, defaults, checks and results."""
+"""A CPU stand-in for FlashInfer's two paged wrappers, with their signatures, defaults, checks and results."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""A paged batch with known contents, and attention over it computed the slow, obvious way."""
+"""Runs an attention back end on a random paged batch, and compares it with dense attention in float64."""
 
 import random
 
@@ -9,13 +9,13 @@ from memwatch_kernels.pages import NULL_PAGE, PAGE_TOKENS, pages_for
 from memwatch_runtime.ipc.messages import CrossAttentionSpan, Embeddings, ScheduledRequest
 from memwatch_runtime.worker.batches import cross_batch, host_inputs
 
-#: (tokens already cached, new tokens) for each sequence.
+#: Each batch lists (tokens already cached, new tokens) for its sequences.
 BATCHES = {
     "decode": [(0, 1), (15, 1), (16, 1), (150, 1)],
     "prefill": [(0, 70)],
     "mixed": [(33, 1), (20, 45), (0, 3), (64, 16), (5, 1)],
 }
-#: Those that FlashInfer is not used for.
+#: The shapes that only our own back ends support, and FlashInfer does not.
 UNUSUAL_SHAPES = {
     "latent": AttentionShape(5, 1, 112, scaling=0.2, latent=96),
     "latent-of-deepseek": AttentionShape(2, 1, 576, scaling=0.07, latent=512),
@@ -25,48 +25,45 @@ UNUSUAL_SHAPES = {
 
 
 def attention_error(backend, shape, sequences, dtype=torch.float32, kv_dtype=None, device="cpu"):
-    """The largest difference from the truth. Every slot that no sequence owns holds NaN."""
+    """Returns the largest difference from dense attention. Every slot that no sequence owns holds NaN."""
     torch.manual_seed(0)
     total = sum(pages_for(past + new) + 1 for past, new in sequences)
     free = random.Random(0).sample(range(1, total + 1), total)
-    # Two layers, of which one is used: pages are strided as they are in the pool.
+    # The cache has two layers and only one is used, so that pages are strided as they are in the pool.
     cache = torch.full((total + 1, 2, *shape.page_shape()), torch.nan, dtype=kv_dtype or dtype)
     cache[NULL_PAGE] = 0
     halves = 1 if shape.latent else 2
-    widths, pieces, rows, expected = [shape.heads, *[shape.kv_heads] * halves], [], [], []
+    widths, requests, rows, expected = [shape.heads, *[shape.kv_heads] * halves], [], [], []
 
     def stored(kv, tokens):
+        """Takes pages for `tokens` tokens, writes `kv` into the first of them, and returns their table."""
         table = [free.pop() for _ in range(pages_for(tokens))]
         for position, row in enumerate(kv):
-            cache[table[position // PAGE_TOKENS], 1, :, position % PAGE_TOKENS] = row.unflatten(
-                0, (halves, -1)
-            )
+            page, offset = divmod(position, PAGE_TOKENS)
+            cache[table[page], 1, :, offset] = row.unflatten(0, (halves, -1))
         return table
 
     for past, new in sequences:
         qkv = torch.randn(past + new, sum(widths), shape.head_size).to(dtype)
         kv, keys = qkv[:past, shape.heads :], torch.arange(past + new)
-        seen = (keys <= keys[past:, None]) & (keys[past:, None] - keys < shape.reach)
+        seen = (keys <= keys[past:, None]) & (keys[past:, None] - keys < shape.kernel_window)
         if shape.mask == "cross":  # The past is two images, each of which ends in the middle of a page.
-            pieces.append(
-                CrossAttentionSpan(
-                    new, True, [(stored(x, len(x)), len(x)) for x in kv.tensor_split([7]) if len(x)]
-                )
-            )
+            images = [(stored(x, len(x)), len(x)) for x in kv.tensor_split([7]) if len(x)]
+            requests.append(CrossAttentionSpan(new, True, images))
             seen = (keys < past).expand(new, -1)
         else:
-            table, gone = stored(kv, past + new), max(0, past + 1 - shape.reach) // PAGE_TOKENS
+            table = stored(kv, past + new)
+            outside_window = max(0, past + 1 - shape.kernel_window) // PAGE_TOKENS
+            table[:outside_window] = [NULL_PAGE] * outside_window
             block = range(1, new - 2) if shape.mask == "blocks" else range(0)
             for offset in block:
                 seen[offset, past + offset : past + block.stop] = True
             images = [Embeddings(b"", 0, list(block), True)] if block else []
-            pieces.append(
-                ScheduledRequest(0, past, [0] * new, [[NULL_PAGE] * gone + table[gone:]], True, None, images)
-            )
+            requests.append(ScheduledRequest(0, past, [0] * new, [table], True, None, images))
         rows.append(qkv[past:])
         q, *kv = qkv.split(widths, 1)
         expected.append(_dense(q[past:], kv[0].to(cache.dtype), kv[-1].to(cache.dtype), seen, shape))
-    batch = cross_batch(pieces) if shape.mask == "cross" else host_inputs(pieces).batches[0]
+    batch = cross_batch(requests) if shape.mask == "cross" else host_inputs(requests).batches[0]
     backend.plan(batch, batch.to(torch.device(device)))
     q, *kv = torch.cat(rows).to(device).split(widths, 1)
     out = backend(q, () if shape.mask == "cross" else tuple(kv), cache.to(device)[:, 1])

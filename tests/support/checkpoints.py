@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of each family, and what transformers computes from them."""
+"""Writes a tiny random checkpoint of each text family, and computes reference outputs with transformers."""
 
 import functools
 
@@ -10,11 +10,17 @@ from harness.offline_model import write_offline_model
 VOCAB = 520
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _SHORT = {"rope_theta": 10000.0, "original_max_position_embeddings": 64}
-GEMMA3 = {"num_hidden_layers": 3, "sliding_window": 12, "query_pre_attn_scalar": 40, "pad_token_id": 1}
-GEMMA3 |= {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"], "head_dim": 64}
-GEMMA3["rope_parameters"] = {
-    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
-    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+GEMMA3 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "sliding_window": 12,
+    "head_dim": 64,
+    "query_pre_attn_scalar": 40,
+    "pad_token_id": 1,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    },
 }
 DEEPSEEK = {
     "kv_lora_rank": 96,
@@ -22,15 +28,17 @@ DEEPSEEK = {
     "qk_nope_head_dim": 24,
     "qk_rope_head_dim": 32,
     "v_head_dim": 16,
-}
-DEEPSEEK |= {"num_key_value_heads": 3, "num_hidden_layers": 3, "first_k_dense_replace": 1, "head_dim": 32}
-DEEPSEEK |= {
+    "head_dim": 32,
+    "num_key_value_heads": 3,
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
     "n_routed_experts": 12,
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 32,
     "n_shared_experts": 2,
 }
 
+#: The arguments of `write_checkpoint` for each name that the `checkpoint` fixture takes.
 VARIANTS = {
     "llama": {"family": "llama", "tie_word_embeddings": True},
     "llama-biases": {"family": "llama", "attention_bias": True, "mlp_bias": True, "stored": torch.float32},
@@ -74,6 +82,7 @@ VARIANTS = {
 
 
 def write_checkpoint(folder, family, stored=torch.bfloat16, shard="1GB", **settings):
+    """Writes a config, a tokenizer, and weights of type `stored` in files of at most `shard`."""
     sizes = {"hidden_size": 192, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 64}
     sizes |= {"num_attention_heads": 3, "num_key_value_heads": 1, "max_position_embeddings": 512}
     config = AutoConfig.for_model(family, **sizes | {"vocab_size": VOCAB} | settings)
@@ -86,7 +95,7 @@ def write_checkpoint(folder, family, stored=torch.bfloat16, shard="1GB", **setti
 
 @torch.no_grad()
 def randomised(model):
-    """Large weights, biases and gates, and norms far from 1, so that a mistake in any moves the logits."""
+    """Makes weights, biases and gates large, and norms far from 1, so that any mistake moves the logits."""
     for name, tensor in model.state_dict().items():
         is_scale = ("norm" in name and "bias" not in name) or name.endswith("gate")
         tensor.normal_(1, 0.3) if is_scale else tensor.normal_(0, 0.1)
@@ -105,7 +114,7 @@ def reference_logits(folder, tokens):
 
 @torch.inference_mode()
 def reference_greedy(folder, prompt, count):
-    """Exactly `count` tokens: the end-of-text token neither stops it nor is suppressed."""
+    """Returns exactly `count` greedy tokens. The end-of-text token neither stops it nor is suppressed."""
     out = reference_model(folder).generate(
         torch.tensor([prompt]), max_new_tokens=count, do_sample=False, eos_token_id=[-1], pad_token_id=0
     )

@@ -1,4 +1,4 @@
-"""Our Triton operations against the PyTorch ones, on sizes that are no multiple of any tile."""
+"""Compares the Triton operations with the PyTorch ones, on sizes that are not a multiple of any tile."""
 
 import torch
 from torch.testing import assert_close

@@ -1,4 +1,4 @@
-"""Images for the tiny vision checkpoints, and what transformers computes from both."""
+"""Makes test images, and computes reference outputs for the tiny vision checkpoints with transformers."""
 
 import base64
 import functools
@@ -16,6 +16,7 @@ from tests.support.vision_models import RECIPES, processor_class
 
 FAMILIES = tuple(RECIPES)
 _LLAVA = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+#: The name and options of transformers' processor, for the families where it works without torchvision.
 _PROCESSORS = {
     **dict.fromkeys(("idefics3", "smolvlm"), ("Idefics3", {"image_seq_len": 16})),
     "llava": ("Llava", _LLAVA),
@@ -28,6 +29,7 @@ _PROCESSORS = {
 
 
 def marker(family):
+    """Returns the text that stands for an image in the family's prompts."""
     return RECIPES[family].marker
 
 
@@ -36,6 +38,7 @@ def noise(width, height, seed=0):
 
 
 def saved(image, format="PNG", **options):
+    """Returns the bytes of the image as a file."""
     file = io.BytesIO()
     image.save(file, format, **options)
     return file.getvalue()
@@ -46,6 +49,7 @@ def as_base64(image):
 
 
 def image_part(image):
+    """Returns the image as a part of a chat message in the OpenAI API."""
     return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{as_base64(image)}"}}
 
 
@@ -56,18 +60,24 @@ def _reference(folder):
     )
 
 
-def _processed(folder, family, text, images):
-    """By transformers' own processor, wherever that works without torchvision."""
-    names = dict(zip(("image_token", "boi_token", "eoi_token"), RECIPES[family].special, strict=False))
+@functools.lru_cache(maxsize=1)
+def _tokenizer(folder, family):
+    names = dict(zip(("image_token", "boi_token", "eoi_token"), RECIPES[family].special_tokens, strict=False))
     tokenizer = AutoTokenizer.from_pretrained(folder, extra_special_tokens=names, pad_token="<|end|>")
+    tokenizer.bos_token = "<|start|>"
+    return tokenizer
+
+
+def _model_inputs(folder, family, text, images):
+    """Returns the reference model's inputs, made by transformers' own processor wherever that is possible."""
+    tokenizer = _tokenizer(folder, family)
     if not images:
         return {"input_ids": torch.tensor([tokenizer.encode(text)])}
     if family in _PROCESSORS:
         name, options = _PROCESSORS[family]
-        tokenizer.bos_token = "<|start|>"
         pixels = processor_class(family).from_pretrained(folder)
         processor = getattr(transformers, f"{name}Processor")(pixels, tokenizer, **options)
-        processor.bos_token = ""  # Or Llama 3.2's would add one to the text.
+        processor.bos_token = ""  # Otherwise Llama 3.2's processor would add one to the text.
         return dict(processor(text=text, images=[images], return_tensors="pt"))
     if family == "kimi_k25":
         ours = vision_family(folder, read_config(folder).vision, 4096)
@@ -76,7 +86,8 @@ def _processed(folder, family, text, images):
         inputs["image_grid_thw"] = torch.tensor([[1, *layout.grid] for layout in layouts])
     else:
         inputs = dict(processor_class(family).from_pretrained(folder)(images=images, return_tensors="pt"))
-    first, *rest = text.split(slot := names["image_token"])
+    slot = RECIPES[family].special_tokens[0]
+    first, *rest = text.split(slot)
     counts = (inputs["image_grid_thw"].prod(1) // 4).tolist()
     ids = tokenizer.encode(first + "".join(slot * n + part for n, part in zip(counts, rest, strict=True)))
     inputs["input_ids"] = torch.tensor([ids])
@@ -85,9 +96,9 @@ def _processed(folder, family, text, images):
 
 @torch.inference_mode()
 def reference_logprobs(folder, text, images, output):
-    """The prompt's tokens, and the log-probabilities after each of them and of `output`."""
+    """Returns the prompt's tokens, and a row of log-probabilities after each token of it and of `output`."""
     model = _reference(folder)
-    inputs = _processed(folder, model.config.model_type, text, images)
+    inputs = _model_inputs(folder, model.config.model_type, text, images)
     prompt = inputs["input_ids"][0].tolist()
     inputs.pop("attention_mask", None)
     inputs["input_ids"] = torch.tensor([prompt + output])

@@ -1,7 +1,10 @@
+"""Compares the CPU kernels other than attention with the PyTorch reference."""
+
 import pytest
 import torch
 from torch.testing import assert_close
 
+from memwatch_kernels.cpu.library import best_library
 from memwatch_kernels.cpu.ops import CpuOps
 from memwatch_kernels.ops import TorchOps
 from tests.support.programs import python
@@ -11,7 +14,7 @@ TYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 @pytest.fixture
 def ops(kernels):
-    """The kernels alone: a call that falls through to the reference fails."""
+    """Returns `CpuOps` without its fallback, so that a call that misses the kernels fails."""
     torch.manual_seed(0)
     ops = CpuOps(kernels)
     ops._reference = None
@@ -54,7 +57,7 @@ def test_silu_and_gelu_over_the_whole_range(ops):
     assert_close(ops.gate(gate_up, gelu=True), TorchOps().gate(gate_up, gelu=True), equal_nan=True)
 
 
-def test_rope_turns_only_the_heads_that_it_is_given(ops):
+def test_rope_rotates_only_the_heads_that_it_is_given(ops):
     ours, angles = torch.randn(200, 5, 64), torch.randn(200, 32)
     expected = ours.clone()
     ops.rope(ours[:, 1:4], angles.cos(), angles.sin())
@@ -68,8 +71,13 @@ def test_sizes_that_the_kernels_do_not_cover_go_to_the_reference(kernels):
     assert_close(ops.gate(x), torch.nn.functional.silu(x[:, :10]) * x[:, 10:])
 
 
-def test_the_library_follows_the_processor():
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize(("capability", "name"), [("AVX2", "libavx2.so"), ("AVX512", "libavx512.so")])
+def test_the_library_follows_the_processor(monkeypatch, capability, name):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    assert best_library().name == name
+
+
+def test_no_library_is_used_if_pytorch_is_told_to_use_no_vector_instructions():
     source = "from memwatch_kernels.cpu.library import best_library; print(best_library())"
     assert python(source, env={"ATEN_CPU_CAPABILITY": "default"}).stdout.strip() == "None"
-    if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
-        assert python(source, env={"ATEN_CPU_CAPABILITY": "avx2"}).stdout.strip().endswith("libavx2.so")

@@ -1,56 +1,9 @@
-import pytest
-import torch
+"""Compiles the Triton kernels for a GPU, which Triton can do without having one."""
 
-from memwatch_kernels.attention.base import AttentionShape
-from memwatch_kernels.attention.reference import TorchAttention
-from memwatch_kernels.cpu.attention import CpuAttention
-from tests.support.attention import BATCHES, UNUSUAL_SHAPES, attention_error
 from tests.support.programs import python
 
-SHAPES = {
-    "smollm": AttentionShape(9, 3, 64),
-    "ungrouped": AttentionShape(2, 2, 128),
-    "group-of-7-window": AttentionShape(7, 1, 80, window=21),
-    "window-of-1": AttentionShape(20, 1, 16, window=1),
-}
 
-
-def cases(shapes):
-    pairs = [pytest.param(shapes[x], BATCHES[batch], id=f"{x}-{batch}") for x in shapes for batch in BATCHES]
-    return pytest.mark.parametrize(("shape", "batch"), pairs)
-
-
-every_case = cases(SHAPES | UNUSUAL_SHAPES)
-
-
-@every_case
-def test_reference(shape, batch):
-    assert attention_error(TorchAttention(shape), shape, batch) < 1e-5
-
-
-@every_case
-@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_cpu_kernel(kernels, shape, batch, kv_dtype):
-    assert attention_error(CpuAttention(shape, kernels), shape, batch, kv_dtype=kv_dtype) < 1e-5
-
-
-@every_case
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 3e-3)])
-def test_interpreted_triton(interpreted_triton, shape, batch, dtype, tolerance):
-    assert attention_error(interpreted_triton(shape), shape, batch, dtype) < tolerance
-
-
-@cases(SHAPES)
-def test_flashinfer_adapter(flashinfer_standin, shape, batch):
-    assert attention_error(flashinfer_standin(shape), shape, batch) < 1e-5
-
-
-def test_the_comparison_notices_a_window_that_is_off_by_one():
-    wrong = TorchAttention(AttentionShape(7, 1, 80, window=20))
-    assert attention_error(wrong, SHAPES["group-of-7-window"], BATCHES["decode"]) > 1e-2
-
-
-def test_triton_kernels_compile_for_h100_within_any_card_s_shared_memory(tmp_path):
+def test_kernels_compile_for_an_h100_and_fit_in_the_shared_memory_of_smaller_cards(tmp_path):
     source = """
         import torch, triton
         from triton.backends.compiler import GPUTarget
@@ -94,4 +47,4 @@ def test_triton_kernels_compile_for_h100_within_any_card_s_shared_memory(tmp_pat
 
     shared = python(source, env={"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}).stdout.split()
     assert len(shared) == 15
-    assert max(map(int, shared)) <= 99 * 1024  # The least of any card since Ampere.
+    assert max(map(int, shared)) <= 99 * 1024  # No card since Ampere has less.

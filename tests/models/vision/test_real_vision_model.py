@@ -1,4 +1,4 @@
-"""SmolVLM-256M-Instruct on two ranks, which its 9 query and 3 KV heads do not divide."""
+"""Serves the real weights of SmolVLM-256M-Instruct on two ranks, which divide its 3 KV heads unevenly."""
 
 import json
 import os
@@ -15,17 +15,18 @@ from tests.support.vision import image_part
 
 
 def test_it_names_a_red_and_then_a_blue_image_under_the_same_prompt(tmp_path):
-    # One tile an image instead of 17, each of which takes seconds on a CPU.
+    # Each image becomes one tile instead of 17, because a tile takes seconds to encode on a CPU.
     folder = tmp_path / "model"
     shutil.copytree(locate("HuggingFaceTB/SmolVLM-256M-Instruct"), folder, copy_function=os.symlink)
     settings = folder / "preprocessor_config.json"
     changed = json.loads(settings.read_text()) | {"do_image_splitting": False}
     settings.unlink()
     settings.write_text(json.dumps(changed))
-    options = ("--device=cpu", "--tp-size=2", "--max-total-tokens=1024", "--vision-cache-mib=1")
+    options = ("--device=cpu", "--tp-size=2", "--max-total-tokens=256", "--vision-cache-mib=1")
+    options += ("--chunked-prefill-size=64", "--max-running-requests=2")
     with serving(folder, *options, "--served-model-name=m") as server:
         assert_plan_matches(server, folder, *options)
-        cycle(server, 1)  # So that what follows is answered by a tower that has been paused.
+        cycle(server, 1)  # The answers below then come from a tower that has been paused and resumed.
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
         for colour, other in (("red", "blue"), ("blue", "red")):
             question = {"type": "text", "text": "What color is this image? Answer in one word."}
