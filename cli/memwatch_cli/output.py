@@ -19,6 +19,7 @@ TextOrJson = Annotated[Literal["text", "json"] | None, FORMAT_OPTION]
 
 
 def wants_json(format: str | None, output: Path | None) -> bool:
+    """Returns whether `--format`, or else the ending of the output file, asks for JSON."""
     return format == "json" or (format is None and output is not None and output.suffix.lower() == ".json")
 
 

@@ -51,6 +51,7 @@ def device_in(text: str) -> int | None:
 
 
 def read_figures(text: str) -> MemoryBreakdown:
+    """Returns the figures in one message, without any that cannot be right."""
     sizes: dict[str, Any] = {
         name: size_of(x[x.lastindex or 0])
         for name, pattern in _PATTERNS.items()

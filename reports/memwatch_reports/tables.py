@@ -120,6 +120,7 @@ class DeviceTable(NamedTuple):
 
 
 def device_name(ledger: Ledger) -> str:
+    """Returns the device's name for tables. A GPU is named by its number in nvidia-smi, if that is known."""
     return ledger.device if ledger.driver_index is None else f"GPU {ledger.driver_index}"
 
 
@@ -248,6 +249,7 @@ class Peak(NamedTuple):
 
 
 def peak(run: Run, process: Process, device: str) -> Peak:
+    """Returns the process's peak on the device, with a caveat if no sample came near it."""
     sample = process.peak(device)
     sampled, counted = sample.ledger.total_bytes, process.last(device).ledger.peak_bytes
     size = max((x for x in (sampled, counted) if x is not None), default=None)

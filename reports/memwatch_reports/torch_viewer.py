@@ -11,6 +11,7 @@ from memwatch.recording.records import Run
 
 
 def render(run: Run) -> bytes:
+    """Returns the pickled snapshot. Raises `MemwatchError` if the run was not traced."""
     segments, traces, address = [], list[list[dict[str, Any]]](), 1 << 30
     for process in run.processes:
         for device in process.devices:

@@ -1,11 +1,16 @@
 import io
 import json
+import pickle
+from dataclasses import replace
 
+import pytest
 from rich.console import Console
 
-from memwatch.recording.records import Event, Run
+from memwatch import Plan
+from memwatch.errors import MemwatchError
+from memwatch.recording.records import Allocation, Event, Finding, Run
 from memwatch.units import GIB
-from memwatch_reports import as_json, perfetto, terminal
+from memwatch_reports import as_json, perfetto, states, terminal, top, torch_viewer
 from tests.support.records import START, busy_worker, gpu_ledger, process
 
 UNKNOWN = gpu_ledger(
@@ -77,3 +82,49 @@ def test_perfetto_has_counters_slices_and_marks_for_each_process():
     assert (counters[-1]["pid"] != counters[0]["pid"], "total" in counters[-1]["args"]) == (True, False)
     assert [(e["name"], e["dur"]) for e in events if e["ph"] == "X"] == [("prefill", 250_000)]
     assert [e["name"] for e in events if e["ph"] == "i"] == ["eviction", "preemption"]
+
+
+def test_a_plan_is_shown_against_the_highest_that_each_item_reached():
+    planned = process([gpu_ledger()], plans={"cuda:0": Plan(40 * GIB, "a flag", {"weights": 16 * GIB})})
+    assert row(text(planned).partition(" highest")[2], "weights")[:5] == [
+        "16.00",
+        "GiB",
+        "40.0%",
+        "15.00",
+        "GiB",
+    ]
+    (ledger,) = as_json.summary(Run(None, [planned]))["ledgers"]
+    assert (ledger["plan"], ledger["plan_highest"]) == ({"weights": 16 * GIB}, {"weights": 15 * GIB})
+
+
+def test_a_recorded_pause_lasts_until_everything_is_resumed():
+    def pause(*events):
+        events = [Event(START, kind, message=owners) for kind, owners in events]
+        return states.recorded_pause(Run(None, [process([gpu_ledger()], "running", events=events)]))
+
+    paused = [("pause", "kv, weights"), ("eviction", ""), ("resume", "weights")]
+    assert (pause(*paused), pause(*paused, ("resume", "kv"))) == (
+        "the server is paused, with kv released",
+        "",
+    )
+
+
+def test_top_gives_the_use_of_kv_and_counts_the_findings_that_do_not_fit():
+    worker = process([gpu_ledger()], findings=[Finding("stall", 100, 0, "It stalled.", "Look.")] * 6)
+    sample = replace(worker.samples[0], counters={"kv_pages_active": 1, "kv_pages_free": 3})
+    report = as_json.summary(Run(None, [replace(worker, samples=[sample])]), live=True)
+    Console(file=(out := io.StringIO()), width=80).print(top.render(top.Screen("run", report), (80, 24)))
+    screen = out.getvalue()
+    assert (row(screen, "worker rank 0")[-1], screen.count("It stalled."), row(screen, "and")) == (
+        "25%",
+        4,
+        ["2", "more"],
+    )
+
+
+def test_a_snapshot_has_a_block_for_each_traced_line_and_needs_a_traced_run():
+    traced = process([gpu_ledger()], allocations=[Allocation("cuda:0", ["app.py:41"], GIB, 3)])
+    (segment,) = pickle.loads(torch_viewer.render(Run(None, [traced, busy_worker(1)])))["segments"]
+    assert (segment["total_size"], segment["frames"][0]["filename"]) == (GIB, "app.py")
+    with pytest.raises(MemwatchError, match="--watch trace"):
+        torch_viewer.render(Run(None, [busy_worker()]))

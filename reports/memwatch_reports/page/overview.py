@@ -21,6 +21,7 @@ class Tile(NamedTuple):
 
 
 def overview(run: Run, findings: list[Finding]) -> list[Tile]:
+    """Returns a tile for each process that has samples, drawn for its first device."""
     kinds = {(finding.pid, finding.rank): finding.kind for finding in reversed(findings)}
     lines = []
     for process in (process for process in run.processes if process.samples):

@@ -1,7 +1,8 @@
 import pytest
 
 from memwatch import Plan
-from memwatch.analysis.findings import analyse
+from memwatch.analysis.findings import analyse, killed_for_memory
+from memwatch.ledger import Ledger
 from memwatch.recording.records import Event, Run
 from memwatch.units import GIB, MIB
 from tests.support.records import START, gpu_ledger, process
@@ -63,6 +64,7 @@ TOTAL = gpu_ledger().total_bytes
         (process([gpu_ledger(outside=7 * GIB)]), ("outside_allocator", 7 * GIB)),
         (process([gpu_ledger(budget_bytes=TOTAL, peak_bytes=TOTAL + 5)]), ("over_budget", 5)),
         (process([gpu_ledger(), encoding(3 * GIB), gpu_ledger()], plans=PLANS), ("over_budget", 2 * GIB)),
+        (process([gpu_ledger()], device="cuda:1"), ("wrong_device", TOTAL)),
         (process([gpu_ledger(claimed_twice={"a + b": 7})]), ("double_claim", 7)),
         (process([gpu_ledger()], events=[Event(START, "preemption", 2, 9)] * 2), ("kv_exhausted", 18)),
         (process([gpu_ledger()], events=[Event(START, "kv_miscount")]), ("kv_miscount", None)),
@@ -91,3 +93,11 @@ def test_the_most_important_comes_first():
         ("unattributed", 5 * GIB),
         ("unattributed", 3 * GIB),
     ]
+
+
+@pytest.mark.parametrize(("budget", "advice"), [(None, "which process grew"), (8 * GIB, "--memory-budget")])
+def test_a_kill_by_the_kernel_gives_what_the_process_last_held(budget, advice):
+    killed = process([Ledger("cpu", 5 * GIB, {"weights": 4 * GIB}, budget_bytes=budget)], "killed")
+    finding = killed_for_memory(killed)
+    assert (finding.kind, finding.bytes, advice in finding.remedy) == ("host_oom", 5 * GIB, True)
+    assert "weights (4.00 GiB)" in finding.message

@@ -9,7 +9,7 @@ from memwatch import Plan
 from memwatch.analysis.findings import analyse
 from memwatch.analysis.history import growth_verdicts
 from memwatch.ledger import Ledger
-from memwatch.recording.records import Allocation, Run, Sample
+from memwatch.recording.records import Allocation, Finding, Run, Sample
 from memwatch.units import GIB, KIB, MIB
 from tests.support.records import START, process
 
@@ -184,3 +184,28 @@ def test_with_few_listings_the_line_that_holds_what_was_gained_is_named():
     lines = [Allocation("cpu", ["load.py:1"], 4 * GIB, 1), Allocation("cpu", ["app.py:3"], 80 * MIB, 16)]
     (finding,) = growth(by_second(lambda at: host(at * 10 * MIB), 10, allocations=lines))
     assert finding.site == "app.py:3"
+
+
+@pytest.mark.parametrize(
+    ("result", "verdict"), [("pass", "steady"), ("leak", "leak"), ("undecided", "cannot tell")]
+)
+def test_the_verdict_of_a_check_replaces_that_of_the_ledgers(result, verdict):
+    findings = [Finding("leak", 100, 0, "It leaks.", "Fix it.")] if result == "leak" else []
+    checked = by_second(lambda at: host(at * MIB), facts={"leak_check": result}, findings=findings)
+    assert ([x.verdict for *_, x in growth_verdicts(checked)], growth(checked)) == ([verdict], findings)
+
+
+def test_a_level_total_is_not_steady_while_a_traced_line_grows():
+    line = Allocation("cpu", ["app.py:3"], MIB, 90, grown=MIB // 2, rises=30)
+    ((*_, verdict),) = growth_verdicts(by_second(lambda at: host(), allocations=[line]))
+    assert (verdict.verdict, "app.py:3" in verdict.text) == ("cannot tell", True)
+
+
+def test_a_run_that_has_ended_says_when_memory_would_have_run_out():
+    ended = by_second(lambda at: replace(host(at * MIB), budget_bytes=2 * GIB), status="finished")
+    assert ["would have run out" in finding.message for finding in growth(ended)] == [True]
+
+
+def test_growth_in_mapped_files_is_no_leak_and_has_its_own_remedy():
+    (finding,) = growth(by_second(lambda at: host(baseline_libraries=max(0, at - 10) * 4 * MIB)))
+    assert (finding.kind, "close their mappings" in finding.remedy) == ("growth", True)

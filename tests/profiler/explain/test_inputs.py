@@ -10,6 +10,8 @@ import pytest
 
 from memwatch.errors import MemwatchError
 from memwatch.explain import inputs
+from memwatch.recording.records import Finding
+from memwatch.units import GIB
 from memwatch_cli.output import emit
 from memwatch_reports import explanation as views
 from tests.support.commands import invoke
@@ -66,3 +68,13 @@ def test_in_a_folder_of_runs_the_crashed_one_is_explained_even_after_a_restart(t
         True,
         False,
     )
+
+
+def test_a_recorded_failure_is_divided_as_it_was_at_that_moment(tmp_path):
+    details = {"owners": {"weights": 3 * GIB}, "unattributed_bytes": 0, "device_free_bytes": GIB}
+    details["other_processes"] = [{"pid": 7, "name": "python", "bytes": 5 * GIB}]
+    failure = Finding("other_process", 100, 0, "It failed.", "Stop them.", details=details)
+    write(tmp_path, process([], findings=[failure]))
+    (found,) = inputs.explain(tmp_path).failures
+    assert list(found.parts.items()) == [("other processes", 5 * GIB), ("weights", 3 * GIB), ("free", GIB)]
+    assert "Largest others on the device: python 7 with 5.00 GiB" in invoke("report", tmp_path).stdout

@@ -99,3 +99,25 @@ def test_a_long_log_is_read_in_constant_memory(filler, monkeypatch):
         assert failures[-1].finding.kind == "outside_allocator"
         assert sum(failure.count for failure in failures) == 1 + size // len(filler) * (b"CUDA" in filler)
     assert peaks[1] < peaks[0] + 2 * chunk
+
+
+def test_failures_that_lie_far_apart_keep_their_own_lines():
+    quiet = "Decode batch.\n" * 200
+    found = findings(f"{OUTSIDE_PYTORCH}\n{quiet}{FULL}\n{quiet}")
+    assert [(x["kind"], x["details"]["line"]) for x in found] == [("outside_allocator", 1), ("capacity", 202)]
+
+
+def test_a_failure_is_placed_at_its_earliest_line_on_any_rank():
+    (finding,) = findings(f"[rank0]: starting\n[rank1]: {FULL}\n[rank0]: {FULL}")
+    assert [finding["details"][name] for name in ("line", "count", "ranks")] == [2, 2, [0, 1]]
+
+
+def test_failures_of_many_sizes_are_folded_once_there_are_twenty():
+    found = findings("\n".join(FULL.replace("3.50 GiB", f"3.{size} GiB") for size in range(50, 80)))
+    assert (len(found), sum(finding["details"]["count"] for finding in found)) == (20, 30)
+
+
+def test_a_container_s_kill_and_an_absurd_request_of_the_host_are_recognised():
+    assert [x["kind"] for x in findings("Reason: OOMKilled")] == ["host_oom"]
+    absurd = f"DefaultCPUAllocator: can't allocate memory: you tried to allocate {1 << 50} bytes."
+    assert [x["kind"] for x in findings(absurd)] == ["oversized_allocation"]

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 
+from memwatch.explain import snapshots
 from memwatch.units import GIB, MIB
 from tests.support.commands import invoke
 from tests.support.memory_errors import explain, findings, snapshot
@@ -48,3 +49,9 @@ def test_a_pickle_that_would_run_code_is_refused(tmp_path):
 
     done = explain(pickle.dumps({"segments": [Trap()]}))
     assert (done.exit_code, "would run posix.mkdir" in done.stderr, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_a_snapshot_that_is_too_large_is_refused(monkeypatch):
+    monkeypatch.setattr(snapshots, "_MAX_BYTES", 100)
+    done = explain(snapshot())
+    assert (done.exit_code, "fewer max_entries" in done.stderr) == (2, True)
