@@ -67,6 +67,23 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(folder, changes, n
 
 
 @pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window"),
+        ({"model_type": "deepseek_v3", "n_shared_experts": 0}, "n_shared_experts"),
+        ({"model_type": "deepseek_v3", "n_routed_experts": 9}, "8 of 9 experts cannot come from"),
+        ({"model_type": "llava", "text_config": "llama"}, "text_config"),
+        ({"model_type": "llava", "text_config": {"model_type": "gpt2"}}, "text_config.model_type"),
+        ({"model_type": "mllama", "text_config": {"cross_attention_layers": []}}, "cross_attention_layers"),
+    ],
+)
+def test_a_setting_that_only_some_families_have_is_refused_by_name(tmp_path, config, named):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(MemwatchError, match=named):
+        read_config(tmp_path)
+
+
+@pytest.mark.parametrize(
     "scaling",
     [
         {"attention_factor": 1.5, "beta_fast": 4, "beta_slow": 2},
