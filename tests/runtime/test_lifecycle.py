@@ -34,14 +34,13 @@ def last_events(lines):
     return [line.removeprefix("data: ") for line in lines if line][-2:]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_every_process_stops_it_cleanly(checkpoint, tmp_path, number):
+def test_sigterm_to_every_process_stops_it_cleanly(checkpoint, tmp_path):
     env = plant(tmp_path, before_listening(SHORT_GRACE), "frontend")
     with serving(checkpoint(), "--device=cpu", "--max-running-requests=1", env=env) as server:
         worker = server.memory()["ledgers"][0]["pid"]
         with HTTP.stream("POST", f"{server.url}/v1/completions", json=ENDLESS) as response:
-            os.kill(worker, number)
-            server.process.send_signal(number)
+            os.kill(worker, signal.SIGTERM)
+            server.process.send_signal(signal.SIGTERM)
             error, done = last_events(response.iter_lines())
         assert ("shutting down" in error, done) == (True, "[DONE]")
         assert server.process.wait(30) == 0
@@ -90,7 +89,7 @@ def test_a_worker_killed_for_memory_fails_open_requests_and_is_reported_from_its
     )
 
 
-def test_watch_off_records_nothing_but_memory_still_answers(checkpoint):
+def test_watch_off_records_nothing_but_memory_still_answers_and_ctrl_c_stops_it(checkpoint):
     with serving(checkpoint(), "--device=cpu", "--watch=off") as server:
         worker = server.memory()["ledgers"][0]
         assert worker["owners"]["weights"] > 0
@@ -101,6 +100,12 @@ def test_watch_off_records_nothing_but_memory_still_answers(checkpoint):
         os.kill(worker["pid"], signal.SIGCONT)
         assert silent["total_bytes"] is None
         assert "did not answer" in silent["unknown"]["total_bytes"]
+
+        os.kill(worker["pid"], signal.SIGINT)
+        wait_for(lambda: server.memory()["ledgers"][0]["total_bytes"])  # It leaves stopping to the front end.
+        server.process.send_signal(signal.SIGINT)
+        assert (server.process.wait(30), start_ticks(worker["pid"])) == (0, None)
+        assert "Traceback" not in server.log
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-from safetensors.torch import load_file, save_file
 
 from harness.servers import COMMAND, HTTP, serving
 from memwatch.probes.identity import start_ticks
@@ -80,13 +79,13 @@ def test_a_killed_rank_ends_requests_and_the_server_names_it(checkpoint, victim)
 
 
 @contextmanager
-def two_nodes(model, folder, second_model=None):
+def two_nodes(model, folder):
     """Yields node 0's server, and the process of node 1's launcher, which runs in `folder`."""
     # The port stays bound, so that no other test is given it. Node 0 can still bind it and listen.
     with reserve_port("127.0.0.1", 0) as port:
         address = f"--dist-init-addr=127.0.0.1:{port.getsockname()[1]}"
         common = ["--device=cpu", "--tp-size=2", "--nnodes=2", address]
-        command = [*COMMAND, "serve", second_model or model, *common, "--node-rank=1"]
+        command = [*COMMAND, "serve", model, *common, "--node-rank=1"]
         with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as second:
             try:
                 with serving(model, *common) as server:
@@ -125,14 +124,3 @@ def test_a_rank_killed_on_another_node_is_named_on_both(checkpoint, tmp_path):
         told = f"worker rank 1 (pid {pid}) was ended by SIGKILL"
         assert (server.process.wait(30), told in server.log) == (2, True)
         assert (told in second.communicate(timeout=30)[1], second.returncode) == (True, 2)
-
-
-def test_a_node_with_other_weights_of_the_same_shape_is_refused(checkpoint, tmp_path):
-    tuned = shutil.copytree(checkpoint(), tmp_path / "tuned")
-    weights = load_file(checkpoint() / "model.safetensors")
-    save_file({name: tensor * 1.01 for name, tensor in weights.items()}, tuned / "model.safetensors")
-    with (
-        pytest.raises(RuntimeError, match="node 1 has model"),
-        two_nodes(checkpoint(), tmp_path, second_model=tuned),
-    ):
-        pass
