@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
-import pytest
 
 from harness.servers import COMMAND, HTTP, serving
 from memwatch.probes.identity import start_ticks
@@ -62,29 +61,34 @@ def test_two_replicas_of_two_ranks_serve_on_loopback_and_nothing_outlives_kill_9
         wait_for(lambda: not any(start_ticks(process.pid) for process in family))
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_killed_rank_ends_requests_and_the_server_names_it(checkpoint, victim):
+def assert_a_kill_is_reported(server, victim, *other_runs):
+    """Kills a rank while a request is open, and returns what the client and the log are told."""
+    pids = [ledger["pid"] for ledger in workers(server)]
+    with HTTP.stream("POST", f"{server.url}/v1/completions", json=ENDLESS) as response:
+        os.kill(pids[victim], signal.SIGKILL)
+        error = [line for line in response.iter_lines() if line][-2]
+    told = f"worker rank {victim} (pid {pids[victim]}) was ended by SIGKILL"
+    assert (server.process.wait(30), told in error, told in server.log) == (2, True, True)
+    assert "Traceback" not in server.log
+    assert not any(map(start_ticks, pids))
+    findings = json_report(server.folder / "memwatch-runs", *other_runs)["findings"]
+    assert victim in [finding["rank"] for finding in findings if finding["kind"] == "crash"]
+    assert "host_oom" not in [finding["kind"] for finding in findings]
+    return told
+
+
+def test_a_killed_leader_ends_requests_and_the_server_names_it(checkpoint):
     with serving(checkpoint(), "--device=cpu", "--tp-size=2", "--max-running-requests=1") as server:
-        pids = [ledger["pid"] for ledger in workers(server)]
-        with HTTP.stream("POST", f"{server.url}/v1/completions", json=ENDLESS) as response:
-            os.kill(pids[victim], signal.SIGKILL)
-            error = [line for line in response.iter_lines() if line][-2]
-        told = f"worker rank {victim} (pid {pids[victim]}) was ended by SIGKILL"
-        assert (server.process.wait(30), told in error, told in server.log) == (2, True, True)
-        assert "Traceback" not in server.log
-        assert not any(map(start_ticks, pids))
-        findings = json_report(server.folder / "memwatch-runs")["findings"]
-        assert victim in [finding["rank"] for finding in findings if finding["kind"] == "crash"]
-        assert "host_oom" not in [finding["kind"] for finding in findings]
+        assert_a_kill_is_reported(server, 0)
 
 
 @contextmanager
-def two_nodes(model, folder):
+def two_nodes(model, folder, *options):
     """Yields node 0's server, and the process of node 1's launcher, which runs in `folder`."""
     # The port stays bound, so that no other test is given it. Node 0 can still bind it and listen.
     with reserve_port("127.0.0.1", 0) as port:
         address = f"--dist-init-addr=127.0.0.1:{port.getsockname()[1]}"
-        common = ["--device=cpu", "--tp-size=2", "--nnodes=2", address]
+        common = ["--device=cpu", "--tp-size=2", "--nnodes=2", address, *options]
         command = [*COMMAND, "serve", model, *common, "--node-rank=1"]
         with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as second:
             try:
@@ -118,9 +122,7 @@ def test_two_launches_serve_stop_cleanly_and_report_as_one_run(checkpoint, tmp_p
     assert [p.info.rank for p in open_run(runs[1]).processes] == [1]
 
 
-def test_a_rank_killed_on_another_node_is_named_on_both(checkpoint, tmp_path):
-    with two_nodes(checkpoint(), tmp_path) as (server, second):
-        os.kill(pid := workers(server)[1]["pid"], signal.SIGKILL)
-        told = f"worker rank 1 (pid {pid}) was ended by SIGKILL"
-        assert (server.process.wait(30), told in server.log) == (2, True)
+def test_a_follower_killed_on_another_node_ends_requests_and_is_named_on_both(checkpoint, tmp_path):
+    with two_nodes(checkpoint(), tmp_path, "--max-running-requests=1") as (server, second):
+        told = assert_a_kill_is_reported(server, 1, tmp_path / "memwatch-runs")
         assert (told in second.communicate(timeout=30)[1], second.returncode) == (True, 2)

@@ -1,4 +1,4 @@
-"""`/census` and `/trace`."""
+"""`/census` and `/trace`. test_limits.py has a census that a worker refuses."""
 
 import pytest
 
@@ -7,22 +7,18 @@ from tests.leaks import planted
 from tests.support.clients import generate, post
 from tests.support.planting import in_the_server
 
-OPTIONS = ["--device=cpu", "--max-total-tokens=256", "--max-running-requests=2"]
-
 
 @pytest.fixture(scope="module")
-def leaking(checkpoint, tmp_path_factory):
-    """Yields a traced server whose worker leaks with each prompt, and that worker's memory at rest."""
+def server(checkpoint, tmp_path_factory):
+    """Yields a traced server whose worker leaks with each prompt."""
     with (
         in_the_server(tmp_path_factory.mktemp("plant"), {}, {"prompt": planted.view_of_a_batch}) as env,
-        serving(checkpoint(), *OPTIONS, "--watch=trace", env=env) as server,
+        serving(checkpoint(), "--device=cpu", "--watch=trace", env=env) as server,
     ):
-        worker = server.memory()["ledgers"][0]
-        yield server, worker["total_bytes"] - worker["owners"].get("profiler", 0)
+        yield server
 
 
-def test_two_censuses_name_the_holder_and_with_tracing_its_line(leaking):
-    server, _ = leaking
+def test_two_censuses_name_the_holder_and_with_tracing_its_line(server):
     for route in ("census", "trace"):
         assert HTTP.post(f"{server.url}/{route}", headers={"origin": "http://other"}).status_code == 403
     assert HTTP.post(f"{server.url}/trace?mode=loud").status_code == 400
@@ -39,15 +35,3 @@ def test_two_censuses_name_the_holder_and_with_tracing_its_line(leaking):
     top = post(server, "census").json()["processes"][0]["grown"][0]
     assert (top["held_by"], top["site"]) == ("planted.HEADS[*]", planted.site(planted.view_of_a_batch))
     assert 8 << 16 <= top["bytes"] < 9 << 16
-
-
-def test_a_census_that_the_budget_has_no_room_for_is_refused(checkpoint, leaking):
-    _, at_rest = leaking
-    with serving(checkpoint(), *OPTIONS, f"--memory-budget={at_rest + (60 << 20)}") as server:
-        reply = post(server, "census")
-        worker = server.memory()["ledgers"][0]
-        assert worker["peak_bytes"] <= worker["budget_bytes"]
-        assert (reply.status_code, reply.json()["error"]["code"]) == (409, "no_room")
-        assert "refused by rank 0: a census needs about" in reply.json()["error"]["message"]
-        assert [bool(process["largest"]) for process in reply.json()["processes"]] == [False, True]
-        generate(server, input_ids=[5, 6])

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from http.client import HTTPResponse
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
 from harness.memory_loads import highest, resident
@@ -94,9 +95,23 @@ def is_served(server):
     return post(server, "v1/completions", prompt="a", max_tokens=2).status_code == 200
 
 
-def test_it_has_a_budget_and_a_plan_that_cover_the_live_page_and_a_census(server):
+@pytest.fixture(scope="module")
+def census_reply(server):
+    return post(server, "census")
+
+
+def test_a_census_that_a_worker_s_budget_has_no_room_for_is_refused(server, census_reply):
+    worker, body = server.memory()["ledgers"][0], census_reply.json()
+    assert worker["peak_bytes"] <= worker["budget_bytes"]
+    assert (census_reply.status_code, body["error"]["code"]) == (409, "no_room")
+    assert "refused by rank 0: a census needs about" in body["error"]["message"]
+    assert [bool(process["largest"]) for process in body["processes"]] == [False, True]
+    assert is_served(server)
+
+
+def test_it_has_a_budget_and_a_plan_that_cover_the_live_page_and_a_census(server, census_reply):
     assert [HTTP.get(f"{server.url}/{route}").status_code for route in ("", "?update=1")] == [200, 200]
-    census = post(server, "census").json()["processes"][-1]
+    census = census_reply.json()["processes"][-1]
     assert (census["role"], census["error"], bool(census["largest"])) == ("frontend", None, True)
     ledger = server.memory()["ledgers"][-1]
     assert ledger["peak_bytes"] < ledger["budget_bytes"] == sum(ledger["plan"].values())
@@ -147,8 +162,15 @@ def test_replies_that_outgrow_it_together_are_served_whole_or_told_to_retry(serv
     def ask(_):
         return post(server, "v1/chat/completions", **CHAT, **GREEDY, n=8, max_tokens=400)
 
+    worker = psutil.Process(server.memory()["ledgers"][0]["pid"])
     with ThreadPoolExecutor(4) as pool:
-        replies = list(pool.map(ask, range(4)))
+        worker.suspend()  # No reply may finish before all four are open.
+        try:
+            pending = pool.map(ask, range(4))
+            wait_for(lambda: metric(server, "open_requests") == 32)
+        finally:
+            worker.resume()
+        replies = list(pending)
     assert {reply.status_code for reply in replies} == {200, 429}
     for reply in (reply.json() for reply in replies if reply.status_code == 200):
         assert [len(choice["logprobs"]["content"]) for choice in reply["choices"]] == [400] * 8
