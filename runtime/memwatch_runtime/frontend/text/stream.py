@@ -43,9 +43,7 @@ class TextStream:
         special_tokens: bool = False,
         reasoning: Reasoning | None = None,
     ) -> None:
-        """With `continues_prompt` the first token keeps its leading space, and with `special_tokens` those
-        tokens are shown in the text.
-        """
+        """`continues_prompt` keeps the first token's leading space, and `special_tokens` shows those."""
         self._reasoning = reasoning
         self._tokenizer, self.stops, self._special_tokens = tokenizer, stops, special_tokens
         #: The stop string that ended the stream.

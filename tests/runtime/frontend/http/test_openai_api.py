@@ -180,6 +180,13 @@ def test_a_conversation_as_clients_really_send_it(client):
             "response_format",
         ),
         ("chat/completions", {"messages": HELLO, "top_logprobs": 2}, 400, "logprobs"),
+        (
+            "chat/completions",
+            {"messages": [{"role": "user", "content": "a" * 1_100_000}]},
+            400,
+            "the chat has",
+        ),
+        ("completions", {"prompt": "a", "user": [1] * 2_200_000}, 400, "so many values"),
         ("embeddings", {}, 404, "/v1/embeddings"),
     ],
 )
@@ -206,3 +213,12 @@ def test_the_key_guards_everything_but_health(server, headers):
     ]:
         assert HTTP.request(method, server.url + path, headers=headers).status_code == 401
     assert HTTP.get(f"{server.url}/health", headers=headers).status_code == 200
+
+
+def test_the_live_page_says_when_it_has_no_recording(http):
+    assert "only the present is shown" in http.get("/", params={"update": 1}).text
+
+
+def test_a_text_model_refuses_images(http):
+    response = http.post("/generate", json={"text": "a", "image_data": "AAAA"})
+    assert (response.status_code, response.json()["error"]["message"]) == (400, "this model takes no images")

@@ -128,3 +128,8 @@ def test_a_flush_is_guarded_and_is_refused_while_requests_are_open(server):
         assert "not flushed" in HTTP.post(url).json()["error"]["message"]
         assert HTTP.get(f"{server.url}/health_generate").status_code == 200
     assert HTTP.get(url, params={"timeout": 30}).text == "Cache flushed.\n"
+
+
+def test_a_reply_names_the_token_that_stopped_it(server):
+    reply = post(server, "generate", text="a", sampling_params={"logit_bias": {"1": 100}}).json()
+    assert reply["meta_info"]["finish_reason"] == {"type": "stop", "matched": 1}
