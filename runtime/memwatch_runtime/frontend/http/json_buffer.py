@@ -67,8 +67,8 @@ def _marked(value: object, found: list[JsonBuffer]) -> object:
 def in_blocks(fragments: Sequence[bytes | bytearray]) -> Iterator[bytes]:
     """Joins small fragments, so that a reply takes few writes and is never copied whole."""
     start = size = 0
-    for end, piece in enumerate(fragments, 1):
-        size += len(piece)
+    for end, fragment in enumerate(fragments, 1):
+        size += len(fragment)
         if size >= _BLOCK_BYTES or end == len(fragments):
             yield b"".join(fragments[start:end])
             start, size = end, 0
