@@ -1,19 +1,19 @@
-"""The kinds of leak that only a GPU has, live."""
+"""The kinds of leak that only a GPU has, on a real GPU."""
 
 import json
 
 import pytest
 
 from tests.leaks import planted
-from tests.support.planting import assert_named, environment, hunt
-from tests.support.programs import memwatch, python
+from tests.support.planting import assert_named, check_in_one_process, environment, memwatch_check
+from tests.support.programs import python
 
 pytestmark = pytest.mark.gpu
 
 
 def test_tensors_are_named_on_their_device():
     faults = [planted.tensor_on_a_finished_request, planted.view_of_a_batch]
-    found = {x["trigger"]: x for x in hunt(faults, 200, PLANTED_DEVICE="cuda:0")["findings"]}
+    found = {x["trigger"]: x for x in check_in_one_process(faults, 200, PLANTED_DEVICE="cuda:0")["findings"]}
     for fault in faults:
         assert_named(found[fault.__name__], fault)
         assert found[fault.__name__]["device"] == "cuda:0"
@@ -21,7 +21,7 @@ def test_tensors_are_named_on_their_device():
 
 @pytest.mark.parametrize("fault", [planted.pinned_backup, planted.bare_cuda_malloc])
 def test_pinned_memory_and_memory_outside_the_allocator(fault):
-    verdict = hunt([fault], 200, PLANTED_DEVICE="cuda:0")
+    verdict = check_in_one_process([fault], 200, PLANTED_DEVICE="cuda:0")
     assert verdict["result"] == "leak"
     assert max(x["bytes_per_request"] or 0 for x in verdict["findings"]) >= 1 << 19
 
@@ -40,14 +40,17 @@ def test_graphs_that_are_kept_leak_at_the_rate_of_the_driver_s_total():
     """
     with environment(PLANTED_DEVICE="cuda:0") as env:
         measured = float(python(source, env=env).stdout)
-    findings = hunt([planted.graph_for_each_size], 200, PLANTED_DEVICE="cuda:0")["findings"]
+    findings = check_in_one_process([planted.graph_for_each_size], 200, PLANTED_DEVICE="cuda:0")["findings"]
     found = sum(x["bytes_per_request"] for x in findings if x["kind"] == "leak" and x["device"] != "cpu")
     assert found == pytest.approx(measured, rel=0.3)
 
 
 def test_the_allocator_s_cache_and_a_healthy_server_pass(checkpoint, tmp_path):
-    assert hunt([planted.tensors_of_many_sizes], 200, PLANTED_DEVICE="cuda:0")["result"] == "pass"
-    done = memwatch("check", checkpoint(), "--attention-backend=triton", "--format=json", cwd=tmp_path)
+    assert (
+        check_in_one_process([planted.tensors_of_many_sizes], 200, PLANTED_DEVICE="cuda:0")["result"]
+        == "pass"
+    )
+    done = memwatch_check(tmp_path, checkpoint(), "--attention-backend=triton", "--format=json")
     assert json.loads(done.stdout)["verdict"] == "pass", done.stdout
 
 

@@ -24,9 +24,16 @@ def row(style, pause):
         done = memwatch(
             "check", f"--url=127.0.0.1:{port}", "--format=json", "--", *server, cwd=folder, timeout=2000
         )
-    said = json.loads(done.stdout)
-    notes = [*said["doubts"], *(finding["message"] for finding in said["findings"])]
-    cells = pause, style, said["verdict"], said["smallest_leak_bytes"], round(time.monotonic() - began), notes
+    verdict = json.loads(done.stdout)
+    notes = [*verdict["doubts"], *(finding["message"] for finding in verdict["findings"])]
+    cells = (
+        pause,
+        style,
+        verdict["verdict"],
+        verdict["smallest_leak_bytes"],
+        round(time.monotonic() - began),
+        notes,
+    )
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 

@@ -18,7 +18,7 @@ FAULTS = [argument.split(":") for argument in sys.argv[2:]]
 LOCK = threading.Lock()
 
 
-def happen(place, kind):
+def run_patterns(place, kind):
     for where, when, name in FAULTS:
         if where == place and when in (kind, "any"):
             getattr(planted, name)()
@@ -28,7 +28,7 @@ def work(rank, pipe):
     os.environ["RANK"] = rank
     with suppress(EOFError):
         while True:
-            happen(rank, pipe.recv())
+            run_patterns(rank, pipe.recv())
             pipe.send("word")
 
 
@@ -67,7 +67,7 @@ class Handler(BaseHTTPRequestHandler):
             assert body.get("max_tokens", 1) < 100
         except (ValueError, KeyError, AssertionError):
             with LOCK:
-                happen("front", "rejected")
+                run_patterns("front", "rejected")
             return self.reply(400, "no")
         kind = (
             "image"
@@ -77,7 +77,7 @@ class Handler(BaseHTTPRequestHandler):
             else body.get("user", "chat")
         )
         with LOCK:
-            happen("front", kind)
+            run_patterns("front", kind)
             self.server.served += 1
             for pipe in self.server.pipes:
                 pipe.send(kind)

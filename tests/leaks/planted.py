@@ -33,7 +33,27 @@ RECENT, LAST_FEW, LATE = collections.deque(maxlen=100_000), collections.OrderedD
 inbox, never = queue.Queue(), threading.Event()
 
 
+class Clock:
+    """A clock that moves only when it is slept on, and then calls its `listeners`."""
+
+    def __init__(self):
+        self.now, self.listeners = 0.0, []
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+        for listener in self.listeners:
+            listener()
+
+
+#: The patterns that expire do so by this clock, which `one_process.py` moves.
+clock = Clock()
+
+
 def site(fault):
+    """Returns the fault's marked line as `file:number`, or None if it has none."""
     lines, first = inspect.getsourcelines(fault)
     return next(
         (f"{__file__}:{first + at}" for at, line in enumerate(lines) if line.endswith("# here\n")), None
@@ -104,7 +124,7 @@ def small_objects_from_a_library():
 
 
 def small_entry(into=LATE):
-    """Under 512 bytes as Python counts it, and over that once the allocator has rounded up."""
+    """Keeps under 512 bytes as Python counts them, and over that once the allocator has rounded up."""
     into.append(tuple(map(os.urandom, [2] * 10)))  # here
 
 
@@ -249,7 +269,7 @@ HEALTHY = [
 ]
 
 
-# Patterns that once got a false pass or a false alarm.
+# Patterns that invite a false pass or a false alarm.
 
 
 @functools.cache
@@ -261,6 +281,15 @@ def entry_of_4_kib():
     OPEN[next(ids)] = os.urandom(4 * KIB)
 
 
+@functools.cache
+def torch_imported_and_frozen():
+    """Makes a check of tensors quicker: the collection before each reading passes over torch's objects."""
+    import torch  # noqa: F401
+
+    gc.collect()
+    gc.freeze()
+
+
 def hang():
     time.sleep(600)
 
@@ -268,17 +297,15 @@ def hang():
 @functools.cache
 def _start_the_janitor():
     def sweep():
-        while True:
-            time.sleep(0.05)
-            for key in [key for key, (made, _) in list(PIXELS.items()) if made < time.monotonic() - 1.5]:
-                del PIXELS[key]
+        for key in [key for key, (made, _) in PIXELS.items() if made < clock.now - 1.5]:
+            del PIXELS[key]
 
-    threading.Thread(target=sweep, daemon=True).start()
+    clock.listeners.append(sweep)
 
 
 def entry_that_expires():
     _start_the_janitor()
-    PIXELS[next(ids)] = time.monotonic(), bytes(32 * KIB)
+    PIXELS[next(ids)] = clock.now, bytes(32 * KIB)
 
 
 def leak_beside_entries_that_expire():
@@ -302,13 +329,19 @@ def rare_leak(calls=itertools.count()):  # noqa: B008
 def _event_loop():
     import asyncio
 
-    threading.Thread(target=(loop := asyncio.new_event_loop()).run_forever, daemon=True).start()
+    def run_due_timers():
+        loop.stop()
+        loop.run_forever()
+
+    loop = asyncio.new_event_loop()
+    loop.time = clock.monotonic
+    clock.listeners.append(run_due_timers)
     return loop
 
 
 def entry_with_its_own_timer():
     OPEN[key := next(ids)] = bytes(8 * KIB)
-    _event_loop().call_soon_threadsafe(_event_loop().call_later, 6, OPEN.pop, key)
+    _event_loop().call_later(6, OPEN.pop, key)
 
 
 def cycle_that_grows_old():
@@ -367,7 +400,7 @@ def segment_made_in_c():
     os.close(descriptor)
 
 
-# For a GPU.
+# Patterns that need a GPU.
 
 
 def pinned_backup():

@@ -1,4 +1,4 @@
-"""Measures the detection table of docs/leaks.md: `python -m tests.leaks.table`.
+"""Measures the detection table of docs/performance.md: `python -m tests.leaks.table`.
 
 Two checks run at once, so that on two cores each has a busy neighbour.
 """
@@ -43,8 +43,8 @@ def faulty(model, number):
 
 def healthy(model, number):
     pattern = [planted.nothing, *planted.HEALTHY][number % (len(planted.HEALTHY) + 1)]
-    said = verdict(model, pattern, place := ("front end", "worker")[number % 2])
-    return f"| {pattern.__name__} | {place} | {said['verdict']} | {said['smallest_leak_bytes']} |"
+    result = verdict(model, pattern, place := ("front end", "worker")[number % 2])
+    return f"| {pattern.__name__} | {place} | {result['verdict']} | {result['smallest_leak_bytes']} |"
 
 
 if __name__ == "__main__":

@@ -1,44 +1,27 @@
-"""The kinds of growth that only a GPU has, as the levels that its agent would give.
+"""The kinds of growth that only a GPU has, on made-up readings.
 
-`tests/gpu` has them live.
+`tests/gpu` has them on a real GPU.
 """
 
 import itertools
-import random
 import sys
 
 import pytest
 
 from memwatch import Recorder
-from memwatch.leakcheck.check import LeakCheck
-from memwatch.leakcheck.deadline import Deadline
-from memwatch.leakcheck.driver import RequestKind
-from memwatch.leakcheck.processes import WatchedProcess
-from memwatch.leakcheck.rules import CheckRules
 from memwatch.leakcheck.verdict import verdict_of
-from memwatch.probes.levels import GPU, GPU_OUTSIDE, GPU_POOLS, HEAP, HEAP_FREE, KV, PINNED
-from memwatch.units import GIB, KIB, MIB
+from memwatch.probes.levels import GPU, GPU_OUTSIDE, GPU_POOLS, HEAP_FREE, KV, PINNED
+from memwatch.units import KIB, MIB
 from tests.standins import cuda
-from tests.support.records import process
+from tests.support.simulation import SimulatedServer
 
 
 def verdict_on(level, after, seed=0):
-    """`after(n)` is the level once there have been that many requests. The heap wanders."""
-    sent, noise = [0], random.Random(seed)
-
-    def ask(command, **_):
-        levels = {HEAP: noise.randrange(6 * KIB)}
-        levels[level] = levels.get(level, 0) + after(sent[0])
-        vitals = {"levels": levels, "room": {"cpu": 64 * GIB, "cuda:3": 40 * GIB}}
-        return vitals if command == "vitals" else {"grown": []}
-
-    def send(count):
-        sent[0] += count
-
-    subject = WatchedProcess.with_agent(process([], rank=3, device="cuda:3").info, ask)
-    hunt = LeakCheck([subject], lambda: None, CheckRules(settle_seconds=0.01), Deadline(60))
-    hunt.run([RequestKind(name, send) for name in ("completion", "chat", "repeated prompt", *"abcdefghijkl")])
-    return verdict_of(hunt)
+    """Returns the verdict on a process in which the level is `after(n)` once n requests have been sent."""
+    server = SimulatedServer(lambda server: {level: after(server.sent)}, seed=seed)
+    check = server.new_check()
+    check.run(server.kinds("completion", "chat", "repeated prompt", *"abcdefghijkl"))
+    return verdict_of(check)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +54,7 @@ def test_growth_that_the_driver_shows_only_in_rare_steps_is_found_down_to_the_st
     [lambda sent: 0, lambda sent: 2 * MIB * (sent > 300), lambda sent: min(sent, 700) * MIB],
     ids=["flat", "a late step", "a pool that fills"],
 )
-def test_a_step_or_a_plateau_is_none(level, seed, after):
+def test_a_step_or_a_plateau_is_not_a_leak(level, seed, after):
     assert verdict_on(level, after, seed).result == "pass"
 
 
@@ -88,6 +71,6 @@ def test_the_agent_reads_graph_pools_and_finds_its_control_on_a_gpu_under_an_old
     with Recorder(None) as recorder:
         tensor = gpu.allocate(MIB)
         gpu.capture_graph(6 * MIB)
-        vitals = recorder.inspector.vitals(with_control=True)
-    assert (vitals["levels"][GPU], vitals["levels"][GPU_POOLS]) == (tensor.nbytes(), 6 * MIB)
-    assert (vitals["control"]["a tensor on cuda:0"], "2.7" in vitals["unknown"][PINNED]) == (8 * KIB, True)
+        usage = recorder.inspector.vitals(with_control=True)
+    assert (usage["levels"][GPU], usage["levels"][GPU_POOLS]) == (tensor.nbytes(), 6 * MIB)
+    assert (usage["control"]["a tensor on cuda:0"], "2.7" in usage["unknown"][PINNED]) == (8 * KIB, True)

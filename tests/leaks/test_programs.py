@@ -43,6 +43,16 @@ PROGRAMS = {
 }
 
 
+TRACED = """
+    def main():
+        import asyncio, email.mime.text, http.server, unittest
+        table, seen = bytes(8 << 20), []
+        for _ in every(0.02, 900):
+            seen.append(b'x' * (128 << 10))
+    main()
+"""
+
+
 def report(folder, source, *options):
     (folder / "app.py").write_text(PRELUDE + textwrap.dedent(source))
     assert memwatch("run", *options, "--", sys.executable, "app.py", cwd=folder).returncode == 0
@@ -51,12 +61,13 @@ def report(folder, source, *options):
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    """The programs mostly sleep, so they run together."""
-    folders = {name: tmp_path_factory.mktemp("program") for name in PROGRAMS}
-    with ThreadPoolExecutor(len(PROGRAMS)) as pool:
-        return dict(
-            zip(PROGRAMS, pool.map(lambda x: report(folders[x], PROGRAMS[x][0]), PROGRAMS), strict=True)
-        )
+    """Returns each program's report. The programs mostly sleep, so they run together."""
+    runs = {name: [source] for name, (source, _) in PROGRAMS.items()} | {"traced": [TRACED, "--watch=trace"]}
+    with ThreadPoolExecutor(len(runs)) as pool:
+        futures = {
+            name: pool.submit(report, tmp_path_factory.mktemp("program"), *runs[name]) for name in runs
+        }
+    return {name: future.result() for name, future in futures.items()}
 
 
 @pytest.mark.parametrize("name", [name for name, (_, rate) in PROGRAMS.items() if rate])
@@ -74,16 +85,8 @@ def test_a_healthy_program_is_steady(reports, name):
     assert [answer["verdict"] for answer in reports[name]["growth"]] == ["steady"]
 
 
-def test_the_traced_line_that_grows_is_named_though_the_program_frees_it_and_imports_are_not(tmp_path):
-    source = """
-        def main():
-            import asyncio, email.mime.text, http.server, unittest
-            table, seen = bytes(8 << 20), []
-            for _ in every(0.02, 900):
-                seen.append(b'x' * (128 << 10))
-        main()
-    """
-    said = report(tmp_path, source, "--watch=trace")
-    line = f"app.py:{(PRELUDE + source).splitlines().index(source.splitlines()[-3]) + 1}"
-    assert said["findings"][0]["site"].endswith(line)
-    assert [x["stack"][0].endswith(line) for x in said["ledgers"][0]["allocations"] if x["grown"]] == [True]
+def test_the_traced_line_that_grows_is_named_though_the_program_frees_it_and_imports_are_not(reports):
+    traced = reports["traced"]
+    line = f"app.py:{(PRELUDE + TRACED).splitlines().index(TRACED.splitlines()[-2]) + 1}"
+    assert traced["findings"][0]["site"].endswith(line)
+    assert [x["stack"][0].endswith(line) for x in traced["ledgers"][0]["allocations"] if x["grown"]] == [True]

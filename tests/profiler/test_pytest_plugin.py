@@ -1,3 +1,5 @@
+"""The `memwatch` marker and the `memory_guard` fixture, in pytest runs of their own."""
+
 import re
 import subprocess
 import sys
@@ -6,31 +8,36 @@ import textwrap
 import pytest
 
 TESTS = """
-    import logging, warnings, pytest, torch
-    LOSSES = []
+    import logging, warnings, pytest
+    BUFFERS = []
 
     def step():
-        return (torch.ones(1, requires_grad=True) * torch.ones(8192)).sum()
+        return bytes(32 << 10)
+
+    @pytest.fixture
+    def torch():
+        import torch  # Only after test_leaks, whose censuses would have to count all of torch's objects.
+        return torch
 
     @pytest.mark.memwatch(horizon=64)
     def test_leaks():
-        LOSSES.append(step())
+        BUFFERS.append(step())
 
     @pytest.mark.memwatch(peak="16MiB", devices="cuda:1")
-    def test_is_healthy_and_noisy(tmp_path):
+    def test_is_healthy_and_noisy(tmp_path, torch):
         logging.warning("x" * 4000)
         warnings.warn("x" * 4000)
-        print("x" * 4000, float(step().detach()))
+        print("x" * 4000, float((torch.ones(1, requires_grad=True) * torch.ones(8192)).sum().detach()))
 
     @pytest.mark.memwatch(leaks=False, peak="16MiB")
-    def test_peaks():
+    def test_peaks(torch):
         torch.ones(8 << 20).sum()
 
-    def test_strays(memory_guard):
+    def test_strays(memory_guard, torch):
         with memory_guard.devices("cuda:1"):
             torch.ones(4).to("meta")
 
-    def test_stays_under(memory_guard):
+    def test_stays_under(memory_guard, torch):
         with memory_guard.devices("meta"), memory_guard.peak(48 << 20):
             torch.ones(8 << 20).to("meta")
 """
@@ -58,9 +65,9 @@ def test_each_guard_fails_its_fault_and_passes_its_control(output):
 
 
 def test_each_failure_is_explained(output):
-    assert re.search(r"(?s)leaks 32\.\d KiB.*test_it.py:6\n.*Held by test_it.LOSSES.*autograd graph", output)
+    assert re.search(r"(?s)leaks 32\.\d KiB.*test_it.py:6\n.*Held by test_it.BUFFERS.*never emptied", output)
     assert re.search(r"Memory on cpu rose by 3\d\.\d MiB; the cap is 16.0 MiB", output)
-    assert re.search(r"A tensor was made on meta, at \S+test_it.py:24", output)
+    assert re.search(r"A tensor was made on meta, at \S+test_it.py:29", output)
 
 
 def test_a_run_that_does_not_use_it_loads_none_of_the_profiler(tmp_path):

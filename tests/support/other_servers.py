@@ -1,5 +1,6 @@
-"""Starts `tests/leaks/other_server.py`."""
+"""Starts `tests/leaks/other_server.py`, and runs `memwatch check --url`."""
 
+import json
 import os
 import signal
 import socket
@@ -7,8 +8,10 @@ import subprocess
 import sys
 from contextlib import closing, contextmanager, suppress
 
-from tests.support.planting import FOLDER, environment
+from tests.support.planting import FOLDER, environment, memwatch_check
 from tests.support.programs import wait_for
+
+QUICK = "--horizon=64", "--rate=2000", "--settle=0.2"
 
 
 def free_port():
@@ -16,8 +19,14 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def command(port, *faults, python=sys.executable):
-    return [python, FOLDER / "other_server.py", str(port), *(f"{x}:{y}:{z.__name__}" for x, y, z in faults)]
+def command(port, *faults):
+    """Returns the server's command line. Each fault is a place, a kind of request and a pattern."""
+    return [
+        sys.executable,
+        FOLDER / "other_server.py",
+        str(port),
+        *(f"{x}:{y}:{z.__name__}" for x, y, z in faults),
+    ]
 
 
 def answers(port):
@@ -27,7 +36,7 @@ def answers(port):
 
 @contextmanager
 def running(folder, *faults, before=(), port=None, **variables):
-    """Yields its URL and its process, or that of the command `before` it. Its output goes to `log`."""
+    """Yields the server's URL and its process, or that of the command `before` it. It logs to `log`."""
     port = port or free_port()
     with environment(**variables) as env, (folder / "log").open("wb") as log:
         process = subprocess.Popen(
@@ -44,3 +53,14 @@ def running(folder, *faults, before=(), port=None, **variables):
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def requested_paths(folder):
+    """Returns the paths in the log of a server that is `running` in the folder."""
+    return {line.split()[1] for line in (folder / "log").read_text().splitlines()}
+
+
+def check_url(folder, url, *arguments):
+    """Returns the check's exit status, and its verdict or else its error message."""
+    done = memwatch_check(folder, f"--url={url}", "--format=json", *arguments)
+    return done.returncode, json.loads(done.stdout) if done.stdout else done.stderr

@@ -1,42 +1,28 @@
-"""Runs the faults of `tests/leaks/planted.py` in other processes, and checks what is said of them."""
+"""Runs the faults of `tests/leaks/planted.py` in other processes, and checks what is reported about them."""
 
 import glob
 import json
 import os
 import secrets
+import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from tests.leaks import planted
-from tests.support.programs import plant, python
+from tests.support.programs import plant
 
 FOLDER = Path(planted.__file__).parent
-_HUNT = """
-    import dataclasses, json, os, sys, planted
-    from memwatch import Recorder
-    from memwatch.leakcheck.check import LeakCheck
-    from memwatch.leakcheck.deadline import Deadline
-    from memwatch.leakcheck.driver import RequestKind
-    from memwatch.leakcheck.machine import machine
-    from memwatch.leakcheck.processes import this_process
-    from memwatch.leakcheck.rules import CheckRules
-    from memwatch.leakcheck.verdict import verdict_of
-
-    def kind(name):
-        def send(count):
-            for _ in range(count):
-                getattr(planted, name)()
-        return RequestKind(name, send)
-
-    with Recorder(None) as recorder:
-        rules = CheckRules(int(sys.argv[1]), settle_seconds=float(os.environ.get("PLANTED_SETTLE", 0.2)))
-        hunt = LeakCheck([this_process(recorder), machine()], lambda: None, rules, Deadline(200))
-        hunt.run([kind(name) for name in sys.argv[2:]])
-    print(json.dumps(dataclasses.asdict(verdict_of(hunt))))
+# `memwatch check` counts all of a user's files in /dev/shm, where other tests may be writing.
+_CHECK_WITH_OWN_SEGMENTS = """
+import os
+from memwatch.leakcheck import machine
+machine.SEGMENT_NAMES = f"planted-{os.environ['PLANTED_TAG']}-*"
+import memwatch_cli.__main__
 """
-# In the front end a fault follows a word in the request's body, and in a worker a phase of its steps.
+# In the front end a fault follows a word in the request's body, and in a worker the end of a prefill.
 _IN_THE_SERVER = """
     import planted
     if "serve" in sys.orig_argv:
@@ -53,8 +39,7 @@ _IN_THE_SERVER = """
         from memwatch_runtime.worker.executor import Executor
         execute = Executor.execute
         def executing(self, plan, *rest):
-            begun = {{"prompt": sum(piece.samples and len(piece.tokens) > 1 for piece in plan.requests)}}
-            begun["image"] = bool(plan.encode and plan.encode.first == 0)
+            begun = {{"prompt": sum(x.samples and len(x.tokens) > 1 for x in plan.requests)}}
             for what, name in {worker!r}.items():
                 for _ in range(begun[what]):
                     getattr(planted, name)()
@@ -65,8 +50,8 @@ _IN_THE_SERVER = """
 
 @contextmanager
 def environment(**more):
-    """In which `planted` can be imported. Removes the segments that it leaves."""
-    tag = secrets.token_hex(4)
+    """Yields variables under which `planted` can be imported, and removes the segments that it leaves."""
+    tag = more.pop("PLANTED_TAG", None) or secrets.token_hex(4)
     path = os.pathsep.join(filter(None, [more.pop("PYTHONPATH", os.environ.get("PYTHONPATH")), str(FOLDER)]))
     try:
         yield {"PYTHONPATH": path, "PLANTED_TAG": tag, **more}
@@ -75,22 +60,49 @@ def environment(**more):
             os.unlink(segment)
 
 
-def hunt(patterns, horizon, **variables):
-    """Each pattern is a kind of request, in a process of their own."""
+def check_in_one_process(kinds, horizon, settle=0.2, interpreter=sys.executable, **variables):
+    """Returns the verdict on a new process. Each kind of request is a pattern, or a tuple of patterns."""
+    names = [
+        "+".join(x.__name__ for x in kind) if isinstance(kind, tuple) else kind.__name__ for kind in kinds
+    ]
     with environment(**variables) as env:
-        return json.loads(python(_HUNT, horizon, *(x.__name__ for x in patterns), env=env).stdout)
+        done = _run([interpreter, FOLDER / "one_process.py", horizon, settle, *names], env)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
-def in_the_server(folder, frontend, worker, rank=0, **variables):
+def memwatch_check(folder, *arguments, env=None):
+    """Runs `memwatch check` in `folder`. Of the files in /dev/shm, it sees only those that it plants."""
+    with environment(**env or {}) as env:
+        done = _run([sys.executable, "-P", "-c", _CHECK_WITH_OWN_SEGMENTS, "check", *arguments], env, folder)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def _run(command, env, folder=None):
+    env = os.environ | {"COLUMNS": "100"} | env
+    return subprocess.run(
+        list(map(str, command)), cwd=folder, env=env, capture_output=True, text=True, timeout=400
+    )
+
+
+def in_the_server(folder, frontend, worker, rank=0, first="", **variables):
+    """Returns an `environment` in which `memwatch serve` runs the given patterns.
+
+    `frontend` maps a word in a request's body to a pattern.
+    `worker` maps "prompt" to a pattern that runs for each prompt.
+    Every process runs the source `first` as it starts.
+    """
     names = {"frontend": frontend, "worker": worker}
     source = _IN_THE_SERVER.format(
         rank=rank,
         **{side: {when: x.__name__ for when, x in faults.items()} for side, faults in names.items()},
     )
-    return environment(**plant(folder, source, "everywhere"), **variables)
+    return environment(**plant(folder, first + source, "everywhere"), **variables)
 
 
 def assert_named(finding, fault):
+    """Asserts that the finding has the rate, line, holder and reason that `planted.FAULTS` lists."""
     size, holder, reason = planted.FAULTS[fault]
     assert (finding["kind"], finding["held_by"]) == ("leak", holder), finding
     assert finding["site"] == planted.site(fault)

@@ -1,4 +1,4 @@
-"""The census and the tracer, as guests in a program."""
+"""The census and the tracer measure a program without changing what it keeps or does."""
 
 import json
 
@@ -31,9 +31,8 @@ def test_it_sees_what_is_frozen_and_keeps_nothing_alive_even_with_the_collector_
     assert run(source) == ["__main__.held[*].data", True]
 
 
-@pytest.mark.parametrize(
-    "allocator", ["pymalloc", "malloc"]
-)  # With malloc, Python does not count its blocks.
+# With malloc, Python does not count its blocks, so the census cannot estimate its size beforehand.
+@pytest.mark.parametrize("allocator", ["pymalloc", "malloc"])
 def test_a_census_stays_within_the_budget_or_is_refused(allocator):
     source = """
     from memwatch.errors import NoRoomError
@@ -51,7 +50,7 @@ def test_a_census_stays_within_the_budget_or_is_refused(allocator):
     assert run(source, env={"PYTHONMALLOC": allocator}) == [[False, True], [True, True]]
 
 
-def test_the_profiler_s_own_memory_is_no_growth(tmp_path):
+def test_the_profiler_s_own_memory_is_not_growth(tmp_path):
     source = """
     recorder = memwatch.record(sys.argv[1])
     recorder.inspector.census()

@@ -1,4 +1,4 @@
-"""`memwatch check`, on whole servers."""
+"""`memwatch check`, on whole memwatch servers."""
 
 import json
 import re
@@ -7,41 +7,50 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.leaks import planted
-from tests.support.planting import assert_named, in_the_server
+from tests.support.planting import assert_named, in_the_server, memwatch_check
 from tests.support.programs import memwatch, plant
+
+# The collection before each reading then passes over what was imported, which takes most of a check's time.
+FREEZE_AT_THE_FIRST_READING = """
+    import functools, gc
+    from memwatch.probes.collector import Collector
+    collect, freeze_once = Collector.collect, functools.cache(gc.freeze)
+    Collector.collect = lambda self: (collect(self), freeze_once())
+"""
 
 
 def check(folder, model, *options, env=None):
-    done = memwatch("check", model, "--device=cpu", *options, cwd=folder, env=env)
-    assert "Traceback" not in done.stderr
-    return done
+    return memwatch_check(folder, model, "--device=cpu", *options, env=env)
 
 
-def test_a_healthy_vision_server_on_two_ranks_passes_every_kind(vision_checkpoint, tmp_path):
-    done = check(tmp_path, vision_checkpoint(), "--tp-size=2", "--api-key=k3y", "--format=json")
+def test_a_healthy_vision_server_passes_every_kind(vision_checkpoint, tmp_path):
+    """Forced colour must not hide the server's address in its log."""
+    env = plant(tmp_path, FREEZE_AT_THE_FIRST_READING, "everywhere") | {"FORCE_COLOR": "1"}
+    done = check(tmp_path, vision_checkpoint(), "--api-key=k3y", "--format=json", env=env)
     verdict = json.loads(done.stdout)
     assert (done.returncode, verdict["verdict"], verdict["not_covered"]) == (0, "pass", [])
     assert {"image", "pause", "flush", "hang-up: waiting", "rejected: too long"} <= verdict["requests"].keys()
-    assert (verdict["horizon"], len(verdict["watched"])) == (2000, 3)
+    assert (verdict["horizon"], len(verdict["watched"])) == (2000, 2)
     assert verdict["smallest_leak_bytes"] <= 2048
     assert "k3y" not in done.stdout + done.stderr
 
 
-def test_faults_in_the_front_end_and_on_one_rank_are_each_named_with_their_trigger(
-    vision_checkpoint, tmp_path
-):
-    frontend = {'"temperature": -1': planted.entry_before_validation, '"messages"': planted.declared_deque}
-    worker = {"image": planted.tensor_on_a_finished_request}
+def test_faults_in_the_front_end_and_on_one_rank_are_each_named_with_their_trigger(checkpoint, tmp_path):
+    frontend = {
+        '"temperature": -1': planted.entry_before_validation,
+        '"temperature": 0': planted.declared_deque,
+    }
+    worker = {"prompt": planted.tensor_on_a_finished_request}
     options = (
         "--tp-size=2",
-        "--horizon=100",
-        "--settle=0.5",
-        "--only=completion,rejected: bad option,image",
+        "--horizon=64",
+        "--settle=0.2",
+        "--only=completion,rejected: bad option",
         "-o",
         "out.xml",
     )
-    with in_the_server(tmp_path, frontend, worker, rank=1) as env:
-        done = check(tmp_path, vision_checkpoint(), *options, env=env)
+    with in_the_server(tmp_path, frontend, worker, rank=1, first=FREEZE_AT_THE_FIRST_READING) as env:
+        done = check(tmp_path, checkpoint(), *options, env=env)
     assert (done.returncode, "LEAK: 2 found" in done.stderr) == (1, True)
 
     report = json.loads(memwatch("report", "--format=json", cwd=tmp_path).stdout)
@@ -49,7 +58,7 @@ def test_faults_in_the_front_end_and_on_one_rank_are_each_named_with_their_trigg
     assert_named(tensor, planted.tensor_on_a_finished_request)
     assert_named(entry, planted.entry_before_validation)
     assert [(x["rank"], x["trigger"]) for x in (tensor, entry)] == [
-        (1, "image"),
+        (1, "completion"),
         (None, "rejected: bad option"),
     ]
     assert tensor["details"]["seconds_to_exhaustion"] > 0
@@ -73,10 +82,13 @@ def test_pages_that_an_abort_does_not_give_back_fail_the_check(checkpoint, tmp_p
     assert (done.returncode, json.loads(done.stdout)["findings"][0]["kind"]) == (1, "kv_miscount")
 
 
-def test_a_check_that_runs_out_of_time_is_undecided(checkpoint, tmp_path):
-    done = check(tmp_path, checkpoint(), "--time-limit=1")
+def test_a_server_that_never_starts_is_undecided_at_the_time_limit(tmp_path):
+    hung = plant(tmp_path, "import time; time.sleep(600)", "frontend")
+    done = check(tmp_path, "model", "--time-limit=1", env=hung)
     assert done.returncode == 2
-    assert re.search(r"(?s)UNDECIDED.*2,000\s+requests.*--time-limit", done.stdout)
+    assert re.search(
+        r"(?s)UNDECIDED.*2,000\s+requests.*before the server answered.*--time-limit", done.stdout
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,53 @@
+"""Runs a `LeakCheck` on a made-up process, whose levels a test computes, with a clock that never waits."""
+
+import random
+from collections import Counter
+
+from memwatch.leakcheck.check import LeakCheck
+from memwatch.leakcheck.deadline import Deadline
+from memwatch.leakcheck.driver import RequestKind
+from memwatch.leakcheck.processes import WatchedProcess
+from memwatch.leakcheck.rules import CheckRules
+from memwatch.probes.levels import HEAP
+from memwatch.units import GIB, KIB
+from tests.leaks.planted import Clock
+from tests.support.records import process
+
+
+class SimulatedServer:
+    """Rank 3 of a server, on `cuda:3`. `levels(server)` returns its levels, and its heap also wanders.
+
+    Each request takes 5 ms. `on_request(server, kind)` is called as it arrives.
+    """
+
+    def __init__(self, levels, on_request=lambda server, kind: None, seed=0):
+        self.clock, self.sent, self.sent_of = Clock(), 0, Counter()
+        self.deadline = Deadline(3600, self.clock)
+        self._levels, self._on_request, self._noise = levels, on_request, random.Random(seed)
+        self.process = WatchedProcess.with_agent(process([], rank=3, device="cuda:3").info, self.answer)
+
+    def kinds(self, *names):
+        return [RequestKind(name, lambda count, name=name: self._serve(name, count)) for name in names]
+
+    def new_check(self, *other_processes, new_processes=list, **rules):
+        return LeakCheck(
+            [self.process, *other_processes],
+            lambda: None,
+            CheckRules(**rules),
+            self.deadline,
+            new_processes=new_processes,
+        )
+
+    def _serve(self, kind, count):
+        for _ in range(count):
+            self.sent += 1
+            self.sent_of[kind] += 1
+            self._on_request(self, kind)
+            self.clock.sleep(0.005)
+
+    def answer(self, command, **_):
+        if command != "vitals":
+            return {"grown": []}
+        levels = self._levels(self)
+        levels[HEAP] = levels.get(HEAP, 0) + self._noise.randrange(6 * KIB)
+        return {"levels": levels, "room": {"cpu": 64 * GIB, "cuda:3": 40 * GIB}}
