@@ -3,7 +3,6 @@
 import os
 import platform
 import shlex
-import shutil
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -21,19 +20,20 @@ class CpuKernels(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
             return
-        compiler = shlex.split(os.environ.get("CC", "cc"))
-        if shutil.which(compiler[0]) is None:
+        try:
+            libraries = [_compile(Path(self.root, SOURCES), name) for name in INSTRUCTION_SETS]
+        except (OSError, subprocess.CalledProcessError):  # The profiler must install without the kernels.
             self.app.display_warning(
-                "No C compiler: on the CPU, memwatch will use PyTorch's slower operations."
+                "No C compiler with OpenMP: on the CPU, memwatch will use PyTorch's slower operations."
             )
             return
-        folder = Path(self.root, SOURCES)
-        for name, flags in INSTRUCTION_SETS.items():
-            library = folder / f"lib{name}.so"
-            sources = sorted(folder.glob("*.c"))
-            subprocess.run(
-                [*compiler, *f"{COMMON} {flags}".split(), *sources, "-lm", "-o", library], check=True
-            )
-            build_data["artifacts"].append(f"/{SOURCES}/{library.name}")
+        build_data["artifacts"] += [f"/{SOURCES}/{library.name}" for library in libraries]
         build_data["pure_python"] = False
         build_data["tag"] = "py3-none-linux_x86_64"
+
+
+def _compile(folder: Path, instruction_set: str) -> Path:
+    library, compiler = folder / f"lib{instruction_set}.so", shlex.split(os.environ.get("CC", "cc"))
+    flags = f"{COMMON} {INSTRUCTION_SETS[instruction_set]}".split()
+    subprocess.run([*compiler, *flags, *sorted(folder.glob("*.c")), "-lm", "-o", library], check=True)
+    return library
