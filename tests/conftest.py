@@ -38,11 +38,13 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture
-def interpreted_triton():
+def interpreted_triton(monkeypatch):
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("with a GPU, Triton is tested for real by `make gpu-check`")
     from memwatch_kernels.attention.triton import TritonAttention
+    from tests.support.triton_speedups import speed_up_interpreter
 
+    speed_up_interpreter(monkeypatch)
     return TritonAttention
 
 

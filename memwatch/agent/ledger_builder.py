@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -73,6 +73,7 @@ class LedgerBuilder:
         self._costs: defaultdict[str, dict[str, _Amounts]] = defaultdict(dict)
         self._open_steps: list[_StartupStep] = []
         self._peaks: dict[str, int] = {}
+        self._counted: dict[str, Callable[[], int]] = {}
         if costs is None:
             self._charge_interpreter(live_tensors())
         else:
@@ -169,7 +170,21 @@ class LedgerBuilder:
                 _with_costs(x, {step.owner: step.cost(x.device, self._unattributed(x, pools=False))})
                 for x in ledgers
             ]
-        return ledgers
+        return [self._with_counted(ledgers[0]), *ledgers[1:]] if self._counted else ledgers
+
+    def add_counted(self, owner: str, read: Callable[[], int]) -> None:
+        """Adds an owner on the host whose size is whatever `read` returns."""
+        self.claims.declare(owner)
+        self._counted[owner] = read
+
+    def _with_counted(self, host: Ledger) -> Ledger:
+        owners, unknown = dict(host.owners), dict(host.unknown)
+        for owner, read in self._counted.items():
+            try:
+                owners[owner] = int(read())
+            except Exception as error:  # The program's own code ran, and must not stop the recording.
+                unknown[owner] = f"its function raised {type(error).__name__}"
+        return replace(host, owners=owners, unknown=unknown)
 
     def _read_without_open_steps(self) -> list[Ledger]:
         self._discover_devices()

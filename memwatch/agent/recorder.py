@@ -109,6 +109,11 @@ class Recorder:
         with self._sampler.lock:
             self._builder.claims.add_pool(pool, owners, rows)
 
+    def own_counted(self, owner: str, read: Callable[[], int]) -> None:
+        """Adds an owner for host memory that is in no tensor. `read` returns its bytes, at every reading."""
+        with self._sampler.lock:
+            self._builder.add_counted(owner, read)
+
     def watch_cuda(self, index: int) -> None:
         """Declares this process's own GPU, makes it the thread's device, and creates its context.
 

@@ -13,12 +13,11 @@ import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from memwatch import MemwatchError
+from memwatch import MemwatchError, Recorder
 from memwatch.recording.folders import new_run_folder
 from memwatch.units import MIB
 from memwatch_runtime.cluster.cluster import Cluster
 from memwatch_runtime.cluster.remote import launch
-from memwatch_runtime.frontend.buffers import FrontEndRecorder
 from memwatch_runtime.frontend.console import StartupConsole
 from memwatch_runtime.ipc.messages import Progress
 from memwatch_runtime.ipc.node_messages import hello
@@ -39,7 +38,7 @@ def serve(settings: ServerSettings) -> None:
         folder = _fetch_model(settings, console)
         run_dir = _run_folder(settings, console)
         if port is not None:
-            recorder = FrontEndRecorder(run_dir)
+            recorder = Recorder(run_dir, role="frontend")
             stack.enter_context(recorder)
             cluster = stack.enter_context(Cluster(settings, folder, recorder))
             cluster.start()
@@ -84,7 +83,7 @@ def _run_front_end(
     folder: Path,
     port: socket.socket,
     cluster: Cluster,
-    recorder: FrontEndRecorder,
+    recorder: Recorder,
     console: StartupConsole,
 ) -> None:
     console.show(Progress("imports"))

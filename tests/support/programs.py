@@ -35,14 +35,24 @@ def wait_for(condition, seconds=30):
     return result
 
 
+# Python would go on after an error here, and the test would then run without its fault.
+_PLANTED = """import sys
+if {}:
+    try:
+{}
+    except Exception as error:
+        raise SystemExit(f"the fault could not be planted: {{error!r}}")
+"""
+
+
 def plant(folder, source, rank=None):
     """Returns environment variables with which chosen processes run `source` as they start.
 
     `rank` is a worker's rank, "frontend", "everywhere" for every Python process, or None for every worker.
     """
     mark = {None: "memwatch_runtime.worker", "frontend": "serve"}.get(rank, f"--rank={rank}")
-    guarded = f"import sys\nif {rank == 'everywhere'} or {mark!r} in sys.orig_argv:\n"
-    (folder / "sitecustomize.py").write_text(guarded + textwrap.indent(textwrap.dedent(source), "    "))
+    is_chosen, body = f"{rank == 'everywhere'} or {mark!r} in sys.orig_argv", textwrap.dedent(source)
+    (folder / "sitecustomize.py").write_text(_PLANTED.format(is_chosen, textwrap.indent(body, " " * 8)))
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 

@@ -24,7 +24,6 @@ from memwatch import Recorder
 from memwatch_cli.main import app
 from memwatch_models.families import read_config
 from memwatch_runtime.cluster import cluster, node
-from memwatch_runtime.frontend.buffers import FrontEndRecorder
 from memwatch_runtime.frontend.console import StartupConsole
 from memwatch_runtime.frontend.startup import load_model, serve_model
 from memwatch_runtime.ipc.link import Link
@@ -61,7 +60,7 @@ def serving_in_threads(model, *options):
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         port = stack.enter_context(reserve_port(settings.host, 0))
         console = stack.enter_context(_Console())
-        recorder = stack.enter_context(FrontEndRecorder(None))
+        recorder = stack.enter_context(Recorder(None, role="frontend"))
         threads = {}
         with mock.patch.object(cluster, "Node", return_value=_ThreadNode(model, threads)):
             workers = stack.enter_context(cluster.Cluster(settings, Path(model), recorder))

@@ -4,10 +4,10 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
+from functools import partial
 
-from memwatch import Ledger, Recorder
+from memwatch import Recorder
 from memwatch.probes.heap import give_back_free_heap
 from memwatch.units import MIB, format_bytes
 from memwatch_runtime.frontend.errors import ApiError
@@ -79,23 +79,9 @@ def trim_after(size: int) -> None:
         asyncio.get_running_loop().call_later(0.2, give_back_free_heap)
 
 
-class FrontEndRecorder(Recorder):
-    """The front end's recorder. With no tensors to claim, its owners are buffers that count their bytes."""
-
-    def __init__(self, run_dir: Path | None) -> None:
-        super().__init__(run_dir, role="frontend")
-        self._request_buffers: list[Buffer] = []
-        # Samples and live readings both come from the sampler, so that is where the buffers are added.
-        self._read_ledgers = self._sampler.ledgers
-        self._sampler.ledgers = self._ledgers_with_buffers  # type: ignore[method-assign]
-
-    def new_buffers(self, limits: Mapping[str, int]) -> dict[str, Buffer]:
-        """Returns a buffer for each owner in `limits`, and shows those owners in the ledger from now on."""
-        buffers = {owner: Buffer(owner, limit) for owner, limit in limits.items()}
-        self._request_buffers += buffers.values()
-        return buffers
-
-    def _ledgers_with_buffers(self) -> list[Ledger]:
-        host, *others = self._read_ledgers()
-        counted = {buffer.owner: buffer.held for buffer in self._request_buffers}
-        return [replace(host, owners=host.owners | counted), *others]
+def new_buffers(recorder: Recorder, limits: Mapping[str, int]) -> dict[str, Buffer]:
+    """Returns a buffer for each owner in `limits`, and shows those owners in the ledger from now on."""
+    buffers = {owner: Buffer(owner, limit) for owner, limit in limits.items()}
+    for owner, buffer in buffers.items():
+        recorder.own_counted(owner, partial(getattr, buffer, "held"))
+    return buffers

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from memwatch import __version__
+from memwatch import Recorder, __version__
 from memwatch.agent import census
 from memwatch.ledger import HOST
 from memwatch.recording.live import process_from_reading
@@ -22,7 +22,7 @@ from memwatch_models.vision import vision_family
 from memwatch_runtime.budget.frontend import OUTPUT, SOCKETS, FrontEndLimits
 from memwatch_runtime.cluster.cluster import Cluster
 from memwatch_runtime.cluster.connections import WorkerConnections
-from memwatch_runtime.frontend.buffers import FrontEndRecorder
+from memwatch_runtime.frontend.buffers import new_buffers
 from memwatch_runtime.frontend.console import StartupConsole
 from memwatch_runtime.frontend.controls import Controls
 from memwatch_runtime.frontend.dispatcher import Dispatcher
@@ -67,7 +67,7 @@ def load_model(
     folder: Path,
     config: ModelConfig,
     cluster: Cluster,
-    recorder: FrontEndRecorder,
+    recorder: Recorder,
     console: StartupConsole,
 ) -> LoadedModel:
     """Has the workers load the model, loads the tokenizer meanwhile, and waits until they are ready."""
@@ -104,7 +104,7 @@ async def serve_model(
     model: LoadedModel,
     port: socket.socket,
     cluster: Cluster,
-    recorder: FrontEndRecorder,
+    recorder: Recorder,
     console: StartupConsole,
     stop: asyncio.Event,
 ) -> None:
@@ -118,7 +118,7 @@ async def serve_model(
 
     with closing(await WorkerConnections.open(cluster)) as connections:
         with recorder.startup("routes", "baseline/http"):
-            buffers = recorder.new_buffers(limits.buffers)
+            buffers = new_buffers(recorder, limits.buffers)
             state, metrics = ServingState(settings.model), Metrics()
             router = Router(list(pool_tokens.values()))
             requests = RequestTable(connections, pool_tokens, metrics)
@@ -175,5 +175,5 @@ async def serve_model(
         await listen(app, port, clients, connections, dispatcher, watchdog, announce, stop)
 
 
-def _baseline_bytes(recorder: FrontEndRecorder) -> int:
+def _baseline_bytes(recorder: Recorder) -> int:
     return sum(size for owner, size in recorder.ledger(HOST).owners.items() if owner.startswith("baseline/"))

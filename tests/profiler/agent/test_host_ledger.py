@@ -226,3 +226,12 @@ def test_a_phase_owns_its_temporaries_only_while_it_runs(tmp_path):
             _kept = tensor(64)
             assert host(recorder).owners["activations"] == mib(64)
         assert host(recorder).unattributed_bytes - before == mib(64)
+
+
+def test_a_counted_owner_has_what_its_function_returns_and_is_unknown_if_that_raises():
+    with Recorder(None) as recorder:
+        recorder.own_counted("queue", lambda: 7)
+        recorder.own_counted("broken", lambda: 1 // 0)
+        ledger = recorder.ledger("cpu")
+    assert (ledger.owners["queue"], "broken" in ledger.owners) == (7, False)
+    assert "ZeroDivisionError" in ledger.unknown["broken"]

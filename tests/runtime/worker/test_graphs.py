@@ -12,7 +12,6 @@ from tests.support.checkpoints import reference_greedy
 from tests.support.clients import post, workers
 from tests.support.engines import engine_for, random_prompts, worst_error_with_images, worst_logprob_error
 from tests.support.programs import plant
-from tests.support.triton_speedups import speed_up_interpreter
 
 
 def with_graphs(device):
@@ -34,7 +33,6 @@ def test_padded_decodes_over_fixed_buffers_match_transformers(request, monkeypat
             make = request.getfixturevalue(
                 "interpreted_triton" if backend == "triton" else "flashinfer_standin"
             )
-            speed_up_interpreter(monkeypatch)
             device.attention = lambda asked, shapes, *_: (backend, [make(shape) for shape in shapes])
 
     with engine_for(folder, with_counted_graphs, max_running_requests=6) as (engine, recorder):
@@ -51,7 +49,6 @@ def test_all_that_a_gpu_would_run_matches_transformers(
 ):
     from memwatch_kernels.triton_ops import TritonOps
 
-    speed_up_interpreter(monkeypatch)
     # The warm-up only loads kernels. The test above runs it under Triton, and this one the largest step.
     monkeypatch.setattr(profile_run, "small_steps", lambda runner, shapes: None)
 
