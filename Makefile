@@ -7,6 +7,9 @@ SOURCES := pyproject.toml kernels/build_hook.py $(wildcard kernels/memwatch_kern
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 EXTRA := $(if $(filter 0,$(GPU)),serve,cuda)
 
+# Without cached bytecode, every process that a test starts would compile memwatch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test lint bench gpu-check
 
 serve: $(VENV)/.installed

@@ -13,7 +13,7 @@ from memwatch.leakcheck.rules import SETTLE_SECONDS, CheckRules
 from memwatch.recording.folders import recordings_in
 from memwatch.recording.runs import open_run
 from memwatch_cli import options
-from memwatch_cli.errors import explained
+from memwatch_cli.errors import exit_on_error
 from memwatch_cli.output import Output, check_output, emit
 from memwatch_runtime.settings import Watch
 
@@ -99,7 +99,7 @@ def check(
     kinds = [kind.strip() for listed in only or () for kind in listed.split(",")]
     keys = (key and key.strip() for key in (api_key, admin_key))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled CI job then stops the server.
-    with explained():
+    with exit_on_error():
         check_output(output, *filter(None, [requests]))
         user_requests = read_user_requests(requests) if requests else []
         check_options = CheckOptions(CheckRules(horizon, settle), time_limit, kinds, user_requests, *keys)

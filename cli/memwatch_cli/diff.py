@@ -14,7 +14,7 @@ from memwatch.recording.runs import open_newest, open_run, unrecorded_after
 from memwatch.recording.schema import SUFFIX
 from memwatch.units import format_bytes
 from memwatch_cli import options
-from memwatch_cli.errors import explained
+from memwatch_cli.errors import exit_on_error
 from memwatch_cli.output import Output, TextOrJson, check_output, emit, wants_json
 from memwatch_reports import comparison as views
 from memwatch_reports.as_json import FORMAT, summary
@@ -33,7 +33,7 @@ def diff(
     output: Output = None,
 ) -> None:
     """Compare two runs by rank and owner. The status is 1 if B uses more memory than A, and 0 if not."""
-    with explained():
+    with exit_on_error():
         check_output(output, a, b)
         before, after = _read_report(a, b), _read_report(b, a)
         if a.is_dir() and b.is_dir() and not a.samefile(b) and Path(before["run"]).samefile(after["run"]):

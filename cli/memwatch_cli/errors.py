@@ -10,7 +10,7 @@ from memwatch.errors import MemwatchError
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def exit_on_error() -> Iterator[None]:
     """Prints a `MemwatchError` from the block on stderr, with no traceback, and exits with status 2."""
     try:
         yield

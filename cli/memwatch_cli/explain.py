@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from memwatch_cli.errors import explained
+from memwatch_cli.errors import exit_on_error
 from memwatch_cli.output import Output, TextOrJson, check_output, emit, wants_json
 
 
@@ -28,7 +28,7 @@ def explain(
 
     if str(file) == "-" and sys.stdin.isatty():
         typer.echo("Paste the log, and then press Ctrl-D.", err=True)
-    with explained():
+    with exit_on_error():
         check_output(output, file)
         explanation = inputs.explain(file, engine)
         emit((views.as_json if wants_json(format, output) else views.as_text)(explanation), output)

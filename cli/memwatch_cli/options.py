@@ -9,7 +9,7 @@ import typer
 from memwatch.errors import MemwatchError
 from memwatch.recording.folders import new_run_folder
 from memwatch.units import parse_bytes
-from memwatch_cli.errors import explained
+from memwatch_cli.errors import exit_on_error
 from memwatch_cli.extras import require_serve_extra
 from memwatch_runtime.settings import DeviceName, DtypeName
 
@@ -24,7 +24,7 @@ def model(text: str, **options: Any) -> Any:
 
 
 def _with_serve_extra(model: str | None) -> str | None:
-    with explained():
+    with exit_on_error():
         require_serve_extra()
     return model
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from memwatch_cli import options
-from memwatch_cli.errors import explained
+from memwatch_cli.errors import exit_on_error
 from memwatch_cli.output import Output, check_output, emit
 from memwatch_reports.forecast import as_json, as_text
 from memwatch_runtime.settings import EngineSettings, ServerSettings, Topology
@@ -61,7 +61,7 @@ def plan(
         engine=engine,
     )
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    with explained():
+    with exit_on_error():
         check_output(output)
         from memwatch_runtime.budget.forecast import forecast
 

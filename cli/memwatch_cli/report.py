@@ -11,7 +11,7 @@ from rich.console import Console, RenderableType
 
 from memwatch.recording.records import Run
 from memwatch.recording.runs import ROWS, open_runs
-from memwatch_cli.errors import explained
+from memwatch_cli.errors import exit_on_error
 from memwatch_cli.output import FORMAT_OPTION, Output, check_output, emit
 from memwatch_reports import as_json, page, perfetto, terminal, torch_viewer
 
@@ -30,7 +30,7 @@ def report(
     output: Output = None,
 ) -> None:
     """Show a run's timelines, ledgers and findings."""
-    with explained():
+    with exit_on_error():
         check_output(output)
         format = format or _BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
         now = time.time()  # Taken first, or a slow read would make running processes look silent.

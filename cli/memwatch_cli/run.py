@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from memwatch_cli import options
-from memwatch_cli.errors import explained
+from memwatch_cli.errors import exit_on_error
 
 #: Options after the program's name belong to the program, with or without `--`.
 SETTINGS = {"allow_interspersed_args": False}
@@ -45,13 +45,13 @@ def run(
         raise typer.BadParameter("a process cannot be traced from outside", param_hint="--watch trace")
     from memwatch.process_tree import launch, signals
 
-    with explained():
+    with exit_on_error():
         if pid is not None:
             _watch_from_outside(pid, run_dir, metrics_url)
             return
         folder = options.run_folder(run_dir)
         try:
-            status = launch.stand_in_for(command or [], folder, watch, metrics_url)
+            status = launch.run_and_record(command or [], folder, watch, metrics_url)
         except launch.CannotStartError as error:
             with suppress(OSError):
                 folder.rmdir()

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from memwatch_cli import options
-from memwatch_cli.errors import explained
+from memwatch_cli.errors import exit_on_error
 from memwatch_runtime.settings import (
     DEFAULT_MODEL,
     BackendName,
@@ -198,5 +198,5 @@ def serve(
     )
     from memwatch_runtime import server
 
-    with explained():
+    with exit_on_error():
         server.serve(settings)

@@ -20,7 +20,7 @@ from memwatch.probes.identity import pid_space
 from memwatch.process_tree.local_gpus import GpuStatus, read_gpus
 from memwatch.recording.runs import open_newest
 from memwatch_cli import options
-from memwatch_cli.errors import explained
+from memwatch_cli.errors import exit_on_error
 from memwatch_reports.as_json import summary
 from memwatch_reports.states import Json, Notice
 from memwatch_reports.top import LedgerKey, Screen, ledger_key, render
@@ -29,7 +29,7 @@ from memwatch_reports.top import LedgerKey, Screen, ledger_key, render
 _TREND_SECONDS = 300
 #: The largest share of the time that reading may take. A large run is refreshed less often.
 _READING_SHARE = 0.1
-Source = Callable[[], Screen]
+WeightSource = Callable[[], Screen]
 
 
 def top(
@@ -43,7 +43,7 @@ def top(
 ) -> None:
     """Watch a run's ranks, owners, trends and findings live, with this machine's GPUs."""
     console = Console()
-    with explained(), suppress(KeyboardInterrupt):
+    with exit_on_error(), suppress(KeyboardInterrupt):
         if run is not None and ":" in run and not Path(run).exists():
             read = _server_source(options.url(run) or "", api_key and api_key.strip())
         else:
@@ -55,7 +55,7 @@ def top(
             _follow(read, screen, console)
 
 
-def _follow(read: Source, screen: Screen, console: Console) -> None:
+def _follow(read: WeightSource, screen: Screen, console: Console) -> None:
     """Redraws until interrupted. If a read fails, the last figures stay on the screen with their age."""
     with Live(console=console, screen=True, auto_refresh=False) as live:
         lost, cpu_seconds, read_at = None, 0.0, time.time()
@@ -83,7 +83,7 @@ def _read_folder(path: Path | None) -> Screen:
     return Screen(str(run.path), report, trends, _local_gpus(report))
 
 
-def _server_source(url: str, key: str | None) -> Source:
+def _server_source(url: str, key: str | None) -> WeightSource:
     """Returns a function that reads the server's `/memory`, and builds the trends from its own readings."""
     endpoint = Endpoint(url, key, seconds=5)
     trends = defaultdict[LedgerKey, deque[int]](lambda: deque(maxlen=_TREND_SECONDS))

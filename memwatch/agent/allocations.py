@@ -36,10 +36,8 @@ _Place = tuple[str, str]
 class AllocationLister:
     """Stores a listing of the lines that hold memory in the process's recording, while tracing is on."""
 
-    def __init__(
-        self, sampler: Sampler, tracer: Tracer, seconds: float = LISTING_SECONDS, share: float = LISTING_SHARE
-    ) -> None:
-        self._sampler, self._tracer, self._seconds, self._share = sampler, tracer, seconds, share
+    def __init__(self, sampler: Sampler, tracer: Tracer) -> None:
+        self._sampler, self._tracer = sampler, tracer
         self._history, self._due = _LineHistory(), 0.0
 
     def update_if_due(self) -> None:
@@ -52,7 +50,7 @@ class AllocationLister:
             with sampler.write_lock, tracer.paused(), suppress(RuntimeError):  # After a CUDA fault, say.
                 tracer.follow_cuda()
                 sampler.update_info(allocations=self._history.listing(list(sampler.builder.meters)))
-            self._due = started + max(self._seconds, (time.monotonic() - started) / self._share)
+            self._due = started + max(LISTING_SECONDS, (time.monotonic() - started) / LISTING_SHARE)
 
 
 class _LineHistory:

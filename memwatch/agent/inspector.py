@@ -48,8 +48,10 @@ class Inspector:
     `profiler` lists memwatch's own objects, which a census leaves out.
     """
 
-    def __init__(self, ledgers: Callable[[], list[Ledger]], profiler: Iterable[object] = ()) -> None:
-        self._ledgers, self.tracer = ledgers, Tracer()
+    def __init__(
+        self, ledgers: Callable[[], list[Ledger]], tracer: Tracer, profiler: Iterable[object]
+    ) -> None:
+        self._ledgers, self.tracer = ledgers, tracer
         self._collector = Collector(_allocated_bytes)
         self._census = Census([*profiler, self, self.tracer])
 
@@ -161,10 +163,10 @@ def _private_levels(unknown: dict[str, str]) -> dict[str, int]:
     with closing(HostProbe()) as host:
         try:
             in_use, mapped = mallocs.in_use_and_mapped_bytes(host)
-            return {HEAP: in_use + small, MAPPINGS: host.figures()["VmData"] - mapped - arenas}
+            return {HEAP: in_use + small, MAPPINGS: host.status()["VmData"] - mapped - arenas}
         except UnreadableError as error:
             unknown[NATIVE_BLOCKS] = str(error)
-            return {HEAP: small, MAPPINGS: host.figures().get("RssAnon", 0)}
+            return {HEAP: small, MAPPINGS: host.status().get("RssAnon", 0)}
 
 
 def _allocator(torch: Any, device: str) -> CudaAllocatorProbe:

@@ -15,7 +15,7 @@ from memwatch.ledger import ALLOCATOR_FREE, HOST, LIBRARIES, Ledger
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe
 from memwatch.probes.heap import HeapProbe
 from memwatch.probes.host import HostProbe, shared_memory_ranges
-from memwatch.probes.machine import Machine, Neighbour
+from memwatch.probes.machine import Machine, OtherProcess
 from memwatch.probes.nvml import NvmlProbe
 from memwatch.units import MIB, format_bytes
 
@@ -89,7 +89,7 @@ class HostMeter:
         for _ in range(_ATTEMPTS):
             before = 0
             with suppress(UnreadableError):
-                before = self._host.figures().get("VmRSS", 0)
+                before = self._host.status().get("VmRSS", 0)
             ledger = self._read_once(claimed)
             if ledger.total_bytes is None or before - ledger.total_bytes < _TORN_BYTES:
                 return ledger
@@ -117,7 +117,7 @@ class HostMeter:
         except UnreadableError as error:
             unknown[ALLOCATOR_FREE] = str(error)
         try:
-            figures, missing = self._host.figures(), "this kernel does not report it"
+            figures, missing = self._host.status(), "this kernel does not report it"
         except UnreadableError as error:
             figures, missing = {}, str(error)
         if "RssFile" in figures:
@@ -288,7 +288,7 @@ class CudaMeter:
             with suppress(UnreadableError):
                 # If this process's own entry is not known, no other can be told from it.
                 listed = self._nvml.processes() if self._nvml_error is None else []
-                others = [Neighbour(pid, size) for pid, size in listed if pid != self._driver_pid]
+                others = [OtherProcess(pid, size) for pid, size in listed if pid != self._driver_pid]
         with suppress(UnreadableError):
             allowed = self._allocator.allowed_bytes()
         return DeviceUsage(capacity, free, _largest_first(others), allowed)
@@ -312,5 +312,5 @@ def _partly_unmapped(ledger: Ledger, counted: int) -> Ledger:
     return replace(ledger, owners={}, unattributed_inside_bytes=None, unknown=unknown)
 
 
-def _largest_first(others: list[Neighbour]) -> list[Neighbour]:
+def _largest_first(others: list[OtherProcess]) -> list[OtherProcess]:
     return sorted(others, key=lambda other: -(other.size or 0))

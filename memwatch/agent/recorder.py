@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from memwatch.agent.allocations import LISTING_SECONDS, LISTING_SHARE, AllocationLister
+from memwatch.agent.allocations import AllocationLister
 from memwatch.agent.channel import Channel, new_address
 from memwatch.agent.commands import standard_commands
 from memwatch.agent.inspector import Inspector
@@ -22,15 +22,15 @@ from memwatch.agent.phases import Measurement
 from memwatch.agent.sampler import Sampler
 from memwatch.ledger import Ledger
 from memwatch.plans import Plan
+from memwatch.probes.tracing import Tracer
 from memwatch.recording.folders import new_run_folder
 from memwatch.recording.live import describe_process
-from memwatch.recording.records import Finding, ProcessInfo
+from memwatch.recording.records import Finding
 from memwatch.recording.schema import DEFAULT_MAX_BYTES
 from memwatch.recording.writer import Writer
 
 #: The time between two samples. It is short enough that `kill -9` loses under a second of records.
 SAMPLE_SECONDS = 0.7
-_LISTING_SECONDS, _LISTING_SHARE = LISTING_SECONDS, LISTING_SHARE
 
 
 def record(run_dir: str | os.PathLike[str] | None = None, **options: Any) -> Recorder:
@@ -68,8 +68,8 @@ class Recorder:
         self._builder = LedgerBuilder(budgets or {})
         self._sampler = sampler = Sampler(info, self._builder, self._writer)
         # The channel's thread reaches the sampler directly, so a census must be told that it is ours too.
-        self.inspector = Inspector(self.ledgers, [self, sampler])
-        self._allocations = AllocationLister(sampler, self.inspector.tracer, _LISTING_SECONDS, _LISTING_SHARE)
+        self.inspector = Inspector(self.ledgers, Tracer(), [self, sampler])
+        self._allocations = AllocationLister(sampler, self.inspector.tracer)
         self._closed, self._wake_thread = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._sample_until_closed, name="memwatch", daemon=True)
         self._channel = Channel(
@@ -89,10 +89,6 @@ class Recorder:
     def path(self) -> Path | None:
         """This process's file in the run, or None if nothing is recorded."""
         return self._writer.path if self._writer else None
-
-    @property
-    def _info(self) -> ProcessInfo:
-        return self._sampler.info
 
     def own(self, owner: str, source: object, *, device: str | None = None) -> None:
         """Counts tensors under `owner`. `source` is a tensor, a module, or a function that returns tensors.
@@ -128,7 +124,8 @@ class Recorder:
         """Declares a budget, and how it is to be spent from now on. It is checked, not enforced."""
         with self._sampler.lock:
             self._builder.set_budget(device, plan.budget_bytes)
-            self._sampler.update_info(plans={**self._info.plans, device: replace(plan, since=time.time())})
+            plans = {**self._sampler.info.plans, device: replace(plan, since=time.time())}
+            self._sampler.update_info(plans=plans)
 
     @contextmanager
     def remapping(self, device: str, owners: Sequence[str], reserved_bytes: int) -> Iterator[None]:

@@ -67,7 +67,7 @@ def analyse(run: Run) -> list[Finding]:
         findings += [*process.info.findings, *_crash(process), *_kv(process)]
         for device in process.devices:
             ledger = process.last(device).ledger
-            if process.info.strays_on(device):
+            if process.info.is_wrong_device(device):
                 findings += _wrong_device(process, ledger)
                 continue
             for rule in (_over_budget, _over_plan, _unattributed, _double_claim):

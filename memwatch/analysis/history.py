@@ -14,8 +14,8 @@ from memwatch.analysis import HORIZON, HORIZON_SECONDS
 from memwatch.analysis.growth import Answer, Growth, Limits, Noise, Point, before_release, judge
 from memwatch.ledger import ALLOCATOR_FREE, HOST, LIBRARIES, UNATTRIBUTED
 from memwatch.plans import HEADROOM
-from memwatch.recording.minima import MAY_BE_UNKNOWN, TOTAL, UNCLAIMED, low_of
-from memwatch.recording.records import Allocation, Low, Process, Run
+from memwatch.recording.minima import MAY_BE_UNKNOWN, TOTAL, UNCLAIMED, minima_of
+from memwatch.recording.records import Allocation, LevelMinima, Process, Run
 from memwatch.units import MIB, format_bytes, format_seconds
 
 #: A series needs this many seconds to be judged at all, and this many requests to be judged by request.
@@ -82,9 +82,9 @@ class _LevelGrowth:
 
 def growth_verdicts(run: Run) -> Iterator[tuple[Process, str, GrowthVerdict]]:
     """Yields the answer for every process, on each of its devices."""
-    lows = [(p, device, _lows(p, device)) for p in run.processes for device in p.devices or [HOST]]
-    filling = max((_cache_filling(points) for *_, points in lows), default=0)
-    for process, device, points in lows:
+    minima = [(p, device, _lows(p, device)) for p in run.processes for device in p.devices or [HOST]]
+    filling = max((_cache_filling(points) for *_, points in minima), default=0)
+    for process, device, points in minima:
         verdict = _from_check(process, device) or _from_ledgers(process, device, points, filling)
         if verdict.verdict == "growing" and _was_a_task(process, run):
             text = f"it grew by {format_bytes(verdict.size)} and then ended, as a worker for one task does."
@@ -104,10 +104,10 @@ def growing_line(process: Process, device: str) -> Allocation | None:
     return max(lines, key=lambda line: line.grown, default=None)
 
 
-def _lows(process: Process, device: str) -> list[Low]:
-    if device in process.lows:
-        return process.lows[device]
-    return [low for low in map(low_of, process.timeline(device)) if low is not None]
+def _lows(process: Process, device: str) -> list[LevelMinima]:
+    if device in process.minima:
+        return process.minima[device]
+    return [low for low in map(minima_of, process.timeline(device)) if low is not None]
 
 
 def _from_check(process: Process, device: str) -> GrowthVerdict | None:
@@ -124,24 +124,26 @@ def _from_check(process: Process, device: str) -> GrowthVerdict | None:
     return GrowthVerdict("cannot tell", "`memwatch check` did not pass it.")
 
 
-def _cache_filling(lows: list[Low]) -> int:
+def _cache_filling(minima: list[LevelMinima]) -> int:
     """Returns the size of a prefix cache that is still filling, or else 0."""
-    earlier = [x.cached_bytes for x in lows if x.requests <= 0.75 * lows[-1].requests]
-    return lows[-1].cached_bytes if earlier and lows[-1].cached_bytes > 1.02 * max(earlier) + MIB else 0
+    earlier = [x.cached_bytes for x in minima if x.requests <= 0.75 * minima[-1].requests]
+    return minima[-1].cached_bytes if earlier and minima[-1].cached_bytes > 1.02 * max(earlier) + MIB else 0
 
 
-def _from_ledgers(process: Process, device: str, lows: list[Low], filling_bytes: int) -> GrowthVerdict:
+def _from_ledgers(
+    process: Process, device: str, minima: list[LevelMinima], filling_bytes: int
+) -> GrowthVerdict:
     """Judges the total and each owner, and returns the verdict that the worst of them calls for.
 
     `filling_bytes` is the size of any prefix cache in the run that is still filling.
     """
     plan = process.info.plans.get(device)
     overall = TOTAL if plan is None else UNCLAIMED
-    owners = {name for low in lows for name in low.levels} - {TOTAL, UNCLAIMED}
+    owners = {name for low in minima for name in low.levels} - {TOTAL, UNCLAIMED}
     if plan is not None:  # Planned owners are skipped, since passing a plan is a finding of its own.
         owners = {x for x in owners if x in MAY_BE_UNKNOWN or plan.item_of(x) in (None, HEADROOM)}
-    starting = _starting(process, lows)
-    judged = {name: _judge_level(process, lows, starting, name) for name in (overall, *sorted(owners))}
+    starting = _starting(process, minima)
+    judged = {name: _judge_level(process, minima, starting, name) for name in (overall, *sorted(owners))}
     whole = judged[overall]
     if plan is not None and UNATTRIBUTED in judged and whole.growth.answer != "leak":
         # A plan has headroom for what the allocator keeps after a burst. Only lasting growth there counts.
@@ -154,7 +156,7 @@ def _from_ledgers(process: Process, device: str, lows: list[Low], filling_bytes:
     worst = max(judged.values(), key=lambda x: (_ANSWERS_BY_SEVERITY.index(x.growth.answer), x.growth.amount))
     if worst.growth.recurs:
         return _growing(process, judged, whole if whole.growth.recurs else worst, filling_bytes)
-    if process.samples and not any(TOTAL in low.levels for low in lows):
+    if process.samples and not any(TOTAL in low.levels for low in minima):
         ledger = process.last(device).ledger
         reason = ledger.unknown.get("total_bytes") or "it is only an estimate"
         return GrowthVerdict("cannot tell", f"its total could not be read: {reason.removesuffix('.')}.")
@@ -170,27 +172,29 @@ def _from_ledgers(process: Process, device: str, lows: list[Low], filling_bytes:
     return _steady(whole)
 
 
-def _starting(process: Process, lows: list[Low]) -> list[bool]:
+def _starting(process: Process, minima: list[LevelMinima]) -> list[bool]:
     """Returns, for each reading, whether the process was importing or starting since the one before."""
     ready = max((phase.time + phase.seconds for phase in process.phases if phase.startup), default=0)
-    flags, loading_until = [False], lows[0].time + LEAST_SECONDS if lows else 0
+    flags, loading_until = [False], minima[0].time + LEAST_SECONDS if minima else 0
     modules = -1
-    for before, low in pairwise(lows):
+    for before, low in pairwise(minima):
         modules = before.modules if before.modules >= 0 else modules  # A sample from outside has no count.
         imported = modules >= 0 and low.modules - modules >= 5
         # Libraries and checkpoints are mapped files. Only an unbroken run of them from the start is loading.
         mapped = low.levels.get(LIBRARIES, 0) - before.levels.get(LIBRARIES, 0) >= 2 * MIB
-        is_early = before.time < min(loading_until, (lows[0].time + lows[-1].time) / 2)
+        is_early = before.time < min(loading_until, (minima[0].time + minima[-1].time) / 2)
         if imported or (mapped and is_early):
             loading_until = max(loading_until, low.time + LEAST_SECONDS) if is_early else loading_until
         flags.append(imported or (mapped and is_early) or before.time < ready)
     return flags
 
 
-def _judge_level(process: Process, lows: list[Low], starting: list[bool], level: str) -> _LevelGrowth:
+def _judge_level(
+    process: Process, minima: list[LevelMinima], starting: list[bool], level: str
+) -> _LevelGrowth:
     """Judges one level, without the readings that lack it or that show the process's final release."""
-    known: list[tuple[Low, Point]] = []
-    for low, flag in zip(lows, starting, strict=False):
+    known: list[tuple[LevelMinima, Point]] = []
+    for low, flag in zip(minima, starting, strict=False):
         if (level in low.levels or level not in MAY_BE_UNKNOWN) and not (
             known and low.time <= known[-1][0].time
         ):
@@ -201,7 +205,7 @@ def _judge_level(process: Process, lows: list[Low], starting: list[bool], level:
     return _by_progress(level, known)
 
 
-def _by_progress(level: str, known: Sequence[tuple[Low, Point]]) -> _LevelGrowth:
+def _by_progress(level: str, known: Sequence[tuple[LevelMinima, Point]]) -> _LevelGrowth:
     """Judges a level by request if there are enough requests, and otherwise by second.
 
     Growth that goes on after the last request is judged by second too.
@@ -222,7 +226,7 @@ def _limits(noise: Noise, horizon: float, least: float, observed: float, notable
     return Limits(noise, horizon, min(observed / 5, 10 * horizon), 1 / 2, least, notable)
 
 
-def _by_request(level: str, served: Sequence[tuple[Low, Point]], notable: int) -> _LevelGrowth:
+def _by_request(level: str, served: Sequence[tuple[LevelMinima, Point]], notable: int) -> _LevelGrowth:
     points: list[Point] = []
     times: list[float] = []
     for low, point in served:
@@ -238,7 +242,7 @@ def _by_request(level: str, served: Sequence[tuple[Low, Point]], notable: int) -
     return _LevelGrowth(level, growth, True, observed, end - start, is_warm_up=is_warm_up)
 
 
-def _by_second(level: str, known: Sequence[tuple[Low, Point]], notable: int) -> _LevelGrowth:
+def _by_second(level: str, known: Sequence[tuple[LevelMinima, Point]], notable: int) -> _LevelGrowth:
     points = [point for _, point in known]
     observed = sum(b.progress - a.progress for a, b in pairwise(points) if not b.starting)
     limits = _limits(_NOISE_BY_SECOND, HORIZON_SECONDS, LEAST_SECONDS, observed, notable)
@@ -261,16 +265,16 @@ def _index(points: Sequence[Point], progress: float) -> int:
     return min(len(points) - 1, bisect_left(points, progress, key=lambda point: point.progress))
 
 
-def _is_idle(lows: Sequence[Low], start: int, end: int) -> bool:
+def _is_idle(minima: Sequence[LevelMinima], start: int, end: int) -> bool:
     """Returns whether the process has done next to no work since its growth from `start` to `end`."""
 
-    def load(during: Sequence[Low]) -> float | None:
+    def load(during: Sequence[LevelMinima]) -> float | None:
         timed = [low for low in during if low.cpu_ms >= 0]
         return (timed[-1].cpu_ms - timed[0].cpu_ms) / (timed[-1].time - timed[0].time) if timed[1:] else None
 
     # A plateau is taken to begin a little early, and the last two seconds may be the work of exiting.
-    later = [x for x in lows[end + 1 + (len(lows) - end) // 4 :] if x.time < lows[-1].time - 2]
-    growing, since = load(lows[start : end + 1]), load(later)
+    later = [x for x in minima[end + 1 + (len(minima) - end) // 4 :] if x.time < minima[-1].time - 2]
+    growing, since = load(minima[start : end + 1]), load(later)
     return growing is not None and since is not None and since < min(_IDLE_SHARE * growing, _IDLE_MS)
 
 

@@ -24,6 +24,7 @@ from memwatch.analysis.oom import is_out_of_memory
 from memwatch.ledger import HOST, INTERPRETER, PROFILER
 from memwatch.probes import process_names
 from memwatch.probes.cuda_allocator import initialised_torch
+from memwatch.probes.tracing import Tracer
 from memwatch.recording.records import Batch, ProcessInfo
 
 #: A failed allocation within this time of the last is taken for a retry, or for the same failure.
@@ -58,12 +59,11 @@ class InjectedRecorder:
         builder = LedgerBuilder({}, {INTERPRETER: interpreter_bytes, PROFILER: own_bytes})
         self._sampler = Sampler(ProcessInfo.from_json(info), builder, _WatcherSink(stub))
         self._sampler.set_gauges(lambda: self._engine_counters)
-        inspector = Inspector(self._sampler.ledgers, [self])
-        self._tracer = inspector.tracer
+        self._tracer = Tracer(has_own_thread=False)
+        inspector = Inspector(self._sampler.ledgers, self._tracer, [self])
         self._allocations = AllocationLister(self._sampler, self._tracer)
         self._commands = standard_commands(self._sampler, inspector)
         self._commands |= {"sample": self._sample, "burst": self._tracer.burst}
-        self._tracer.has_own_thread = False
         inspector.trace(trace)
 
     def answer(self, command: str, arguments: dict[str, Any]) -> str:

@@ -204,9 +204,13 @@ class _StartedServer:
         self, target: Target, run_dir: Path, why_not_ready: Callable[[], str | None], **options: Any
     ) -> None:
         self._run_dir, self._why_not_ready = run_dir, why_not_ready
-        self._command = launch.start(target.command, run_dir, target.watch, start_new_session=True, **options)
+        self._command, registrations = launch.start(
+            target.command, target.watch, start_new_session=True, **options
+        )
         self._watching = ExitStack()
-        self.watcher = self._watching.enter_context(Watcher(run_dir, self._command.pid, started=True))
+        self.watcher = self._watching.enter_context(
+            Watcher(run_dir, self._command.pid, registrations=registrations)
+        )
 
     def is_ready(self) -> bool:
         return not self._why_not_ready()
@@ -222,7 +226,8 @@ class _StartedServer:
         with self._watching:
             launch.reap(self._command, self.watcher)
             descendants = partial(psutil.Process().children, recursive=True)
-            self.watcher.stopping = self._command.returncode in (None, 0)
+            if self._command.returncode in (None, 0):
+                self.watcher.expect_exits()
             self._end([x for x in descendants() if x.pid == self._command.pid], signal.SIGTERM, _STOP_SECONDS)
             self._end(descendants(), signal.SIGTERM, 3)
             self._end(descendants(), signal.SIGKILL, 3)

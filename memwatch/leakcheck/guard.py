@@ -24,7 +24,6 @@ from memwatch.ledger import HOST
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe, initialised_torch
 from memwatch.probes.heap import give_back_free_heap
 from memwatch.probes.host import HostProbe
-from memwatch.probes.sites import from_the_site
 from memwatch.units import format_bytes, parse_bytes
 
 
@@ -82,10 +81,10 @@ class Guard:
             for gpu in _gpus():
                 gpu.reset_peak()
             host.reset_peak()
-            before = host.figures()
+            before = host.status()
             yield
             # Libraries are paged in as they are first used, and do not count.
-            code = max(0, host.figures()["RssFile"] - before["RssFile"])
+            code = max(0, host.status()["RssFile"] - before["RssFile"])
             rises = {HOST: host.resident_and_peak()[1] - before["VmRSS"] - code}
         rises |= {
             f"cuda:{x.index}": x.stats().peak_allocated_bytes - started.get(x.index, 0) for x in _gpus()
@@ -117,7 +116,7 @@ class Guard:
                         frames = (
                             (x.f_code.co_filename, line) for x, line in traceback.walk_stack(sys._getframe())
                         )
-                        strays[device] = f"A tensor was made on {device}, at {from_the_site(frames)[0]}."
+                        strays[device] = f"A tensor was made on {device}, at {format_stack(frames)[0]}."
                 return result
 
         contexts = {gpu.index for gpu in _gpus()}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from memwatch.errors import UnreadableError
-from memwatch.probes.sites import from_the_site
+from memwatch.probes.sites import format_stack
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def pinned_bytes(torch: Any) -> int:
 def stack_of_block(block: dict[str, Any]) -> list[str]:
     """Returns the Python stack of a block in a memory snapshot, without any C++ frames."""
     frames = block.get("frames") or ()
-    return from_the_site((x["filename"], x["line"]) for x in frames if x["filename"].endswith((".py", ">")))
+    return format_stack((x["filename"], x["line"]) for x in frames if x["filename"].endswith((".py", ">")))
 
 
 class CudaAllocatorProbe:

@@ -80,7 +80,7 @@ class HostProbe:
         self._mincore = blocking_library().mincore
         self._mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
 
-    def figures(self) -> dict[str, int]:
+    def status(self) -> dict[str, int]:
         """Returns `VmRSS`, `VmData`, `RssFile` and `RssAnon` in bytes, where this kernel reports them."""
         return {name.decode(): int(kib) * 1024 for name, kib in _FIGURES.findall(self._status.read(16384))}
 

@@ -39,7 +39,7 @@ class Amount(NamedTuple):
     source: str
 
 
-class Neighbour(NamedTuple):
+class OtherProcess(NamedTuple):
     """Another process on the same device, with the bytes that it holds there if they are known."""
 
     pid: int
@@ -72,14 +72,14 @@ class Machine:
         paths = [*(folder / names.events for folder, names in self._groups()), self._proc / "vmstat"]
         return next((table["oom_kill"] for table in map(_table, paths) if "oom_kill" in table), None)
 
-    def neighbours(self) -> list[Neighbour]:
+    def neighbours(self) -> list[OtherProcess]:
         """Returns every other process that can be seen, with its resident set."""
         found = []
         for folder in (self._proc / name for name in os.listdir(self._proc) if name.isdecimal()):
             with suppress(OSError):  # It has just ended.
                 size = int((folder / "statm").read_text().split()[1]) * PAGE
                 name = (folder / "comm").read_text(errors="replace").strip()
-                found.append(Neighbour(int(folder.name), size, name))
+                found.append(OtherProcess(int(folder.name), size, name))
         return [other for other in found if other.size and other.pid != os.getpid()]
 
     def _meminfo(self, name: str) -> int:

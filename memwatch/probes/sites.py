@@ -19,7 +19,7 @@ _AGENT = tuple(_PROFILER + part for part in ("agent", "injection", "probes", "re
 SHARED_MEMORY = "/dev/shm/"
 
 
-def from_the_site(frames: Iterable[tuple[str, int]]) -> list[str]:
+def format_stack(frames: Iterable[tuple[str, int]]) -> list[str]:
     """Formats a stack, innermost frame first, from its first frame outside the general libraries."""
     listed = [(file, line) for file, line in frames if not file.startswith(_PROFILER)]
     first = next((at for at, (file, _) in enumerate(listed) if not _GENERAL.search(file)), 0)
@@ -31,14 +31,14 @@ def stack_of(value: object) -> list[str]:
     if not tracemalloc.is_tracing():
         return []
     if found := tracemalloc.get_object_traceback(value):
-        return from_the_site((frame.filename, frame.lineno) for frame in reversed(found))
+        return format_stack((frame.filename, frame.lineno) for frame in reversed(found))
     if sys.version_info[:2] != (3, 11):
         return []
     # Python 3.11 looks at the wrong address for an object with a dictionary, which has two more words
     # before it.
     look_up = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_uint, ctypes.c_size_t)
     frames = look_up(("_PyTraceMalloc_GetTraceback", ctypes.pythonapi))(0, id(value) - 32)
-    return from_the_site(frames or ())
+    return format_stack(frames or ())
 
 
 def traced_blocks() -> list[tuple[list[str], int, int]]:
@@ -50,5 +50,5 @@ def traced_blocks() -> list[tuple[list[str], int, int]]:
     for statistic in tracemalloc.take_snapshot().statistics("traceback") if tracemalloc.is_tracing() else ():
         frames = [(frame.filename, frame.lineno) for frame in reversed(statistic.traceback)]
         if not any(file.startswith(_AGENT) for file, _ in frames):
-            blocks.append((from_the_site(frames), statistic.size, statistic.count))
+            blocks.append((format_stack(frames), statistic.size, statistic.count))
     return blocks

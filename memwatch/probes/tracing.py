@@ -17,7 +17,7 @@ from itertools import compress, starmap
 from typing import Any, Literal
 
 from memwatch.probes.cuda_allocator import initialised_torch
-from memwatch.probes.sites import SHARED_MEMORY, from_the_site
+from memwatch.probes.sites import SHARED_MEMORY, format_stack
 
 _FRAMES, _MAX_TOUCHED = 16, 4096
 #: In "sample" mode every allocation is traced for this share of the time, in bursts of this length.
@@ -92,13 +92,13 @@ def _is_inside_an_import() -> bool:
 class Tracer:
     """Switches allocation tracing between off, a sample in short bursts, and every allocation."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_own_thread: bool = True) -> None:
         #: The current mode: "off", "sample" or "all".
         self.mode = "off"
         #: The stack at which each file in /dev/shm was first opened or mapped.
         self.touched: dict[str, list[str]] = {}
         #: Whether it starts a thread for the bursts. If not, its owner must call `burst`.
-        self.has_own_thread = True
+        self._has_own_thread = has_own_thread
         self._modules, self._imported_at = len(sys.modules), float("-inf")
         self._lock = threading.RLock()
         self._filter: _TracemallocFilter | None = None
@@ -119,7 +119,7 @@ class Tracer:
             self._modules = len(sys.modules)
             self._admit_between_bursts()
             self.follow_cuda()
-            if mode == "sample" and self.has_own_thread and self._sampler is None:
+            if mode == "sample" and self._has_own_thread and self._sampler is None:
                 self._sampler = threading.Thread(target=self._sample, name="memwatch-trace", daemon=True)
                 self._sampler.start()
 
@@ -205,5 +205,5 @@ class Tracer:
                 path = os.readlink(f"/proc/self/fd/{file}") if isinstance(file, int) else os.fsdecode(file)
                 if path.startswith(SHARED_MEMORY):
                     frames = traceback.walk_stack(sys._getframe())
-                    stack = from_the_site((frame.f_code.co_filename, line) for frame, line in frames)
+                    stack = format_stack((frame.f_code.co_filename, line) for frame, line in frames)
                     self.touched.setdefault(path.removeprefix(SHARED_MEMORY), stack[:12])

@@ -16,7 +16,8 @@ from typing import Any
 
 import memwatch
 from memwatch.errors import MemwatchError
-from memwatch.process_tree import registration, signals
+from memwatch.process_tree import signals
+from memwatch.process_tree.registration import RegistrationServer
 from memwatch.process_tree.watcher import Watcher
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -35,22 +36,21 @@ class CannotStartError(MemwatchError):
 
 def start(
     command: Sequence[str],
-    run_dir: Path,
     watch: str,
     env: dict[str, str],
     mask: Any = (),
     *,
     ignore_children: bool = False,
     **options: Any,
-) -> subprocess.Popen[bytes]:
-    """Starts the command. Make a `Watcher` for the same folder next, which starts the agents.
+) -> tuple[subprocess.Popen[bytes], RegistrationServer]:
+    """Starts the command, and returns it with the socket at which its stubs register, for a `Watcher`.
 
     Call it from the main thread, which the command does not outlive. Its orphans become our children. `mask`
     is the command's signal mask, and `ignore_children` has it ignore SIGCHLD.
     """
     prctl, nvml = ctypes.CDLL(None).prctl, find_spec("pynvml")
     boot = Path(memwatch.__file__).with_name("injection") / "boot"
-    registration.unclaimed[run_dir] = server = registration.RegistrationServer(watch)
+    server = RegistrationServer(watch)
     env = env | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(boot), env.get("PYTHONPATH")])),
         "MEMWATCH_WATCHER": server.address,
@@ -65,24 +65,24 @@ def start(
 
     prctl(_PR_SET_CHILD_SUBREAPER, 1)
     try:
-        return subprocess.Popen(command, env=env, close_fds=False, preexec_fn=prepare, **options)
+        return subprocess.Popen(command, env=env, close_fds=False, preexec_fn=prepare, **options), server
     except OSError as error:
-        registration.unclaimed.pop(run_dir).close()
+        server.close()
         raise CannotStartError(command[0], error) from error
 
 
-def stand_in_for(command: Sequence[str], run_dir: Path, watch: str, metrics_url: str | None) -> int:
+def run_and_record(command: Sequence[str], run_dir: Path, watch: str, metrics_url: str | None) -> int:
     """Runs and records a command, and returns its exit status, which is negative for a signal."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.CAUGHT)
     # If SIGCHLD stayed ignored here, the kernel would keep no exit status for us.
     was_ignored = signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN
     with closing(signals.SignalRelay()) as relay:
-        child = start(command, run_dir, watch, dict(os.environ), mask, ignore_children=was_ignored)
+        child, registrations = start(command, watch, dict(os.environ), mask, ignore_children=was_ignored)
         relay.catch_up()
         _release_inherited_descriptors()
         with suppress(ValueError, OSError):  # Each process of the run takes a few.
             resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
-        watcher = Watcher(run_dir, child.pid, metrics_url, started=True, ignored=relay.pid)
+        watcher = Watcher(run_dir, child.pid, metrics_url, registrations=registrations, ignored=relay.pid)
         watcher.resume()
         while child.returncode is None:
             received = signal.sigwaitinfo(signals.CAUGHT)

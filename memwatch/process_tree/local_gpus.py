@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from memwatch.probes.machine import Neighbour
+from memwatch.probes.machine import OtherProcess
 
 if TYPE_CHECKING:
     from nvitop.api import Device
@@ -31,7 +31,7 @@ class GpuStatus:
     total_bytes: int | None = None
     utilisation_percent: int | None = None
     #: The processes on it that are not in the run, largest first.
-    others: list[Neighbour] | None = None
+    others: list[OtherProcess] | None = None
 
 
 def read_gpus(run_pids: Collection[int], run_pids_by_gpu: Mapping[int, Collection[int]]) -> list[GpuStatus]:
@@ -67,7 +67,9 @@ def _status(index: int, device: Device, run_pids: Collection[int], expected: Col
     )
 
 
-def _others(device: Device, run_pids: Collection[int], expected: Collection[int]) -> list[Neighbour] | None:
+def _others(
+    device: Device, run_pids: Collection[int], expected: Collection[int]
+) -> list[OtherProcess] | None:
     """Returns the processes that are not in the run, or None if they cannot be told from the run's own."""
     from nvitop.api import NA, GpuProcess, libnvml
 
@@ -79,7 +81,7 @@ def _others(device: Device, run_pids: Collection[int], expected: Collection[int]
         return None  # In a container, the driver may list every process under its PID on the host.
     with GpuProcess.failsafe():
         others = [
-            Neighbour(pid, _number(process.gpu_memory()), _text(process.name()))
+            OtherProcess(pid, _number(process.gpu_memory()), _text(process.name()))
             for pid, process in listed.items()
             if pid not in run_pids
         ]

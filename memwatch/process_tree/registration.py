@@ -10,7 +10,6 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
-from pathlib import Path
 
 from memwatch.agent.channel import new_address, peer_of
 from memwatch.injection.mailbox import HELLO_BYTES, Mailbox
@@ -18,8 +17,6 @@ from memwatch.process_tree.agent_link import AgentLink
 
 #: Connections are accepted in batches, so that a program that forks in a loop does not compete with us.
 _BATCH_SECONDS = 0.01
-#: By run folder, the servers that `launch.start` has opened and that no watcher has taken over yet.
-unclaimed: dict[Path, RegistrationServer] = {}
 
 
 class RegistrationServer:

@@ -18,7 +18,6 @@ from memwatch.errors import MemwatchError
 from memwatch.ledger import HOST
 from memwatch.probes import identity, process_names
 from memwatch.probes.machine import Machine
-from memwatch.process_tree import registration
 from memwatch.process_tree.agent_link import AgentLink
 from memwatch.process_tree.engine_metrics import MetricsScraper
 from memwatch.process_tree.exit_recorder import ExitRecorder, has_crashed
@@ -30,6 +29,7 @@ from memwatch.process_tree.member import (
     is_alive,
 )
 from memwatch.process_tree.naming import ProcessNamer, rank_from_environment
+from memwatch.process_tree.registration import RegistrationServer
 
 __all__ = ["TreeMember", "Watcher", "require_process"]
 
@@ -43,7 +43,7 @@ _log = logging.getLogger("memwatch")
 class Watcher:
     """Scans the processes under `pid` from a background thread, and keeps a recording of each.
 
-    Pass `started` if `launch.start` started the process. Its Python processes then get agents, and its
+    Pass `registrations` if `launch.start` started the process. Its Python processes then get agents, and its
     orphans become our children. `ignored` is a child of ours that is no part of the tree.
     """
 
@@ -53,15 +53,13 @@ class Watcher:
         pid: int,
         metrics_url: str | None = None,
         *,
-        started: bool = False,
+        registrations: RegistrationServer | None = None,
         ignored: int | None = None,
     ) -> None:
         self._run_dir, self._root, self._ignored = run_dir, pid, ignored
-        self._registrations = registration.unclaimed.pop(run_dir) if started else None
-        self._is_ancestor = started
-        #: Set this before ending the processes on purpose, so that no exit counts as a crash.
-        self.stopping = False
-        self._was_asked_to_stop = False
+        self._registrations = registrations
+        self._is_ancestor = registrations is not None
+        self._expects_exits = self._was_asked_to_stop = False
         #: The exit statuses of the children that we have reaped, by PID.
         self._statuses: dict[int, int] = {}
         self.gpus = Gpus()
@@ -87,6 +85,10 @@ class Watcher:
     def note_exit(self, pid: int, status: int) -> None:
         """Takes the exit status of a child of ours. Call it just before reaping that child."""
         self._statuses[pid] = status
+
+    def expect_exits(self) -> None:
+        """Call this before ending the processes on purpose, so that no exit counts as a crash."""
+        self._expects_exits = True
 
     def note_stop_request(self) -> None:
         """Notes that the command was told to stop. It may then kill its children, as vLLM does."""
@@ -126,7 +128,7 @@ class Watcher:
         if self._registrations is not None:
             self._registrations.suspend()
         self._scan()
-        self._exits.command_ended(0 if self.stopping else self._statuses.get(self._root))
+        self._exits.command_ended(0 if self._expects_exits else self._statuses.get(self._root))
         for member in self._members.values():
             if member.link is not None:
                 member.link.suspend()
@@ -232,7 +234,7 @@ class Watcher:
         status = self._statuses.pop(link.pid) if is_our_child else link.exit_status.read()
         if link.origin != "fork" or link.exit_note is not None or has_crashed(status):
             recording = self._begin_python_recording(link)
-            status = 0 if self.stopping or self._was_asked_to_stop else status
+            status = 0 if self._expects_exits or self._was_asked_to_stop else status
             self._exits.finish(recording, link, status, is_our_child=is_our_child, may_be_oom_kill=False)
 
     def _awaits_status(self, member: TreeMember) -> bool:
@@ -253,7 +255,7 @@ class Watcher:
             pid = member.process.pid
             is_our_child = pid in self._statuses
             status = self._statuses[pid] if is_our_child else member.exit_status.read()
-            if self.stopping or (self._was_asked_to_stop and pid != self._root and oom_kills <= 0):
+            if self._expects_exits or (self._was_asked_to_stop and pid != self._root and oom_kills <= 0):
                 status = 0
             if member.link is not None:
                 member.link.suspend()

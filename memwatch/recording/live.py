@@ -8,15 +8,15 @@ from typing import Any
 
 from memwatch.ledger import Ledger
 from memwatch.probes.identity import pid_space, start_ticks
-from memwatch.recording.records import Event, Low, Process, ProcessInfo, Sample
+from memwatch.recording.records import Event, LevelMinima, Process, ProcessInfo, Sample
 
 
 def process_from_reading(reading: dict[str, Any]) -> Process:
     """Converts the result of `Recorder.reading`."""
     samples = [Sample(reading["time"], Ledger.from_json(x), reading["counters"]) for x in reading["ledgers"]]
     events = [Event(**event) for event in reading["events"]]
-    lows = {device: [Low(*point) for point in points] for device, points in reading["lows"].items()}
-    return Process(ProcessInfo.from_json(reading["info"]), "running", samples, events=events, lows=lows)
+    minima = {device: [LevelMinima(*point) for point in points] for device, points in reading["lows"].items()}
+    return Process(ProcessInfo.from_json(reading["info"]), "running", samples, events=events, minima=minima)
 
 
 def unreachable(info: ProcessInfo, devices: list[str], reason: str) -> Process:

@@ -7,19 +7,19 @@ from array import array
 from collections import Counter
 
 from memwatch.ledger import ALLOCATOR_FREE, HOST, LIBRARIES, PROFILER, UNATTRIBUTED
-from memwatch.recording.records import Low, Sample
+from memwatch.recording.records import LevelMinima, Sample
 
 #: The total, without mapped files and the profiler's own memory.
 TOTAL = "total"
 #: Unattributed memory and the allocator's free memory together: all that no plan bounds.
 UNCLAIMED = "unattributed and free"
-#: These are missing from a `Low` when they are unknown. Any other owner is missing when it is empty.
+#: These are missing from a `LevelMinima` when they are unknown. Any other owner is missing when it is empty.
 MAY_BE_UNKNOWN = (TOTAL, UNCLAIMED, UNATTRIBUTED, ALLOCATOR_FREE, LIBRARIES)
 _SLOTS, _MAX_LEVELS = 128, 40
-_FIELDS = Low._fields[:-1]
+_FIELDS = LevelMinima._fields[:-1]
 
 
-def low_of(sample: Sample) -> Low | None:
+def minima_of(sample: Sample) -> LevelMinima | None:
     """Returns a sample's levels, or None if it stands for a peak or was read while the total fell."""
     ledger, counters = sample.ledger, sample.counters
     if sample.phase is not None or (ledger.estimated and ledger.device == HOST):
@@ -42,7 +42,7 @@ def low_of(sample: Sample) -> Low | None:
     cpu_ms = (
         (counters["cpu_ns"] - counters.get("recorder_cpu_ns", 0)) // 10**6 if "cpu_ns" in counters else -1
     )
-    return Low(sample.time, sample.requests, cpu_ms, counters.get("modules", -1), cached, levels)
+    return LevelMinima(sample.time, sample.requests, cpu_ms, counters.get("modules", -1), cached, levels)
 
 
 class WindowMinima:
@@ -57,7 +57,7 @@ class WindowMinima:
         self._count = 0
 
     def add(self, sample: Sample) -> None:
-        if (low := low_of(sample)) is None:
+        if (low := minima_of(sample)) is None:
             return
         if self._count == _SLOTS:
             self._merge(low)
@@ -70,16 +70,16 @@ class WindowMinima:
             column[self._count] = low.levels.get(name, math.inf if name in MAY_BE_UNKNOWN else 0)
         self._count += 1
 
-    def points(self) -> list[Low]:
+    def points(self) -> list[LevelMinima]:
         """Returns each window's minima, oldest first."""
         points = []
         for at in range(self._count):
             time, *counts = (column[at] for column in self._fields.values())
             levels = {name: int(column[at]) for name, column in self._levels.items() if column[at] < math.inf}
-            points.append(Low._make([time, *map(int, counts), levels]))
+            points.append(LevelMinima._make([time, *map(int, counts), levels]))
         return points
 
-    def _merge(self, latest: Low) -> None:
+    def _merge(self, latest: LevelMinima) -> None:
         """Joins the two adjacent windows that are shortest for their age, in seconds and in requests."""
         times, requests = self._fields["time"], self._fields["requests"]
 

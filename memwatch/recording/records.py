@@ -120,7 +120,7 @@ class ProcessInfo:
     def own_device(self) -> str | None:
         return HOST if self.role == "frontend" else self.device
 
-    def strays_on(self, device: str) -> bool:
+    def is_wrong_device(self, device: str) -> bool:
         """Returns whether `device` is a GPU other than the one that this process should use."""
         return device not in (HOST, self.own_device or device)
 
@@ -151,7 +151,7 @@ class Sample:
         return self.counters.get("served") or self.counters.get("requests", 0)
 
 
-class Low(NamedTuple):
+class LevelMinima(NamedTuple):
     """The minimum of each level that is judged for growth, in a window of a run that begins at `time`."""
 
     time: float
@@ -226,7 +226,7 @@ class Process:
     phases: list[Phase] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     #: By device, the minima so far. Only a live reading has them, in place of earlier samples.
-    lows: dict[str, list[Low]] = field(default_factory=dict)
+    minima: dict[str, list[LevelMinima]] = field(default_factory=dict)
 
     @property
     def devices(self) -> list[str]:
@@ -245,7 +245,7 @@ class Process:
         return next(sample for sample in reversed(self.samples) if sample.ledger.device == device)
 
     def peak(self, device: str) -> Sample:
-        return max(self.timeline(device), key=height)
+        return max(self.timeline(device), key=peak_key)
 
     def at_start(self, device: str) -> Sample | None:
         """Returns the last sample before the first request, or None if nothing tells where start-up ended."""
@@ -284,7 +284,7 @@ class Process:
         return totals
 
 
-def height(sample: Sample) -> tuple[int, int]:
+def peak_key(sample: Sample) -> tuple[int, int]:
     """Returns the key by which samples are compared to find a peak."""
     return sample.ledger.total_bytes or 0, sample.ledger.in_use_bytes
 

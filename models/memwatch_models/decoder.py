@@ -9,7 +9,7 @@ from torch import Tensor
 from memwatch_models.blocks import CrossAttentionBlock, DecoderBlock
 from memwatch_models.layers import ForwardBatch, LayerContext, LayerKv, RmsNorm
 from memwatch_models.rope import RotaryEmbedding
-from memwatch_models.sharding import Exchange, vocab_widths
+from memwatch_models.sharding import Collective, vocab_widths
 from memwatch_models.weights import WeightSlice
 
 
@@ -91,10 +91,10 @@ class Decoder:
             if isinstance(block, CrossAttentionBlock):
                 yield layer, block.keys_and_values(image)
 
-    def exchanges(self, tokens: int, logit_rows: list[int]) -> list[Exchange]:
+    def collectives(self, tokens: int, logit_rows: list[int]) -> list[Collective]:
         """Lists, in order, the collectives of a forward pass that calls `logits` once for each row count."""
-        all_reduce = Exchange("all_reduce", tokens * self.embedding.shape[1], self._dtype)
-        gathers = [Exchange("all_gather", rows * self._vocab_widths[0], self._dtype) for rows in logit_rows]
+        all_reduce = Collective("all_reduce", tokens * self.embedding.shape[1], self._dtype)
+        gathers = [Collective("all_gather", rows * self._vocab_widths[0], self._dtype) for rows in logit_rows]
         return [all_reduce] * (1 + 2 * len(self.blocks)) + gathers
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:

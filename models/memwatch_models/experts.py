@@ -17,7 +17,7 @@ def workspace_values(config: ModelConfig, shard: Shard) -> int:
     """Returns the number of workspace values that one token needs, which is 0 without experts."""
     if config.experts is None:
         return 0
-    return config.experts.per_token * 2 * (config.hidden_size + len(shard.inner(config.experts.width)))
+    return config.experts.per_token * 2 * (config.hidden_size + len(shard.mlp_range(config.experts.width)))
 
 
 class MixtureOfExperts:
@@ -25,7 +25,7 @@ class MixtureOfExperts:
 
     def __init__(self, context: LayerContext, name: str, experts: ExpertsConfig) -> None:
         load, hidden, width = context.load, context.config.hidden_size, experts.width
-        local = context.shard.inner(width)
+        local = context.shard.mlp_range(width)
         self._ops, self._experts = context.ops, experts
         self._hidden_size, self._local_width = hidden, len(local)
         self._workspace = torch.empty(0) if context.workspace is None else context.workspace

@@ -151,7 +151,7 @@ class GatedMlp:
     """A SwiGLU feed-forward layer, or GeGLU for Gemma. Ranks divide its intermediate `width`."""
 
     def __init__(self, context: LayerContext, name: str, width: int) -> None:
-        inner, bias = ShardedWidth(width, context.shard.inner(width)), context.config.mlp_bias
+        inner, bias = ShardedWidth(width, context.shard.mlp_range(width)), context.config.mlp_bias
         self._ops, self._gelu = context.ops, context.config.gemma
         outputs = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
         self.gate_up = ColumnParallelLinear(context, outputs, bias)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from memwatch.errors import MemwatchError
-from memwatch_models.weights import Source, WeightSlice
+from memwatch_models.weights import WeightSlice, WeightSource
 
 #: Returns an uninitialised tensor of a shape and a type.
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
@@ -18,10 +18,10 @@ class Loader:
     """Allocates and reads each weight as a layer's constructor asks for it.
 
     It remembers where each one went, so that a resume or a weight update can refill the same memory from
-    any `Source`. Weights are converted to `dtype`, or with None are kept in the type that they are stored in.
+    any `WeightSource`. Weights are converted to `dtype`, or with None keep their stored type.
     """
 
-    def __init__(self, source: Source, allocate: Allocate, dtype: torch.dtype | None) -> None:
+    def __init__(self, source: WeightSource, allocate: Allocate, dtype: torch.dtype | None) -> None:
         self._source, self.allocate, self._dtype = source, allocate, dtype
         self._loaded: list[tuple[WeightSlice, Tensor]] = []
         self._constants: list[tuple[Tensor, Tensor]] = []
@@ -55,7 +55,7 @@ class Loader:
         """Drops the source that was loaded, which would otherwise keep its files open after an update."""
         del self._source
 
-    def check(self, source: Source) -> None:
+    def check(self, source: WeightSource) -> None:
         """Raises `MemwatchError` unless `source` has each loaded weight, in its shape and a suitable type."""
         for part, target in self._loaded:
             stored = source.dtype(part)
@@ -67,18 +67,18 @@ class Loader:
             if source.differs(part, other):
                 raise MemwatchError(f"{part.name} differs from {other.name}, and the two share their memory")
 
-    def check_finite(self, source: Source) -> None:
+    def check_finite(self, source: WeightSource) -> None:
         """Raises `MemwatchError` unless this rank's part of `source` is all finite. It writes nothing."""
         for part, target in self._loaded:
             source.check_finite(part, target.dtype)
 
-    def check_equal(self, source: Source) -> None:
+    def check_equal(self, source: WeightSource) -> None:
         """Raises `MemwatchError` unless `source` has exactly the weights that are in memory."""
         for part, target in self._loaded:
             if not source.holds(part, target):
                 raise MemwatchError(f"{part.name} has other values")
 
-    def refill(self, source: Source) -> None:
+    def refill(self, source: WeightSource) -> None:
         """Overwrites every weight in place from `source`, and restores the constants."""
         for part, target in self._loaded:
             source.read_into(part, target)
@@ -100,7 +100,7 @@ class Loader:
 class SizeCounter(Loader):
     """A loader for estimates, which reads nothing and lists each tensor's size in bytes in `sizes`."""
 
-    def __init__(self, source: Source, dtype: torch.dtype | None) -> None:
+    def __init__(self, source: WeightSource, dtype: torch.dtype | None) -> None:
         super().__init__(source, lambda shape, dtype: torch.empty(0), dtype)
         self.sizes: list[int] = []
 

@@ -13,10 +13,10 @@ from memwatch_models.config import ModelConfig
 _ALIGNMENT = 16
 
 
-class Exchange(NamedTuple):
+class Collective(NamedTuple):
     """Describes a collective well enough for a rank whose step has failed to take part with zeros."""
 
-    kind: Literal["all_reduce", "all_gather", "share"]
+    kind: Literal["all_reduce", "all_gather", "broadcast"]
     #: The number of elements that each rank contributes.
     values: int
     dtype: torch.dtype
@@ -36,7 +36,7 @@ class Shard:
     #: Returns every rank's tensor, in order of rank. All must have the same shape.
     all_gather: Callable[[Tensor], list[Tensor]]
 
-    def inner(self, width: int) -> range:
+    def mlp_range(self, width: int) -> range:
         """Returns this rank's range of an MLP's intermediate features."""
         alignment = _ALIGNMENT if width % _ALIGNMENT == 0 and width >= _ALIGNMENT * self.size else 1
         return scaled(_part(width // alignment, self.rank, self.size), alignment)

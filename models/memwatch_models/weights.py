@@ -46,7 +46,7 @@ class WeightSlice(NamedTuple):
         return *self.shape[: self.axis], len(self.span), *self.shape[self.axis + 1 :]
 
 
-class Source(Protocol):
+class WeightSource(Protocol):
     """What a `Loader` reads weights from."""
 
     #: A callback that gets the number of tensors read so far, and the total.

@@ -73,7 +73,7 @@ def _devices(run: Run) -> list[dict[str, Any]]:
             info, ledger = process.info, process.last(device).ledger
             cell = {"pid": info.pid, "role": info.role, "rank": info.rank, "total_bytes": ledger.total_bytes}
             table.setdefault((info.host, device_name(ledger)), []).append(
-                cell | {"own": not info.strays_on(device)}
+                cell | {"own": not info.is_wrong_device(device)}
             )
     return [
         {"host": host, "device": name, "processes": cells} for (host, name), cells in sorted(table.items())

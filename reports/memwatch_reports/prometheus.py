@@ -18,7 +18,7 @@ _TOTALS = {
 }
 
 
-class Reading:
+class MemoryCollector:
     """A Prometheus collector for the memory series of one reading, taken at the time `now`."""
 
     def __init__(self, run: Run, now: float) -> None:

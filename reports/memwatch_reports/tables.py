@@ -131,7 +131,7 @@ def device_table(run: Run) -> DeviceTable:
     for process, ledgers in zip(run.processes, held, strict=True):
         info = process.info
         cells = [
-            (format_bytes(ledgers[name].total_bytes), info.strays_on(ledgers[name].device))
+            (format_bytes(ledgers[name].total_bytes), info.is_wrong_device(ledgers[name].device))
             if name in ledgers
             else ("-", False)
             for name in devices

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from memwatch.recording.records import Sample, height
+from memwatch.recording.records import Sample, peak_key
 
 
 def highest_in_each(samples: Sequence[Sample], start: float, end: float, count: int) -> list[Sample | None]:
@@ -10,6 +10,6 @@ def highest_in_each(samples: Sequence[Sample], start: float, end: float, count: 
     buckets: list[Sample | None] = [None] * count
     for sample in samples:
         index = min(count - 1, max(0, int((sample.time - start) / max(end - start, 1e-9) * count)))
-        if (best := buckets[index]) is None or height(sample) > height(best):
+        if (best := buckets[index]) is None or peak_key(sample) > peak_key(best):
             buckets[index] = sample
     return buckets

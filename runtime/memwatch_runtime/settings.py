@@ -57,7 +57,7 @@ class Topology(Struct, frozen=True):
         return self.tp_size * self.dp_size
 
     @property
-    def ranks_a_node(self) -> int:
+    def ranks_per_node(self) -> int:
         return self.ranks // self.nodes
 
     @property
@@ -66,7 +66,7 @@ class Topology(Struct, frozen=True):
         return range(0, self.ranks, self.tp_size)
 
     def on_node(self, node: int) -> range:
-        return range(node * self.ranks_a_node, (node + 1) * self.ranks_a_node)
+        return range(node * self.ranks_per_node, (node + 1) * self.ranks_per_node)
 
 
 class ServerSettings(Struct, frozen=True):

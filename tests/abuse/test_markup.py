@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from memwatch.recording.records import Finding
 from memwatch.recording.runs import open_run
 from memwatch_cli.main import app
-from memwatch_reports.prometheus import Reading
+from memwatch_reports.prometheus import MemoryCollector
 from tests.support.records import busy_worker, write
 
 TAG, STYLE, ESCAPE = "<img src=x onerror=alert(1)>", "[blink]", "\x1b[2J"
@@ -51,7 +51,7 @@ def test_in_the_page(tmp_path, browser):
 
 
 def test_in_metrics_and_json(tmp_path):
-    (registry := CollectorRegistry()).register(Reading(open_run(folder := recorded(tmp_path)), 0))
+    (registry := CollectorRegistry()).register(MemoryCollector(open_run(folder := recorded(tmp_path)), 0))
     samples = [
         x
         for family in text_string_to_metric_families(generate_latest(registry).decode())

@@ -25,7 +25,7 @@ def test_every_head_is_on_one_rank_beside_its_kv_head(checkpoint, heads, kv_head
     config = msgspec.structs.replace(read_config(checkpoint()), heads=heads, kv_heads=kv_heads)
     for size in range(1, heads + 1):
         shards = [shard_of(config, rank, size) for rank in range(size)]
-        parts = zip(*((x.heads, x.inner(256), x.vocab(VOCAB)) for x in shards), strict=True)
+        parts = zip(*((x.heads, x.mlp_range(256), x.vocab(VOCAB)) for x in shards), strict=True)
         for spans, whole in zip(parts, (heads, 256, VOCAB), strict=True):
             assert [index for span in spans for index in span] == list(range(whole))
         for shard in shards:

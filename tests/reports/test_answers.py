@@ -15,7 +15,7 @@ from memwatch.recording.records import Allocation, Event, Finding, Run
 from memwatch.recording.runs import LEFT_OUT
 from memwatch.units import GIB, MIB
 from memwatch_reports import answers, as_json, page, terminal, top
-from memwatch_reports.prometheus import Reading
+from memwatch_reports.prometheus import MemoryCollector
 from memwatch_reports.states import Notice
 from tests.support.records import START, gpu_ledger, process
 
@@ -139,7 +139,7 @@ def test_a_share_that_rounds_to_zero_has_no_sign():
 
 def test_every_failed_allocation_is_counted_and_an_unreachable_rank_is_down():
     def series(each):
-        (registry := CollectorRegistry()).register(Reading(Run(None, [each]), time.time()))
+        (registry := CollectorRegistry()).register(MemoryCollector(Run(None, [each]), time.time()))
         names = "memwatch_out_of_memory_total", "memwatch_process_up"
         return [registry.get_sample_value(name, {"role": "worker", "rank": "0"}) for name in names]
 

@@ -13,7 +13,7 @@ from memwatch_models.families import read_config
 from memwatch_models.vision import vision_family
 from memwatch_runtime.devices.select import open_device
 from memwatch_runtime.frontend.images.loader import RequestImage
-from memwatch_runtime.frontend.prompts import Prompts
+from memwatch_runtime.frontend.prompts import PromptBuilder
 from memwatch_runtime.frontend.text.tokenizer import Tokenizer
 from memwatch_runtime.ipc.messages import (
     LoadModel,
@@ -126,7 +126,7 @@ class ImageFrontend:
     def __init__(self, engine, folder):
         config = read_config(folder)
         self._engine, self._family = engine, vision_family(folder, config.vision, 4096)
-        self._prompts = Prompts(config, Tokenizer(folder), object(), 1024, 1024)
+        self._prompts = PromptBuilder(config, Tokenizer(folder), object(), 1024, 1024)
         self._pixels = {}
         #: How many times the engine has asked for an image's pixels, which it does to encode the image.
         self.images_sent = 0
@@ -138,7 +138,7 @@ class ImageFrontend:
             key = hashlib.sha256(image.tobytes()).digest()
             self._pixels[key] = pixels.tobytes()
             loaded.append(RequestImage(b"", key, layout, None))
-        return self._prompts._input(text, loaded, "text", True).prompt
+        return self._prompts.prepare(text, loaded, "text", True).prompt
 
     def run_until_idle(self):
         """Steps as a worker does, until every request has ended and a step finds nothing to do."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from memwatch.ledger import ALLOCATOR_FREE, HOST, Ledger
-from memwatch.probes.machine import Neighbour
+from memwatch.probes.machine import OtherProcess
 from memwatch.units import MIB
 
 # The parts that `MemoryBreakdown.parts` divides a device into, by the names that users see.
@@ -28,7 +28,7 @@ class DeviceUsage:
     capacity_bytes: int | None = None
     free_bytes: int | None = None
     #: The other processes on the device, largest first.
-    others: list[Neighbour] = field(default_factory=list)
+    others: list[OtherProcess] = field(default_factory=list)
     #: What `torch.cuda.set_per_process_memory_fraction` lets the allocator reserve, if it was called.
     allowed_bytes: int | None = None
 

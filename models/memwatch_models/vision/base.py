@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from memwatch.errors import MemwatchError
 from memwatch_models.config_checks import unsupported_setting
 
-#: Stands for the image token in `Layout.text`, where `{boi}` and `{eoi}` stand for the tokens that begin
+#: Stands for the image token in `ImageLayout.text`, where `{boi}` and `{eoi}` stand for the tokens that begin
 #: and end an image.
 SLOT = "{image}"
 
 
-class Layout(NamedTuple):
+class ImageLayout(NamedTuple):
     """The prompt tokens and the pixel array that one image becomes. It depends only on the image's size."""
 
     #: The text that replaces the image's placeholder in the prompt. It has a `SLOT` for each embedding,
@@ -41,10 +41,10 @@ class Layout(NamedTuple):
         return self.text.count(SLOT)
 
 
-class Bounds(NamedTuple):
+class EncoderBounds(NamedTuple):
     """Upper bounds on what any image needs from the encoder, for planning memory."""
 
-    #: The largest tile's shape of pixels, its `Layout.grid`, and its number of embeddings.
+    #: The largest tile's shape of pixels, its `ImageLayout.grid`, and its number of embeddings.
     shape: tuple[int, ...]
     grid: tuple[int, int] | None
     tokens: int
@@ -66,14 +66,14 @@ class VisionFamily(ABC):
     preamble = ""
 
     @abstractmethod
-    def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
+    def process(self, image: Image.Image, **options: Any) -> tuple[ImageLayout, NDArray[np.uint8]]:
         """Resizes and tiles an RGB image, and returns its layout and its pixels.
 
         The pixels stay bytes, which are a quarter the size of floats, until `encode` normalises them.
         """
 
     @abstractmethod
-    def bounds(self) -> Bounds:
+    def bounds(self) -> EncoderBounds:
         """Returns limits that no result of `process` exceeds."""
 
     @abstractmethod
@@ -125,15 +125,15 @@ class SquareImageFamily(VisionFamily):
         self._processor, self._tower_config, self._tokens = processor, tower_config, tokens
         self._text = text.replace("{}", SLOT * tokens)
 
-    def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
+    def process(self, image: Image.Image, **options: Any) -> tuple[ImageLayout, NDArray[np.uint8]]:
         pixels = self._processor([image], **options)[1]
         if pixels.shape != (expected := self.bounds().shape):
             raise ValueError(f"its processor makes {[*pixels.shape]}, and its tower takes {[*expected]}")
-        return Layout(self._text, pixels.shape, 1), pixels
+        return ImageLayout(self._text, pixels.shape, 1), pixels
 
-    def bounds(self) -> Bounds:
+    def bounds(self) -> EncoderBounds:
         side = self._tower_config.image_size
-        return Bounds((1, 3, side, side), None, self._tokens, tile_temporaries(self._tower_config), 1)
+        return EncoderBounds((1, 3, side, side), None, self._tokens, tile_temporaries(self._tower_config), 1)
 
 
 def vit_temporaries(config: Any, patches: int) -> int:

@@ -10,7 +10,14 @@ from PIL import Image
 from torch import Tensor, nn
 
 from memwatch_models.config import VisionConfig
-from memwatch_models.vision.base import SLOT, Bounds, Layout, Processor, VisionFamily, vit_temporaries
+from memwatch_models.vision.base import (
+    SLOT,
+    EncoderBounds,
+    ImageLayout,
+    Processor,
+    VisionFamily,
+    vit_temporaries,
+)
 
 _SEPARATOR = "<fake_token_around_image>"
 
@@ -25,7 +32,7 @@ class Idefics(VisionFamily):
         self._config = config.for_transformers()
         self._processor = Processor(folder, Idefics3ImageProcessorPil)
 
-    def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
+    def process(self, image: Image.Image, **options: Any) -> tuple[ImageLayout, NDArray[np.uint8]]:
         output, (tiles,) = self._processor([[image]], do_pad=False, return_row_col_info=True, **options)
         side = tiles.shape[-1] // self._config.vision_config.patch_size // self._config.scale_factor
         slots, rows, columns = SLOT * side**2, output["rows"][0][0], output["cols"][0][0]
@@ -35,16 +42,16 @@ class Idefics(VisionFamily):
             for row in range(rows)
         ]
         text = "".join(lines) + "\n" * bool(lines) + f"{_SEPARATOR}<global-img>{slots}{_SEPARATOR}"
-        return Layout(text, tiles.shape, len(tiles)), tiles
+        return ImageLayout(text, tiles.shape, len(tiles)), tiles
 
-    def bounds(self) -> Bounds:
+    def bounds(self) -> EncoderBounds:
         settings, vision = self._processor.settings, self._config.vision_config
         side = settings.max_image_size["longest_edge"]
         across = -(-settings.size["longest_edge"] // side) if settings.do_image_splitting else 1
         patches = (side // vision.patch_size) ** 2
         temporaries = vit_temporaries(vision, patches)
         tokens = patches // self._config.scale_factor**2
-        return Bounds((1, 3, side, side), None, tokens, temporaries, across**2 + (across > 1))
+        return EncoderBounds((1, 3, side, side), None, tokens, temporaries, across**2 + (across > 1))
 
     def build_tower(self) -> nn.Module:
         from transformers.models.idefics3.modeling_idefics3 import (

@@ -14,7 +14,14 @@ from memwatch.errors import MemwatchError
 from memwatch_models.config import VisionConfig
 from memwatch_models.config_checks import unsupported_setting
 from memwatch_models.families import read_json
-from memwatch_models.vision.base import SLOT, Bounds, Layout, VisionFamily, normalise, vit_temporaries
+from memwatch_models.vision.base import (
+    SLOT,
+    EncoderBounds,
+    ImageLayout,
+    VisionFamily,
+    normalise,
+    vit_temporaries,
+)
 from memwatch_models.vision.moonvit import MoonVit
 
 #: The names of the projector and of its two linear layers in each family's checkpoints.
@@ -27,7 +34,7 @@ _PROJECTORS = {
 class Kimi(VisionFamily):
     """Keeps an image's size, up to a limit of patches, and pads it with black to whole merged patches.
 
-    transformers' processor needs torchvision, so this class does the resizing itself. Its `Layout.grid` is
+    transformers' processor needs torchvision, so this class does the resizing itself. Its layout's `grid` is
     the rows and columns of patches.
     """
 
@@ -49,7 +56,7 @@ class Kimi(VisionFamily):
                 "the image processor sets pad_input to false, which memwatch does not implement"
             )
 
-    def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
+    def process(self, image: Image.Image, **options: Any) -> tuple[ImageLayout, NDArray[np.uint8]]:
         patch = self._tower_config.patch_size
         size, (rows, columns) = self._fit(image, self._max_patches)
         unscaled_size, unscaled_grid = self._fit(image, self._checkpoint_max_patches)
@@ -59,7 +66,7 @@ class Kimi(VisionFamily):
         by_patch = padded.reshape(rows, patch, columns, patch, 3).transpose(0, 2, 4, 1, 3)
         patches = by_patch.reshape(-1, 3, patch, patch)
         text = SLOT * (len(patches) // self._patches_per_token)
-        return Layout(text, patches.shape, 1, (rows, columns), unscaled_slots=unscaled), patches
+        return ImageLayout(text, patches.shape, 1, (rows, columns), unscaled_slots=unscaled), patches
 
     def _fit(self, image: Image.Image, limit: int) -> tuple[tuple[int, int], tuple[int, int]]:
         """Returns the image's width and height under a limit of patches, and its rows and columns of them."""
@@ -70,7 +77,7 @@ class Kimi(VisionFamily):
         rows, columns = math.ceil(height / patch / down) * down, math.ceil(width / patch / across) * across
         return (width, height), (rows, columns)
 
-    def bounds(self) -> Bounds:
+    def bounds(self) -> EncoderBounds:
         vision = self._tower_config
         down, across = vision.merge_kernel_size
         # The limit counts whole patches before padding, so each edge can add a margin of patches.
@@ -80,7 +87,7 @@ class Kimi(VisionFamily):
         columns = math.ceil(most / rows / across) * across
         shape = rows * columns, 3, vision.patch_size, vision.patch_size
         temporaries = math.prod(shape) + vit_temporaries(vision, shape[0])
-        return Bounds(shape, (rows, columns), shape[0] // self._patches_per_token, temporaries, 1)
+        return EncoderBounds(shape, (rows, columns), shape[0] // self._patches_per_token, temporaries, 1)
 
     def build_tower(self) -> nn.Module:
         (name, *linears), width = self._projector_names, self._tower_config.hidden_size

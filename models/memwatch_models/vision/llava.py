@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from memwatch_models.config import VisionConfig
 from memwatch_models.vision.base import (
     SLOT,
-    Bounds,
-    Layout,
+    EncoderBounds,
+    ImageLayout,
     Processor,
     SquareImageFamily,
     build_vit,
@@ -42,7 +42,7 @@ class Llava(SquareImageFamily):
         usual = SiglipImageProcessorPil if "SiglipImageProcessor" in stored else LlavaImageProcessorPil
         super().__init__(Processor(folder, kind or usual), vision, tokens)
 
-    def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
+    def process(self, image: Image.Image, **options: Any) -> tuple[ImageLayout, NDArray[np.uint8]]:
         short, long = sorted(image.size)
         pads = getattr(self._processor.settings, "do_pad", False)
         if (long**2 if pads else self._tower_config.image_size**2 * long // short) > _MAX_PIXELS:
@@ -75,7 +75,7 @@ class Llava(SquareImageFamily):
 class LlavaNext(Llava):
     """Follows LLaVA's square with the tiles of a larger copy, leaving out the embeddings of its padding.
 
-    Its `Layout.grid` is the image's own height and width.
+    Its `ImageLayout.grid` is the image's own height and width.
     """
 
     def __init__(self, folder: Path | None, config: VisionConfig, max_tokens: int) -> None:
@@ -84,17 +84,17 @@ class LlavaNext(Llava):
         super().__init__(folder, config, max_tokens, LlavaNextImageProcessorPil)
         self._canvases = [list(canvas) for canvas in self._config.image_grid_pinpoints]
 
-    def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
+    def process(self, image: Image.Image, **options: Any) -> tuple[ImageLayout, NDArray[np.uint8]]:
         (tiles,) = self._processor([image], image_grid_pinpoints=self._canvases, **options)[1]
         size = image.height, image.width
-        return Layout(SLOT * self._token_count(size), tiles.shape, 1, size), tiles
+        return ImageLayout(SLOT * self._token_count(size), tiles.shape, 1, size), tiles
 
-    def bounds(self) -> Bounds:
+    def bounds(self) -> EncoderBounds:
         side = self._tower_config.image_size
         height, width = max(self._canvases, key=lambda canvas: (canvas[0] * canvas[1], canvas[0]))
         tiles, tokens = 1 + (height // side) * (width // side), max(map(self._token_count, self._canvases))
         temporaries = tiles * tile_temporaries(self._tower_config)
-        return Bounds((tiles, 3, side, side), (height, width), tokens, temporaries, 1)
+        return EncoderBounds((tiles, 3, side, side), (height, width), tokens, temporaries, 1)
 
     def build_tower(self) -> nn.Module:
         tower = super().build_tower()

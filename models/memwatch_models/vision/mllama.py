@@ -10,13 +10,20 @@ from PIL import Image
 from torch import Tensor, nn
 
 from memwatch_models.config import VisionConfig
-from memwatch_models.vision.base import SLOT, Bounds, Layout, Processor, VisionFamily, tile_temporaries
+from memwatch_models.vision.base import (
+    SLOT,
+    EncoderBounds,
+    ImageLayout,
+    Processor,
+    VisionFamily,
+    tile_temporaries,
+)
 
 
 class Mllama(VisionFamily):
     """Makes an image one token of the prompt, and turns its tiles into keys for cross-attention.
 
-    Every image is padded to the most tiles that one can have. Its `Layout.grid` is the id of its tiles'
+    Every image is padded to the most tiles that one can have. Its `ImageLayout.grid` is the id of its tiles'
     arrangement, and the number of tiles that are not padding.
     """
 
@@ -28,19 +35,19 @@ class Mllama(VisionFamily):
         self._max_tiles = vision.max_num_tiles
         self._keys_per_tile = (vision.image_size // vision.patch_size) ** 2 + 1
 
-    def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
+    def process(self, image: Image.Image, **options: Any) -> tuple[ImageLayout, NDArray[np.uint8]]:
         output, ((tiles,),) = self._processor([[image]], max_image_tiles=self._max_tiles, **options)
         grid = int(output["aspect_ratio_ids"][0][0]), int(output["num_tiles"][0][0])
         keys = grid[1] * self._keys_per_tile, self._max_tiles * self._keys_per_tile
-        return Layout(SLOT, tiles.shape, 1, grid, keys), tiles
+        return ImageLayout(SLOT, tiles.shape, 1, grid, keys), tiles
 
-    def bounds(self) -> Bounds:
+    def bounds(self) -> EncoderBounds:
         vision, keys = self._tower_config, self._max_tiles * self._keys_per_tile
         layer_outputs = keys * (vision.num_hidden_layers * vision.hidden_size + 2 * vision.vision_output_dim)
         attention_mask = keys**2
         temporaries = self._max_tiles * tile_temporaries(vision) + layer_outputs + attention_mask
         shape = self._max_tiles, 3, vision.image_size, vision.image_size
-        return Bounds(shape, (1, 1), keys, temporaries, 1)
+        return EncoderBounds(shape, (1, 1), keys, temporaries, 1)
 
     def build_tower(self) -> nn.Module:
         from transformers.models.mllama.modeling_mllama import MllamaVisionModel

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from memwatch_models.config import VisionConfig
-from memwatch_models.vision.base import SLOT, Bounds, Layout, Processor, VisionFamily
+from memwatch_models.vision.base import SLOT, EncoderBounds, ImageLayout, Processor, VisionFamily
 
 #: The processor refuses an image whose long side is more than this many times its short side.
 _MAX_ASPECT_RATIO = 200
@@ -33,7 +33,7 @@ class QwenVl(VisionFamily):
             edge: min(size[edge], max_tokens * side**2) for edge in ("shortest_edge", "longest_edge")
         }
 
-    def process(self, image: Image.Image, **options: Any) -> tuple[Layout, NDArray[np.uint8]]:
+    def process(self, image: Image.Image, **options: Any) -> tuple[ImageLayout, NDArray[np.uint8]]:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         output, patches = self._processor([image], size=dict(self._areas), **options)
@@ -46,9 +46,9 @@ class QwenVl(VisionFamily):
         scaled = self._processor.settings.do_resize and unscaled_size != (rows * side, columns * side)
         unscaled = math.prod(unscaled_size) // side**2 if scaled else None
         text = SLOT * (rows * columns)
-        return Layout(text, patches.shape, 1, (rows, columns), unscaled_slots=unscaled), patches
+        return ImageLayout(text, patches.shape, 1, (rows, columns), unscaled_slots=unscaled), patches
 
-    def bounds(self) -> Bounds:
+    def bounds(self) -> EncoderBounds:
         vision, merge = self._tower_config, self._tower_config.spatial_merge_size
         most = max(1, self._areas["longest_edge"] // self._token_side**2)
         most = max(most, math.isqrt(_MAX_ASPECT_RATIO * most))  # An image never shrinks to less than one row.
@@ -58,7 +58,7 @@ class QwenVl(VisionFamily):
         width = getattr(vision, "embed_dim", vision.hidden_size)
         inner = getattr(vision, "intermediate_size", None) or width * vision.mlp_ratio
         temporaries = int(patches * (3 * inner + 6 * width + values))
-        return Bounds((patches, values), (rows, columns), rows * columns, temporaries, 1)
+        return EncoderBounds((patches, values), (rows, columns), rows * columns, temporaries, 1)
 
     def build_tower(self) -> nn.Module:
         from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (

@@ -33,7 +33,7 @@ class _Skip(nn.Module):
 
 
 @contextmanager
-def shallow(tower: nn.Module) -> Iterator[None]:
+def first_and_last_blocks(tower: nn.Module) -> Iterator[None]:
     """Skips all but a tower's first and last blocks within the `with`. Those two reach its peak memory."""
     stacks = [(stack, list(stack)) for stack in tower.modules() if isinstance(stack, nn.ModuleList)]
     for stack, blocks in stacks:

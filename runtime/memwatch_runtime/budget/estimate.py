@@ -7,9 +7,9 @@ from memwatch_kernels.ops import TorchOps
 from memwatch_models.decoder import Decoder
 from memwatch_models.layers import LayerContext
 from memwatch_models.loader import SizeCounter
-from memwatch_models.vision.base import Bounds, VisionFamily
+from memwatch_models.vision.base import EncoderBounds, VisionFamily
 from memwatch_models.vision.tower import load_tower
-from memwatch_models.weights import RandomWeights, Source
+from memwatch_models.weights import RandomWeights, WeightSource
 from memwatch_runtime.budget.layout import MemoryNeeds
 from memwatch_runtime.budget.shapes import BROADCAST_BYTES, Shapes, graph_sizes
 
@@ -28,12 +28,12 @@ def with_slack(measured: int) -> int:
     return measured * 5 // 4 + 2 * MIB
 
 
-def pixel_bytes(bounds: Bounds) -> int:
+def pixel_bytes(bounds: EncoderBounds) -> int:
     """Returns the most that a leader holds in pixels: two images, and one more copy while they arrive."""
     return 3 * bounds.image_bytes
 
 
-def estimate(shapes: Shapes, family: VisionFamily | None, source: Source | None = None) -> MemoryNeeds:
+def estimate(shapes: Shapes, family: VisionFamily | None, source: WeightSource | None = None) -> MemoryNeeds:
     """Returns what a rank needs apart from its caches.
 
     `source` gives the types in which the weights are stored. Without it they have the config's type.
@@ -80,7 +80,7 @@ def _token_values(shapes: Shapes) -> int:
     """
     config, shard = shapes.config, shapes.shard
     return (
-        3 * max(len(shard.inner(config.intermediate_size)), len(shard.heads) * config.head_size)
+        3 * max(len(shard.mlp_range(config.intermediate_size)), len(shard.heads) * config.head_size)
         + 4 * config.hidden_size
     )
 

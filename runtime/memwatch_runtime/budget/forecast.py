@@ -38,7 +38,7 @@ def forecast(server: ServerSettings, device_bytes: int | None) -> Forecast:
     )
     device_module: Any = cuda if on_cuda else cpu
     capacity = _capacity(on_cuda, device_bytes, settings)
-    budget = choose_budget(settings, capacity, capacity, 0, 1 if on_cuda else topology.ranks_a_node)
+    budget = choose_budget(settings, capacity, capacity, 0, 1 if on_cuda else topology.ranks_per_node)
     shard = shard_of(config, 0, topology.tp_size)
     dtypes = device_module.dtypes(settings.dtype, config.dtype)
     shapes = Shapes(config, settings, shard, device_module.DEFAULTS, dtypes)

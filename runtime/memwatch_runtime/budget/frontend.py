@@ -17,13 +17,13 @@ BODIES, PROMPTS, IMAGES = "requests/bodies", "requests/prompts", "requests/image
 OUTPUT, SOCKETS = "replies/output", "replies/sockets"
 
 #: How many bodies of the largest size fit at once.
-ALL_BODIES = 8
+MAX_BODIES = 8
 #: The most pixels in one image.
 MAX_PIXELS = 50_000_000
 #: A parsed body takes up to four bytes for each character, and one more while escapes are read.
 PARSED_BYTES = 5
 #: A long text is counted this many characters at a time before it is tokenised whole.
-PIECE_CHARACTERS = 16 << 10
+TEXT_CHUNK_CHARACTERS = 16 << 10
 #: The memory that tokenising takes for each byte of text, and for each token that it produces.
 TEXT_BYTES, TOKEN_BYTES = 128, 256
 
@@ -86,7 +86,7 @@ class FrontEndLimits:
     @property
     def buffers(self) -> dict[str, int]:
         """The limit of each buffer, by its owner in the ledger."""
-        sizes = {BODIES: ALL_BODIES * self.body_bytes, PROMPTS: 128 * MIB}
+        sizes = {BODIES: MAX_BODIES * self.body_bytes, PROMPTS: 128 * MIB}
         sizes |= {IMAGES: 512 * MIB} if self.vision else {}
         return sizes | {OUTPUT: self.output_bytes, SOCKETS: 64 * MIB}
 
@@ -111,7 +111,7 @@ class FrontEndLimits:
     def _working_bytes(self) -> int:
         """Returns the headroom for work in progress, which has no owner in the ledger."""
         tokenising = TEXT_BYTES * max_text_bytes(self.context_length)
-        tokenising += TOKEN_BYTES * (self.context_length + 4 * PIECE_CHARACTERS)
+        tokenising += TOKEN_BYTES * (self.context_length + 4 * TEXT_CHUNK_CHARACTERS)
         decoding = decoding_bytes(MAX_PIXELS, self.image_bytes) * self.vision
         messages = self.replicas * (_MESSAGE_BYTES + _IMAGE_COPIES * self.image_bytes)
         others = self.ranks * _RECORDING_BYTES + self.connections * _CONNECTION_BYTES

@@ -13,9 +13,9 @@ import msgspec
 from memwatch.units import format_bytes
 from memwatch_models.config import ModelConfig
 from memwatch_runtime.budget.frontend import (
-    PIECE_CHARACTERS,
     PROMPTS,
     TEXT_BYTES,
+    TEXT_CHUNK_CHARACTERS,
     TOKEN_BYTES,
     max_text_bytes,
 )
@@ -61,7 +61,7 @@ class PreparedPrompt(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Prompts:
+class PromptBuilder:
     """Builds prompts for the served model, and refuses those that it cannot take.
 
     Each `param` is the name of the request's field, for errors.
@@ -145,7 +145,7 @@ class Prompts:
         prepared = []
         for prompt, images in given:
             files = [loaded[source] for source in images]
-            prepared.append(await self.off_loop(self._input, prompt, files, param, special_tokens))
+            prepared.append(await self.off_loop(self.prepare, prompt, files, param, special_tokens))
             lease.take(PROMPTS, prepared[-1].held_bytes)
         return prepared
 
@@ -174,7 +174,7 @@ class Prompts:
                     400, f"the prompt has {found} {placeholder} placeholders for {images} images", param
                 )
 
-    def _input(
+    def prepare(
         self, given: str | list[int], images: list[RequestImage], param: str, special_tokens: bool
     ) -> PreparedPrompt:
         self._check_before_tokenising(given, images, param)
@@ -200,8 +200,8 @@ class Prompts:
         if not isinstance(given, str) or len(given.encode()) * (TEXT_BYTES + TOKEN_BYTES) <= room:
             return
         count = 0
-        for start in range(0, len(given), PIECE_CHARACTERS):
-            part = given[start : start + PIECE_CHARACTERS]
+        for start in range(0, len(given), TEXT_CHUNK_CHARACTERS):
+            part = given[start : start + TEXT_CHUNK_CHARACTERS]
             # Each cut may split a token or two, so the count is lowered to stay below the true one.
             count += len(self.tokenizer.encode(part, special_tokens=False)) - 16
             if count > self.context_length:

@@ -35,7 +35,7 @@ from memwatch_runtime.frontend.images.loader import ImageLoader
 from memwatch_runtime.frontend.images.sources import ImageSources
 from memwatch_runtime.frontend.job import OpenJobs
 from memwatch_runtime.frontend.metrics import Metrics
-from memwatch_runtime.frontend.prompts import Prompts
+from memwatch_runtime.frontend.prompts import PromptBuilder
 from memwatch_runtime.frontend.request_table import RequestTable
 from memwatch_runtime.frontend.router import Router
 from memwatch_runtime.frontend.state import ServingState
@@ -144,7 +144,7 @@ async def serve_model(
                 watchdog=watchdog,
                 metrics=metrics,
             )
-            prompts = Prompts(
+            prompts = PromptBuilder(
                 model.config,
                 model.tokenizer,
                 model.image_loader,

@@ -68,7 +68,7 @@ class ImageRef(Struct, frozen=True):
     #: With cross-attention, the number of keys that show the image, and the number with padding.
     keys: tuple[int, int] | None = None
     #: Whether the image's tokens attend to one another in both directions, so that no step may split them.
-    together: bool = False
+    bidirectional: bool = False
 
     @property
     def rows(self) -> int:
@@ -353,7 +353,7 @@ class Embeddings(Struct, frozen=True, array_like=True):
     first: int
     #: For each embedding, the index in `ScheduledRequest.tokens` of the token that it replaces.
     offsets: list[int]
-    together: bool = False
+    bidirectional: bool = False
 
 
 class CrossAttentionSpan(Struct, frozen=True, array_like=True):
@@ -387,7 +387,7 @@ class ScheduledRequest(Struct, frozen=True, array_like=True):
     def is_indivisible(self) -> bool:
         """Whether no smaller step is possible: this is one token, or one image that cannot be split."""
         return len(self.tokens) == 1 or any(
-            x.together and len(x.offsets) == len(self.tokens) for x in self.embeddings
+            x.bidirectional and len(x.offsets) == len(self.tokens) for x in self.embeddings
         )
 
 

@@ -92,7 +92,7 @@ class Request:
             first, last = bisect_left(image.slots, start), bisect_left(image.slots, end)
             if first < last:
                 offsets = [slot - start for slot in image.slots[first:last]]
-                embeddings.append(Embeddings(image.key, first, offsets, image.together))
+                embeddings.append(Embeddings(image.key, first, offsets, image.bidirectional))
         score_range = (0, 0)
         if (index := self.next_scored) is not None and index < end:
             score_range = (index - start, min(end, self.prompt_length - 1) - start)

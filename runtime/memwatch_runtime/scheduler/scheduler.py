@@ -206,7 +206,7 @@ class Scheduler:
         if not request.prompt.images:
             return end - start
         for image in request.remaining_images():
-            if image.together and image.slots[0] < end <= image.slots[-1]:
+            if image.bidirectional and image.slots[0] < end <= image.slots[-1]:
                 take_whole = is_first and image.slots[0] <= start
                 end = image.slots[-1] + 1 if take_whole else max(start, image.slots[0])
         if unready := self._first_unready_image(request):
@@ -241,7 +241,9 @@ class Scheduler:
             start, page = len(prefix) * PAGE_TOKENS, self.pool.page_after(prefix, request.cache_keys)
             if start + PAGE_TOKENS <= request.cacheable and page in being_filled:
                 continue  # Another request is computing that page, and this one can share it soon.
-            largest_step = max([self.chunk_tokens, *(x.rows for x in request.prompt.images if x.together)])
+            largest_step = max(
+                [self.chunk_tokens, *(x.rows for x in request.prompt.images if x.bidirectional)]
+            )
             cross_images |= {image.key: image for image in request.cross_images}
             if not self.pool.has_room(prefix, len(request.tokens), largest_step, reserved) or (
                 request.cross_images and not self.images.could_hold(cross_images.values())

@@ -96,7 +96,7 @@ def _serve(options: argparse.Namespace, link: Link[ToWorker], recorder: Recorder
     load = _expect(link, LoadModel)
     link.send(Progress("context"))
     with recorder.startup("context", "baseline/context"):
-        local_ranks = load.topology.ranks_a_node
+        local_ranks = load.topology.ranks_per_node
         device = open_device(load.settings, recorder, options.rank % local_ranks, local_ranks)
     with recorder.startup("ranks", "communication"):
         group = TPGroup.join(

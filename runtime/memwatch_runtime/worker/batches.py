@@ -58,7 +58,7 @@ def host_inputs(requests: list[ScheduledRequest], cross: bool = False) -> Inputs
         for part in request.embeddings:
             slots = np.array(part.offsets) + start
             tokens[slots] = 0  # An image's token may have no embedding row, and any other token will do.
-            if part.together:
+            if part.bidirectional:
                 ends[slots] = ends[slots[-1]]
     after_image = np.empty((0, 1), bool)
     if cross:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from memwatch import MemwatchError, Recorder
 from memwatch.analysis.oom import is_out_of_memory, is_refused_allocation
-from memwatch_models.sharding import Exchange
+from memwatch_models.sharding import Collective
 from memwatch_runtime.devices.base import Device
 from memwatch_runtime.ipc.messages import EncoderStep, StepPlan
 from memwatch_runtime.worker.activity import Activity
@@ -88,7 +88,7 @@ class Executor:
             _Phase("encode", "vision/activations", shape),
             admit=partial(self._admission.admit_encoding, step),
             run=partial(vision.encode, step),
-            exchanges=partial(vision.exchanges, step),
+            collectives=partial(vision.collectives, step),
             buffer=vision.staging_buffer,
         )
         if succeeded:
@@ -107,8 +107,8 @@ class Executor:
                 on_logits(logits)
 
         admit = partial(self._admission.admit_step, plan)
-        exchanges = partial(self.runner.exchanges, plan.requests)
-        return self._run_on_all_ranks(phase, admit, run, exchanges, self._collective_buffer)
+        collectives = partial(self.runner.collectives, plan.requests)
+        return self._run_on_all_ranks(phase, admit, run, collectives, self._collective_buffer)
 
     def _replay(
         self, graphs: DecodeGraphs, plan: StepPlan, on_logits: OnLogits, tokens: Tensor | None
@@ -129,12 +129,12 @@ class Executor:
         phase: _Phase,
         admit: Callable[[], None],
         run: Callable[[], None],
-        exchanges: Callable[[], list[Exchange]],
+        collectives: Callable[[], list[Collective]],
         buffer: Tensor,
     ) -> bool:
         """Runs a phase, and returns whether it succeeded on every rank.
 
-        `exchanges` lists the phase's collectives. A rank that fails still joins the remaining ones, from
+        `collectives` lists the phase's collectives. A rank that fails still joins the remaining ones, from
         `buffer`, so that no other rank is left waiting in one.
         """
         entered_before = self._activity.collectives
@@ -142,7 +142,7 @@ class Executor:
         if self._group.size == 1:
             return succeeded
         if not succeeded:
-            remaining = exchanges()[self._activity.collectives - entered_before :]
+            remaining = collectives()[self._activity.collectives - entered_before :]
             self._group.join_without_data(remaining, buffer)
         return bool(self._group.all_reduce_min(succeeded))
 

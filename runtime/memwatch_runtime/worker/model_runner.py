@@ -11,7 +11,7 @@ from memwatch_kernels.pages import PAGE_TOKENS
 from memwatch_kernels.transfers import upload
 from memwatch_models.config import ModelConfig
 from memwatch_models.decoder import Decoder
-from memwatch_models.sharding import Exchange
+from memwatch_models.sharding import Collective
 from memwatch_runtime.ipc.messages import ScheduledRequest
 from memwatch_runtime.worker.activity import Activity
 from memwatch_runtime.worker.batches import Inputs, host_inputs
@@ -82,11 +82,11 @@ class ModelRunner:
         for layer, new in self._model.cross_keys_and_values(embeddings):
             store(new, *slots, self._layers[layer][1])
 
-    def exchanges(self, requests: list[ScheduledRequest]) -> list[Exchange]:
+    def collectives(self, requests: list[ScheduledRequest]) -> list[Collective]:
         """Returns the collectives that `run` makes for these requests, in order."""
         full, rest = divmod(sum(x.score_range[1] - x.score_range[0] for x in requests), len(self.logits))
         rows = [len(self.logits)] * full + [rest, sum(x.samples for x in requests)]
-        return self._model.exchanges(sum(len(x.tokens) for x in requests), list(filter(None, rows)))
+        return self._model.collectives(sum(len(x.tokens) for x in requests), list(filter(None, rows)))
 
     def prepare(self, host: Inputs, resident: Inputs, *, graph: bool = False) -> None:
         """Has each attention back end plan its batch, from the inputs on the host and on the device."""

@@ -24,7 +24,7 @@ from memwatch_models.layers import LayerContext
 from memwatch_models.loader import Loader
 from memwatch_models.sharding import shard_of
 from memwatch_models.vision import vision_family
-from memwatch_models.vision.base import Bounds, VisionFamily
+from memwatch_models.vision.base import EncoderBounds, VisionFamily
 from memwatch_models.vision.tower import load_tower
 from memwatch_runtime.budget.encoder import DEFAULT_IMAGE_TOKENS, encoder_tokens
 from memwatch_runtime.budget.estimate import estimate, with_slack
@@ -72,7 +72,7 @@ class _VisionSetup:
     #: An image that is encoded whole is scaled down to this many embeddings.
     max_tokens: int
     #: The image that the profile run encodes. Attention over the very largest could take minutes.
-    profiled: Bounds
+    profiled: EncoderBounds
 
 
 class Startup:

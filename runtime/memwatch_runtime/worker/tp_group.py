@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import FileStore, PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from memwatch.analysis.oom import is_out_of_memory
-from memwatch_models.sharding import Exchange
+from memwatch_models.sharding import Collective
 from memwatch_runtime.devices.base import Device
 from memwatch_runtime.settings import Topology
 from memwatch_runtime.worker.activity import Activity
@@ -86,14 +86,14 @@ class TPGroup:
         _call(self._activity, _all_gather, parts.view(-1), x.view(-1))
         return list(parts)
 
-    def join_without_data(self, exchanges: Iterable[Exchange], buffer: Tensor) -> None:
+    def join_without_data(self, collectives: Iterable[Collective], buffer: Tensor) -> None:
         """Takes part in these collectives without allocating, for a rank that has run out of memory.
 
         `buffer` has bytes enough for the largest: on the host for broadcasts, and otherwise on the device.
         What the other ranks compute from the results must be thrown away.
         """
-        for kind, values, dtype in exchanges:
-            if kind == "share":
+        for kind, values, dtype in collectives:
+            if kind == "broadcast":
                 self.broadcast(buffer[:values])
                 continue
             typed = buffer.view(dtype)

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from memwatch import Recorder
 from memwatch_kernels.pages import NULL_PAGE, pages_for
-from memwatch_models.sharding import Exchange
-from memwatch_models.vision.base import Bounds, VisionFamily
-from memwatch_models.vision.tower import shallow
+from memwatch_models.sharding import Collective
+from memwatch_models.vision.base import EncoderBounds, VisionFamily
+from memwatch_models.vision.tower import first_and_last_blocks
 from memwatch_runtime.budget.shapes import BROADCAST_BYTES
 from memwatch_runtime.devices.base import Device
 from memwatch_runtime.ipc.messages import EncoderStep, ImageRef
@@ -28,7 +28,7 @@ class VisionEncoder:
     def __init__(
         self,
         family: VisionFamily,
-        bounds: Bounds,
+        bounds: EncoderBounds,
         tower: nn.Module,
         dtype: torch.dtype,
         runner: ModelRunner,
@@ -83,18 +83,18 @@ class VisionEncoder:
         if step.first + step.count == step.image.tiles:
             self._pixels.pop(step.image.key, None)
 
-    def exchanges(self, step: EncoderStep) -> list[Exchange]:
+    def collectives(self, step: EncoderStep) -> list[Collective]:
         """Returns the collectives that `encode` makes for this step, in order."""
         size = math.prod(step.image.shape) // step.image.tiles * step.count
         return [
-            Exchange("share", min(BROADCAST_BYTES, left), torch.uint8)
+            Collective("broadcast", min(BROADCAST_BYTES, left), torch.uint8)
             for left in range(size, 0, -BROADCAST_BYTES)
         ]
 
     def encode_largest(self) -> None:
         """Encodes a grey image of the largest size for the profile run, on the first and last blocks."""
         self._pixels[b""] = torch.full((math.prod(self.largest.image.shape),), 128, dtype=torch.uint8)
-        with shallow(self._tower):
+        with first_and_last_blocks(self._tower):
             self.encode(self.largest)
         self.evict([b""])
 

@@ -11,10 +11,12 @@ from memwatch.errors import MemwatchError
 from memwatch.probes.heap import give_back_free_heap
 from memwatch_models.config import ModelConfig
 from memwatch_models.loader import Loader
-from memwatch_models.weights import Checkpoint, RandomWeights, Source
+from memwatch_models.weights import Checkpoint, RandomWeights, WeightSource
 
 
-def open_source(folder: Path | None, config: ModelConfig, progress: Callable[[int, int], None]) -> Source:
+def open_source(
+    folder: Path | None, config: ModelConfig, progress: Callable[[int, int], None]
+) -> WeightSource:
     """Opens the checkpoint in `folder`, or the seeded random weights if `folder` is None."""
     if folder is None:
         return RandomWeights(getattr(torch, config.dtype))
@@ -25,7 +27,7 @@ class Origin(NamedTuple):
     """Where a set of weights can be read again."""
 
     folder: Path | None
-    source: Source
+    source: WeightSource
     #: The source's version at a time when it was known to hold the weights.
     version: object
 

@@ -65,11 +65,11 @@ def test_the_profiler_s_own_memory_is_not_growth(tmp_path):
 def test_a_sample_of_allocations_names_the_line_that_keeps_growing_and_not_one_that_frees(tmp_path):
     source = """
     import torch
-    from memwatch.agent import recorder as module
-    module.SAMPLE_SECONDS = module._LISTING_SECONDS = module._LISTING_SHARE = 0.1
+    from memwatch.agent import allocations, recorder as module
+    module.SAMPLE_SECONDS = allocations.LISTING_SECONDS = allocations.LISTING_SHARE = 0.1
     recorder, kept = memwatch.record(sys.argv[1]), []
     recorder.trace()
-    while not any(line.rises > 2 for line in recorder._info.allocations):
+    while not any(line.rises > 2 for line in recorder._sampler.info.allocations):
         kept.append(torch.empty(256)); line = sys._getframe().f_lineno
         passing = [torch.empty(256) for _ in range(200)]
     recorder.close()

@@ -44,10 +44,12 @@ class Program:
             samples.append(replace(samples[-1], time=samples[-1].time + 0.7, ledger=Ledger("cpu", total, {})))
         recorded = replace(process([], watched="agent"), samples=samples)
         if live:
-            lows = WindowMinima()
+            minima = WindowMinima()
             for sample in samples:
-                lows.add(sample)
-            recorded = replace(recorded, status="running", samples=samples[-1:], lows={"cpu": lows.points()})
+                minima.add(sample)
+            recorded = replace(
+                recorded, status="running", samples=samples[-1:], minima={"cpu": minima.points()}
+            )
         return Run(None, [recorded])
 
 

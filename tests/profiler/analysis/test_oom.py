@@ -15,7 +15,7 @@ from memwatch.analysis.oom.remedies import remedy_for
 from memwatch.explain.logs import explain_log
 from memwatch.explain.snapshots import explain_snapshot
 from memwatch.ledger import Ledger
-from memwatch.probes.machine import Neighbour
+from memwatch.probes.machine import OtherProcess
 from memwatch.probes.nvml import NvmlProbe
 from memwatch.units import GIB, MIB
 from tests.standins.cuda import Gpu, torch_with
@@ -26,7 +26,9 @@ def cause(requested=128 * MIB, weights=39 * GIB, cached=0, inside=0, outside=0, 
     owners = {"weights": weights, "allocator/free": cached}
     ledger = Ledger("cuda:0", total, owners, budget_bytes=budget, unattributed_inside_bytes=inside)
     capacity = 39 * GIB + 48 * MIB
-    device_usage = DeviceUsage(capacity, capacity - total - others, [Neighbour(7, others)] if others else [])
+    device_usage = DeviceUsage(
+        capacity, capacity - total - others, [OtherProcess(7, others)] if others else []
+    )
     return diagnose(MemoryBreakdown.from_ledger(requested, ledger, device_usage)).kind
 
 

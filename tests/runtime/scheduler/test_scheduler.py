@@ -156,7 +156,7 @@ class Simulation:
         assert given == {
             slot: row for slot, row in slots.items() if scheduled.start <= slot < end and not self.cross
         }
-        assert all(x.first + len(x.offsets) == IMAGE_ROWS for x in scheduled.embeddings if x.together)
+        assert all(x.first + len(x.offsets) == IMAGE_ROWS for x in scheduled.embeddings if x.bidirectional)
         tokens = [slots.get(index, token) for index, token in enumerate(tokens)]
         if self.cross and slots:
             keys = {slot: key for slot, (key, _) in slots.items()}

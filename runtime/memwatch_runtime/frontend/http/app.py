@@ -26,7 +26,7 @@ from memwatch_runtime.frontend.http.openapi import describe_bodies
 from memwatch_runtime.frontend.http.responses import error_response, json_response
 from memwatch_runtime.frontend.http.schema import ChatRequest, CompletionRequest
 from memwatch_runtime.frontend.http.sglang import GenerateRequest, SglangApi
-from memwatch_runtime.frontend.prompts import Prompts
+from memwatch_runtime.frontend.prompts import PromptBuilder
 from memwatch_runtime.frontend.state import ServingState
 from memwatch_runtime.ipc.messages import Ready
 from memwatch_runtime.ipc.node_messages import Answer
@@ -50,7 +50,7 @@ class Service:
     settings: ServerSettings
     #: The limits of the rank with the smallest KV pool.
     ready: Ready
-    prompts: Prompts
+    prompts: PromptBuilder
     sampling_defaults: dict[str, Any]
     admission: Admission
     dispatcher: Dispatcher

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from starlette.requests import ClientDisconnect, Request
 
 from memwatch.units import format_bytes
-from memwatch_runtime.budget.frontend import ALL_BODIES, BODIES
+from memwatch_runtime.budget.frontend import BODIES, MAX_BODIES
 from memwatch_runtime.frontend.buffers import Buffer
 from memwatch_runtime.frontend.errors import ApiError
 
@@ -34,7 +34,7 @@ class BodyReader:
 
     def __init__(self, limit: int, buffer: Buffer | None = None) -> None:
         """`limit` is the size of the largest body, and `buffer` counts all the bodies together."""
-        self._limit, self._buffer = limit, buffer or Buffer(BODIES, ALL_BODIES * limit)
+        self._limit, self._buffer = limit, buffer or Buffer(BODIES, MAX_BODIES * limit)
         #: An ordered set, oldest first.
         self._unfinished: dict[_Upload, None] = {}
 

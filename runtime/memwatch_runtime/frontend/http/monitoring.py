@@ -17,7 +17,7 @@ from memwatch.recording.records import Process, Run
 from memwatch.recording.runs import open_run
 from memwatch_reports import page
 from memwatch_reports.as_json import summary
-from memwatch_reports.prometheus import Reading
+from memwatch_reports.prometheus import MemoryCollector
 from memwatch_reports.states import is_unreachable
 from memwatch_runtime.frontend.dispatcher import Dispatcher
 from memwatch_runtime.frontend.http.responses import json_response
@@ -68,7 +68,7 @@ def monitoring_routes(read_memory: Callable[[], Run], dispatcher: Dispatcher) ->
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        (reading := CollectorRegistry()).register(Reading(await read(), time.time()))
+        (reading := CollectorRegistry()).register(MemoryCollector(await read(), time.time()))
         return Response(generate_latest(reading) + generate_latest(registry), media_type=_PROMETHEUS_TEXT)
 
     @routes.get("/")
@@ -104,5 +104,5 @@ def _joined(recorded: Process | None, live: Process) -> Process:
     later = [] if is_unreachable(live) else [x for x in live.samples if x.time > recorded.last_time]
     status = live.status if recorded.status == "running" else recorded.status
     return replace(
-        recorded, info=live.info, status=status, samples=[*recorded.samples, *later], lows=live.lows
+        recorded, info=live.info, status=status, samples=[*recorded.samples, *later], minima=live.minima
     )

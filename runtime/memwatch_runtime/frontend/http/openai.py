@@ -13,7 +13,7 @@ from memwatch_runtime.frontend.http.json_buffer import JsonBuffer
 from memwatch_runtime.frontend.http.reply import Output, Reply
 from memwatch_runtime.frontend.http.responses import Json
 from memwatch_runtime.frontend.http.schema import MAX_CHOICES, ChatRequest, CompletionRequest, Options, parse
-from memwatch_runtime.frontend.prompts import PreparedPrompt, Prompts
+from memwatch_runtime.frontend.prompts import PreparedPrompt, PromptBuilder
 from memwatch_runtime.frontend.text.reasoning import Reasoning
 from memwatch_runtime.frontend.text.stream import Delta, TextStream
 from memwatch_runtime.ipc.messages import Scored, Token
@@ -29,7 +29,7 @@ class OpenAiApi:
 
     #: The name under which the model is served.
     name: str
-    prompts: Prompts
+    prompts: PromptBuilder
     sampling_defaults: Json
     reasoning_parser: ReasoningName | None
 

@@ -16,7 +16,7 @@ from memwatch_runtime.frontend.http.json_buffer import JsonBuffer
 from memwatch_runtime.frontend.http.reply import Output, Reply
 from memwatch_runtime.frontend.http.responses import Json
 from memwatch_runtime.frontend.http.schema import MAX_CHOICES, Alternatives, SamplingOptions, convert, parse
-from memwatch_runtime.frontend.prompts import PreparedPrompt, Prompts
+from memwatch_runtime.frontend.prompts import PreparedPrompt, PromptBuilder
 from memwatch_runtime.frontend.text.stream import Delta, TextStream
 from memwatch_runtime.frontend.text.tokenizer import Tokenizer
 from memwatch_runtime.ipc.messages import SamplingParams, Scored, Token
@@ -86,7 +86,7 @@ class GenerateRequest(Struct):
 class SglangApi:
     """Prepares requests to `/generate`."""
 
-    prompts: Prompts
+    prompts: PromptBuilder
     sampling_defaults: Json
 
     async def generate(self, body: bytearray, lease: Lease) -> Reply:

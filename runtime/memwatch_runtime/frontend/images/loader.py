@@ -22,7 +22,7 @@ from memwatch_runtime.frontend.images.decode import decode, longest_side
 from memwatch_runtime.frontend.images.sources import ImageSources
 
 if TYPE_CHECKING:  # It imports torch, which the front end of a text model does without.
-    from memwatch_models.vision.base import Layout, VisionFamily
+    from memwatch_models.vision.base import ImageLayout, VisionFamily
 
 # Two pools have this many threads each, so that pixels for a worker never queue behind new arrivals.
 # A thread has one decoded image at a time.
@@ -40,7 +40,7 @@ class RequestImage:
     file: bytes
     #: The SHA-256 of its size and pixels, so the same pixels in another format are the same image.
     key: bytes
-    layout: Layout
+    layout: ImageLayout
     #: Decodes the file again, and returns the bytes that the encoder takes.
     pixels: Callable[[], Awaitable[bytes]]
 
@@ -110,7 +110,7 @@ class ImageLoader:
             size, key = _size_and_key(decode(file))
             return RequestImage(file, key, self._layout(size), pixels)
 
-    def _lay_out(self, size: tuple[int, int]) -> Layout:
+    def _lay_out(self, size: tuple[int, int]) -> ImageLayout:
         """Finds a size's layout by processing a blank image, since the processor's estimate can be off."""
         try:
             return self._family.process(Image.new("RGB", size), resample=Image.Resampling.NEAREST)[0]
