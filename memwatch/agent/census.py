@@ -85,7 +85,7 @@ class Census:
             raise NoRoomError(
                 f"a census needs about {format_bytes(needed)} of host memory, and {left} is left"
             )
-        # Thawing cannot be undone exactly, so it is only for a program that keeps on freezing.
+        # `gc.unfreeze` cannot be undone exactly, so it is used only if more was frozen since the last census.
         thaw = self._last is not None and gc.get_freeze_count() > self._frozen
         with closing(ObjectTree(self._profiler, room_bytes // _BYTES_PER_OBJECT, thaw=thaw)) as tree:
             before, self._last, self._frozen = self._last, tree.tally(), gc.get_freeze_count()
@@ -196,7 +196,7 @@ def _representatives(tree: ObjectTree, sizes: Counter[int]) -> dict[int, int]:
     def place_of(index: int) -> int:
         """Returns a number that is the same for objects in similar places.
 
-        The entries of one large container share a negative number for each type, as does what they hold.
+        A large container's entries get one negative number for each type. So do their descendants.
         """
         unplaced = [index]
         while (parent := tree.parents[unplaced[-1]]) >= 0 and parent not in places:

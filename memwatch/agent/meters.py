@@ -19,8 +19,10 @@ from memwatch.probes.machine import Machine, OtherProcess
 from memwatch.probes.nvml import NvmlProbe
 from memwatch.units import MIB, format_bytes
 
-#: A reading is tried this many times if memory changes under it. On the host, that means a fall of this size.
-_ATTEMPTS, _TORN_BYTES = 3, MIB
+#: A reading is tried at most this many times while memory changes under it.
+_ATTEMPTS = 3
+#: A reading of the host is tried again if the resident set fell by this much during it.
+_TORN_BYTES = MIB
 
 
 class PausedMemory(NamedTuple):

@@ -71,7 +71,7 @@ def _on_the_host(text: str) -> Message:
 
 def _without_figures(who: str, situation: str = "library") -> Callable[[str], Message]:
     """Returns a parser for a library whose error gives no figures."""
-    reason = "It allocates for itself, beside what PyTorch has cached, and gives no figures to settle why."
+    reason = "It allocates outside PyTorch's cache, and its error gives no sizes."
     return lambda text: Message(f"{who} ran out of memory.", Cause(situation, "out_of_memory", reason))
 
 

@@ -1,6 +1,6 @@
 """The leak check: it sends each kind of request apart, and looks for growth in every process.
 
-Each kind is first screened with cheap readings. Only a process that keeps growing goes to the `Follower`,
+Each kind is first screened with cheap readings. Only a process that keeps growing goes to `GrowthTracker`,
 which takes censuses. The check ends by planting a known allocation in each process, to prove that its
 probes work. `verdict.verdict_of` turns a finished check into a result.
 """
@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from memwatch.analysis.growth import Limits, Point, judge
 from memwatch.leakcheck.deadline import Deadline
 from memwatch.leakcheck.driver import BATCH, Driver, RequestKind
-from memwatch.leakcheck.following import Follower
+from memwatch.leakcheck.following import GrowthTracker
 from memwatch.leakcheck.processes import WatchedProcess, noise_of
 from memwatch.leakcheck.rules import CheckRules
 from memwatch.leakcheck.sensitivity import Sensitivity, requests_to_outgrow
@@ -54,7 +54,7 @@ class LeakCheck:
         self.driver, self.rules = Driver(processes, wait_until_idle, deadline), rules
         self._say, self._new_processes = say, new_processes
         self.sensitivity = Sensitivity()
-        self.follower = Follower(self.driver, rules, self.sensitivity, say)
+        self.tracker = GrowthTracker(self.driver, rules, self.sensitivity, say)
         #: The freed bytes that each process's malloc has come to keep, in the screening windows.
         self.heap_free: Counter[WatchedProcess] = Counter()
         #: The kinds that were not sent, because a leak had used up a process's growth allowance.
@@ -68,7 +68,7 @@ class LeakCheck:
 
     @property
     def suspects(self) -> list[Suspect]:
-        return list(self.follower.suspects.values())
+        return list(self.tracker.suspects.values())
 
     def run(self, kinds: Sequence[RequestKind]) -> None:
         """Checks each kind in turn.
@@ -101,7 +101,7 @@ class LeakCheck:
         size = max(size, math.ceil(kind.variants / 2), *(x for x in needed if x <= self.rules.horizon))
         self.sensitivity.windows[kind.name] = size = self.driver.affordable(size, 10 * kinds_left)
         if growing := self._screen(kind, size):
-            self.follower.follow(kind, growing, size)
+            self.tracker.follow(kind, growing, size)
         unsent_variants = kind.variants - self.driver.sent[kind.name]
         if growing or unsent_variants > 0:  # Otherwise the last screening window's reading is still current.
             self.driver.send(kind, unsent_variants)
@@ -114,9 +114,7 @@ class LeakCheck:
         on_gpus = [process for process in self.processes if GPU_OUTSIDE in process.usage.levels]
         if growing := list(dict.fromkeys([*on_gpus, *self._growing_in_steps()])):
             self._say("all kinds, mixed")
-            self.follower.follow(
-                _mixture(kinds), growing, (_DRIVER_WINDOW if on_gpus else _MIXED_WINDOW) // 2
-            )
+            self.tracker.follow(_mixture(kinds), growing, (_DRIVER_WINDOW if on_gpus else _MIXED_WINDOW) // 2)
         for process in on_gpus:
             self.sensitivity.note(process, MIXED, _DRIVER_STEP / _DRIVER_WINDOW)
 

@@ -29,7 +29,7 @@ _TRANSIENT_SHARE = 0.25
 _LONGEST_TIMER_SECONDS = 120
 
 
-class Follower:
+class GrowthTracker:
     """Decides whether growth that screening has seen is bounded or a leak, and keeps the suspects."""
 
     def __init__(

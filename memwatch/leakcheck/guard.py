@@ -24,6 +24,7 @@ from memwatch.ledger import HOST
 from memwatch.probes.cuda_allocator import CudaAllocatorProbe, initialised_torch
 from memwatch.probes.heap import give_back_free_heap
 from memwatch.probes.host import HostProbe
+from memwatch.probes.sites import format_stack
 from memwatch.units import format_bytes, parse_bytes
 
 

@@ -122,12 +122,12 @@ def conclude_and_record(check: LeakCheck, run_dir: Path, coverage: Coverage) -> 
             watched.add(identity := (process.info.pid, process.info.started))
             # The process may have taken a title or a rank since it was first seen.
             process.info = next((x for x in infos.values() if (x.pid, x.started) == identity), process.info)
-    ours = verdict_of(check, doubts=coverage.doubts)
+    growth_verdict = verdict_of(check, doubts=coverage.doubts)
     for path, info in infos.items():
-        found = [*info.findings, *(finding for finding in ours.findings if finding.pid == info.pid)]
+        found = [*info.findings, *(finding for finding in growth_verdict.findings if finding.pid == info.pid)]
         if any(finding.kind == "leak" for finding in found):
             result = "leak"
-        elif ours.doubts or check.unsent or (info.pid, info.started) not in watched:
+        elif growth_verdict.doubts or check.unsent or (info.pid, info.started) not in watched:
             result = "undecided"
         else:
             result = "pass"

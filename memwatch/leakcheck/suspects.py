@@ -56,7 +56,7 @@ class Suspect:
 
     @property
     def level(self) -> str:
-        """The level in which its growth shows. For a holder, it is the one that grew most alike."""
+        """The level in which its growth shows. For a holder, that is the one closest to it in growth."""
         if self.holder is None or self.change is None:
             return self.key
         size = self.holder.size

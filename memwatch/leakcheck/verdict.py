@@ -60,8 +60,10 @@ class Verdict:
                 f"No leak. A steady one of {least} a request would have been seen; one that strikes less "
                 f"than once in {rarest:,} requests of a kind may not have been. {horizon}"
             )
-        count = sum(finding.kind in FAILING for finding in self.findings)
-        return f"{count} found. {horizon}" if count else f"The check could not decide. {horizon}"
+        kinds = [finding.kind for finding in self.findings if finding.kind in FAILING]
+        if kinds and "leak" not in kinds:
+            return f"{len(kinds)} found: {', '.join(dict.fromkeys(kinds))}."
+        return f"{len(kinds)} found. {horizon}" if kinds else f"The check could not decide. {horizon}"
 
 
 def verdict_of(
@@ -85,8 +87,7 @@ def verdict_of(
     ]
     unknown += [f"{process.name}, once it had ended" for process in check.processes if process.has_ended]
     unknown += [
-        f"files in /dev/shm during {kind}: another program was filling it"
-        for kind in check.follower.disturbed
+        f"files in /dev/shm during {kind}: another program was filling it" for kind in check.tracker.disturbed
     ]
     # The smallest visible leak is stated only if every probe was seen to work.
     if any(None in process.control.values() for process in check.processes):

@@ -101,8 +101,8 @@ def test_a_rank_that_hangs_in_a_layer_gives_its_stack(checkpoint, tmp_path):
         agents = [process.info.agent for process in open_run(server.folder / "memwatch-runs").processes[:2]]
 
         def leader_waits_for_it():
-            leader, follower = (ask(agent, "activity", 60) for agent in agents)
-            return "stuck_here" in follower["stack"][0] and leader["collectives"] > follower["collectives"]
+            leader, tracker = (ask(agent, "activity", 60) for agent in agents)
+            return "stuck_here" in tracker["stack"][0] and leader["collectives"] > tracker["collectives"]
 
         (server.folder / "hang").touch()
         finding = assert_wedged(server, leader_waits_for_it)

@@ -122,7 +122,7 @@ class Dispatcher:
             case ControlResult():
                 self._controls.take_result(rank, message)
 
-    async def probe(self, prepared: PreparedPrompt) -> None:
+    async def check_health(self, prepared: PreparedPrompt) -> None:
         """Sends a prompt to every replica, and returns once each has generated a finite token.
 
         A token for any request counts, since a busy replica is healthy too. Raises `ApiError` if a replica

@@ -28,7 +28,7 @@ from memwatch_runtime.frontend.controls import Controls
 from memwatch_runtime.frontend.dispatcher import Dispatcher
 from memwatch_runtime.frontend.http.app import Service, create_app
 from memwatch_runtime.frontend.http.clients import ClientConnections
-from memwatch_runtime.frontend.http.generation import Admission
+from memwatch_runtime.frontend.http.generation import RequestMemoryLimits
 from memwatch_runtime.frontend.http.listener import listen
 from memwatch_runtime.frontend.http.schema import sampling_defaults
 from memwatch_runtime.frontend.images.loader import ImageLoader
@@ -156,7 +156,7 @@ async def serve_model(
                 ready=smallest,
                 prompts=prompts,
                 sampling_defaults=model.sampling_defaults,
-                admission=Admission(buffers, limits),
+                memory_limits=RequestMemoryLimits(buffers, limits),
                 dispatcher=dispatcher,
                 controls=controls,
                 state=state,

@@ -11,9 +11,10 @@ from memwatch.agent.channel import Channel
 from memwatch.leakcheck import machine
 from memwatch.leakcheck.processes import WatchedProcess, other_process
 from memwatch.leakcheck.server_check import run_check
-from memwatch.leakcheck.verdict import verdict_of
+from memwatch.leakcheck.verdict import Verdict, verdict_of
 from memwatch.probes.identity import start_ticks
 from memwatch.probes.levels import HEAP, MAPPINGS
+from memwatch.recording.records import Finding
 from memwatch.units import KIB, MIB
 from tests.support.simulation import SimulatedServer
 
@@ -141,3 +142,10 @@ def test_a_failure_of_an_agent_s_command_is_not_blamed_on_the_server(broken, exp
     verdict = verdict_of(check, doubts=[reason] if reason else [])
     assert (expected in str(verdict), "The server failed" in str(verdict)) == (True, False)
     assert verdict.result != "pass"
+
+
+@pytest.mark.parametrize(
+    ("kind", "sentence"), [("wrong_device", "1 found: wrong_device."), ("leak", "1 found. A leak is growth")]
+)
+def test_the_verdict_defines_a_leak_only_if_it_found_one(kind, sentence):
+    assert Verdict("leak", 100, [Finding(kind, 1, 0, "", "")], {}, {}, []).sentence.startswith(sentence)

@@ -17,7 +17,7 @@ from memwatch_runtime.frontend.dispatcher import Dispatcher
 from memwatch_runtime.frontend.errors import ApiError
 from memwatch_runtime.frontend.http.auth import RequireKey, require_control
 from memwatch_runtime.frontend.http.control import TagsRequest, UpdateRequest, control_routes
-from memwatch_runtime.frontend.http.generation import Admission, GenerationResponse, Prepare
+from memwatch_runtime.frontend.http.generation import GenerationResponse, Prepare, RequestMemoryLimits
 from memwatch_runtime.frontend.http.health import health_routes
 from memwatch_runtime.frontend.http.inspection import inspection_routes
 from memwatch_runtime.frontend.http.monitoring import monitoring_routes
@@ -52,7 +52,7 @@ class Service:
     ready: Ready
     prompts: PromptBuilder
     sampling_defaults: dict[str, Any]
-    admission: Admission
+    memory_limits: RequestMemoryLimits
     dispatcher: Dispatcher
     controls: Controls
     state: ServingState
@@ -114,7 +114,7 @@ def _add_generation(app: FastAPI, service: Service) -> None:
 
     def reply(prepare: Prepare) -> Response:
         service.recorder.count("served")
-        return GenerationResponse(service.admission, service.dispatcher, prepare)
+        return GenerationResponse(service.memory_limits, service.dispatcher, prepare)
 
     @app.post("/v1/completions")
     async def completions() -> Response:

@@ -21,7 +21,7 @@ Prepare = Callable[[bytearray, Lease], Awaitable[Reply]]
 _STRUCTURE_BYTES = {b",": 56, b":": 128, b"[": 64, b"{": 64, b'"': 16}
 
 
-class Admission:
+class RequestMemoryLimits:
     """The limits on memory that requests must pass before they are queued. All the routes share them."""
 
     def __init__(self, buffers: dict[str, Buffer], limits: FrontEndLimits) -> None:
@@ -33,24 +33,24 @@ class Admission:
 class GenerationResponse(Response):
     """A response that does all of a request's work as it is sent, so one block holds all its memory."""
 
-    def __init__(self, admission: Admission, dispatcher: Dispatcher, prepare: Prepare) -> None:
+    def __init__(self, memory_limits: RequestMemoryLimits, dispatcher: Dispatcher, prepare: Prepare) -> None:
         super().__init__()
-        self._admission, self._dispatcher, self._prepare = admission, dispatcher, prepare
+        self._memory_limits, self._dispatcher, self._prepare = memory_limits, dispatcher, prepare
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         dispatcher = self._dispatcher
         dispatcher.check_room()
-        lease = Lease(self._admission.buffers, dispatcher.jobs.drop_slowest)
+        lease = Lease(self._memory_limits.buffers, dispatcher.jobs.drop_slowest)
         with closing(lease), suppress(ClientDisconnect):
             reply = await self._read(Request(scope, receive), lease)
             await reply.send(dispatcher, lease, scope, receive, send)
 
     async def _read(self, request: Request, lease: Lease) -> Reply:
-        async with self._admission.bodies.read(request) as body:
+        async with self._memory_limits.bodies.read(request) as body:
             return await unless_hung_up(self._parse(body, lease), request.receive)
 
     async def _parse(self, body: bytearray, lease: Lease) -> Reply:
-        parsing = self._admission.parsing
+        parsing = self._memory_limits.parsing
         size = PARSED_BYTES * len(body) + sum(body.count(x) * each for x, each in _STRUCTURE_BYTES.items())
         if size > parsing.limit:
             limit = format_bytes(parsing.limit)

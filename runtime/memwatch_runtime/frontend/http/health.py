@@ -17,10 +17,10 @@ def health_routes(dispatcher: Dispatcher, state: ServingState, prompt: PreparedP
     """Returns `/health`, `/health_generate` and `/is_sleeping`. The first two try replicas with `prompt`."""
     routes = APIRouter()
 
-    async def probe() -> None:
+    async def check_health() -> None:
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
-                await dispatcher.probe(prompt)
+                await dispatcher.check_health(prompt)
         except TimeoutError:
             raise ApiError(503, f"a replica generated no token within {_PROBE_SECONDS} seconds") from None
         except ApiError as error:
@@ -37,7 +37,7 @@ def health_routes(dispatcher: Dispatcher, state: ServingState, prompt: PreparedP
         # One request's output may overflow where others do not, so a replica that failed is tried again.
         if state.unverified_leaders and state.closed_because is None:
             try:
-                await probe()
+                await check_health()
             except ApiError:
                 return json_response({"status": "cannot generate"}, 503)
         return status()
@@ -48,7 +48,7 @@ def health_routes(dispatcher: Dispatcher, state: ServingState, prompt: PreparedP
 
     @routes.get("/health_generate")
     async def health_generate() -> Response:
-        await probe()
+        await check_health()
         return status()
 
     return routes
