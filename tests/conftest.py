@@ -1,5 +1,6 @@
 import ctypes
 import functools
+import gc
 import importlib
 import os
 import shutil
@@ -15,6 +16,25 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read on import, and transformers may import Triton.
+
+
+#: These folders start servers. They run first, so that no long file is left until the others have ended.
+_SLOW_FOLDERS = ("profiler/leakcheck", "leaks", "abuse", "runtime", "models")
+
+
+def pytest_collection_modifyitems(items):
+    def order(item):
+        is_in = [item.nodeid.startswith(f"tests/{folder}/") for folder in _SLOW_FOLDERS]
+        return [*is_in, True].index(True)
+
+    items.sort(key=order)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_earlier_objects():
+    """Each new recorder looks through all of Python's objects, and torch and transformers have a million."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -103,7 +103,7 @@ def test_no_message_can_carry_a_tensor_or_its_device():
         messages.FromWorker,
         messages.StepBroadcast,
         node_messages.Inspect,
-        node_messages.Inspection,
+        node_messages.LauncherReply,
     )
     plain = (int, float, str, bytes, bool, type(None), typing.Any, list, tuple, dict, frozenset)
     seen, pending = set(), list(roots)

@@ -142,7 +142,7 @@ MESSAGES = [
         "host_oom",
         ["8.00 GiB"],
     ),
-    ("RuntimeError: CUDA error: out of memory", "out_of_memory", ["no figures"]),
+    ("RuntimeError: CUDA error: out of memory", "out_of_memory", ["gives no sizes"]),
     (
         SGLANG + "ncclUnhandledCudaError: Last error:\nCuda failure 2 'out of memory'",
         "out_of_memory",

@@ -1,4 +1,3 @@
-import gc
 import io
 import pickle
 import random
@@ -108,15 +107,6 @@ def test_a_ledger_a_log_and_a_snapshot_agree_on_a_full_device(nvml, monkeypatch)
     assert [finding.kind for finding in (*findings, dumped.finding)] == ["capacity"] * 3
 
 
-@pytest.fixture
-def empty_heap():
-    """Hides this process's existing objects from the recorder, whose search for tensors visits them all."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
-@pytest.mark.usefixtures("empty_heap")
 def test_a_ledger_and_a_log_agree_on_any_state(nvml, monkeypatch):
     pick, kinds = random.Random(0), set()
     for _ in range(60):
