@@ -16,7 +16,7 @@ serve: $(VENV)/.installed
 	@exec $(BIN)/memwatch serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest -m "not gpu" -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -m "not gpu" -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -37,6 +37,10 @@ def _freeze_earlier_objects():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Otherwise Triton reports its frozen objects as leaks at exit.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

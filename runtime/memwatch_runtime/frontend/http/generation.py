@@ -1,5 +1,6 @@
 """Takes a request for generation through its stages: reading the body, preparing it, and replying."""
 
+import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 
@@ -56,4 +57,9 @@ class GenerationResponse(Response):
             limit = format_bytes(parsing.limit)
             raise ApiError(400, f"the body has so many values that reading them could take more than {limit}")
         async with parsing.holding(size):
-            return await self._prepare(body, lease)
+            try:
+                return await self._prepare(body, lease)
+            except ApiError as error:
+                # Its frames would keep the parsed body until the reply is sent, after the room is given back.
+                traceback.clear_frames(error.__traceback__)
+                raise

@@ -1,0 +1,26 @@
+"""The stages of a request for generation."""
+
+import asyncio
+import weakref
+from types import SimpleNamespace
+
+import pytest
+
+from memwatch.units import MIB
+from memwatch_runtime.frontend.buffers import ByteSemaphore
+from memwatch_runtime.frontend.errors import ApiError
+from memwatch_runtime.frontend.http.generation import GenerationResponse
+
+
+def test_a_refused_body_is_freed_before_the_next_one_may_be_parsed():
+    references = []
+
+    async def prepare(body, lease):
+        parsed = set(body)
+        references.append(weakref.ref(parsed))
+        raise ApiError(400, "too long")
+
+    response = GenerationResponse(SimpleNamespace(parsing=ByteSemaphore(MIB)), None, prepare)
+    with pytest.raises(ApiError) as refusal:
+        asyncio.run(response._parse(bytearray(b"{}"), None))
+    assert (refusal.value.status, references[0]()) == (400, None)
