@@ -10,12 +10,16 @@ EXTRA := $(if $(filter 0,$(GPU)),serve,cuda)
 # Without cached bytecode, every process that a test starts would compile memwatch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint bench gpu-check
+.PHONY: serve test pytest lint bench gpu-check
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/memwatch serve $(ARGS)
 
-test: lint
+# The linters run beside the tests, while those start.
+test: $(VENV)/.installed-dev
+	@$(MAKE) --no-print-directory -j 2 lint pytest
+
+pytest: $(VENV)/.installed-dev
 	$(BIN)/pytest -m "not gpu" -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed-dev

@@ -18,8 +18,11 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read on import, and transformers may import Triton.
 
 
-#: These folders start servers. They run first, so that no long file is left until the others have ended.
-_SLOW_FOLDERS = ("profiler/leakcheck", "leaks", "abuse", "runtime", "models")
+#: These folders start programs. They run first, so that no long file is left until the others have ended.
+_SLOW_FOLDERS = (
+    *("profiler/leakcheck", "reports", "leaks", "profiler/process_tree", "abuse", "profiler/injection"),
+    *("runtime", "models", "kernels", "cli", "profiler/agent"),
+)
 
 
 def pytest_collection_modifyitems(items):

@@ -40,15 +40,6 @@ TIMEOUTS_FOLLOW_THE_CLOCK = """
     };
 """
 
-# Playwright's clock does not cover `AbortSignal.timeout`, which would take real time.
-FAKE_ABORT_TIMEOUTS = """() => {
-    AbortSignal.timeout = ms => {
-        const controller = new AbortController();
-        setTimeout(() => controller.abort(new DOMException("timed out", "TimeoutError")), ms);
-        return controller.signal;
-    };
-}"""
-
 
 @contextmanager
 def opened_offline(browser, folder, *processes):
@@ -351,7 +342,6 @@ class TestTheLivePage:
 
     def test_a_restart_that_adds_a_key_asks_for_it(self, server, page):
         server.wants_key = True
-        page.evaluate(FAKE_ABORT_TIMEOUTS)
         # The update waits for the browser's sign-in dialogue, so the page finds out once it is overdue.
         page.clock.run_for(page.evaluate("OVERDUE_MS"))
         page.wait_for_function("problem !== null")

@@ -79,7 +79,9 @@ function showAge() {
 
 function request(credentials, ms) {
   // This avoids location.href, since fetch refuses a URL that has a password in it.
-  return fetch(`${location.origin}${location.pathname}?update=1`, { credentials, signal: AbortSignal.timeout(ms) });
+  // With the browser's cache, a second request for the URL would wait up to 20 s behind one that hangs.
+  const options = { credentials, cache: "no-store", signal: AbortSignal.timeout(ms) };
+  return fetch(`${location.origin}${location.pathname}?update=1`, options);
 }
 
 // Tells a server that is down from one that wants a key. An ordinary request would wait for the browser's

@@ -1,5 +1,6 @@
 """`memwatch run` from end to end: what it passes through, and how it names and records processes."""
 
+import itertools
 import os
 import sys
 
@@ -116,10 +117,17 @@ def test_an_uncaught_failure_to_allocate_is_explained(tmp_path):
 def test_growth_is_given_per_request_and_traced_to_its_line_and_exported(tmp_path):
     port, fault = free_port(), planted.large_cache
     before = *RUN, "--watch=trace", f"--metrics-url=127.0.0.1:{port}/metrics", "--"
+    bursts = itertools.count(1)
+
+    def recorded_requests():
+        return min(x.samples[-1].counters.get("served", 0) for x in open_run(tmp_path / "run").processes)
 
     def leaks():
-        for _ in range(150):
+        for _ in range(400):
             HTTP.post(f"{url}/v1/chat/completions", json={"model": "m", "messages": ["a"]})
+        # The counts are scraped once a second, which would skew the rate of so short a run.
+        sent = 400 * next(bursts)
+        wait_for(lambda: recorded_requests() >= sent)
         return [x for x in analyse(open_run(tmp_path / "run")) if x.kind == "leak" and x.site]
 
     with running(tmp_path, ("1", "chat", fault), before=before, port=port) as (url, _):
