@@ -52,6 +52,7 @@ def _pip_arguments(installed: metadata.Distribution) -> list[str]:
     if (url := origin.get("url")) is None:
         return []
     if vcs := origin.get("vcs_info"):
+        url = url.replace("file:///", "file://localhost/", 1)  # pip 23 refuses a URL without a host here.
         return [f"memwatch[serve] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"]
     if not url.startswith("file:"):
         return [f"memwatch[serve] @ {url}"]

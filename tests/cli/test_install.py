@@ -131,8 +131,12 @@ def test_without_the_extra_the_server_s_commands_say_what_to_run_and_record_noth
             {"url": "https://x.example/m.git", "vcs_info": {"vcs": "git", "commit_id": "abc"}},
             ["memwatch[serve] @ git+https://x.example/m.git@abc"],
         ),
+        (
+            {"url": "file:///srv/m.git", "vcs_info": {"vcs": "git", "commit_id": "abc"}},
+            ["memwatch[serve] @ git+file://localhost/srv/m.git@abc"],
+        ),
     ],
-    ids=["folder", "editable", "wheel", "deleted wheel", "wheel's URL", "git"],
+    ids=["folder", "editable", "wheel", "deleted wheel", "wheel's URL", "git", "local git"],
 )
 def test_the_command_names_where_memwatch_was_installed_from(install, tmp_path, origin, arguments):
     (clone := tmp_path / "my clone's $HOME").mkdir()
