@@ -61,6 +61,8 @@ def _run(
 ) -> None:
     from memwatch.leakcheck.guard import Guard
 
+    if unknown := no_leak_options.keys() - inspect.signature(Guard.no_leak).parameters.keys():
+        pytest.fail(f"the memwatch marker has no option {min(unknown)!r}", pytrace=False)
     guard = Guard(partial(pytest.fail, pytrace=False))
     with ExitStack() as stack:
         if devices is not None:

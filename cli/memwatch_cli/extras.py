@@ -23,6 +23,7 @@ def require_serve_extra() -> None:
     if unmet := list(filter(None, map(_unmet, in_extra))):
         raise MemwatchError(
             f"this command needs the `serve` extra, and this environment lacks {', '.join(unmet)}.\n"
+            "`run`, `report` and `check --url` work without it.\n"
             f"{_how_to_install(installed)}"
         )
 

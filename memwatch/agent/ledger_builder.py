@@ -174,6 +174,8 @@ class LedgerBuilder:
 
     def add_counted(self, owner: str, read: Callable[[], int]) -> None:
         """Adds an owner on the host whose size is whatever `read` returns."""
+        if not callable(read):
+            raise TypeError(f"the size of {owner!r} must be a function, not {type(read).__name__}")
         self.claims.declare(owner)
         self._counted[owner] = read
 
@@ -181,9 +183,14 @@ class LedgerBuilder:
         owners, unknown = dict(host.owners), dict(host.unknown)
         for owner, read in self._counted.items():
             try:
-                owners[owner] = int(read())
+                size = read()
             except Exception as error:  # The program's own code ran, and must not stop the recording.
                 unknown[owner] = f"its function raised {type(error).__name__}"
+                continue
+            if isinstance(size, int) and 0 <= size <= (host.total_bytes or size):
+                owners[owner] = size
+            else:
+                unknown[owner] = "its function did not return an integer from 0 to the process's total"
         return replace(host, owners=owners, unknown=unknown)
 
     def _read_without_open_steps(self) -> list[Ledger]:

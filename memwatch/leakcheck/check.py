@@ -1,7 +1,7 @@
 """The leak check: it sends each kind of request apart, and looks for growth in every process.
 
 Each kind is first screened with cheap readings. Only a process that keeps growing goes to `GrowthTracker`,
-which takes censuses. The check ends by planting a known allocation in each process, to prove that its
+which takes censuses. The check ends by planting a known allocation in each process that has an agent, to prove that its
 probes work. `verdict.verdict_of` turns a finished check into a result.
 """
 
@@ -84,7 +84,7 @@ class LeakCheck:
                 self._say(f"[{number + 1}/{len(kinds)}] {kind.name}")
                 self._check_kind(kind, len(kinds) - number)
             self._check_mixture(kinds)
-            self._say("planting a known allocation in each process")
+            self._say("planting a known allocation in each process that has an agent")
             self.driver.read(self.processes, with_control=True)
         finally:
             self.driver.forget_censuses()

@@ -162,7 +162,9 @@ def _cause(leak: Suspect) -> _Cause:
     if (holder := leak.holder or _small_holder(leak)) is not None:
         holder = next((x for x in traced if x.key == holder.key), holder)
         remedy = f"Remove what {holder.key} gains once the request has ended, or bound it."
-        remedy += " If its entries expire after a time, give a longer one as --settle."
+        remedy += (
+            " If its entries expire after a time, make the check's settle time longer than that (--settle)."
+        )
         return _Cause(leak.process, f"{holder.type} objects", remedy, holder, tuple(holder.stack) or fallback)
     level = leak.key
     what, unseen, remedy = _LEVELS[level]

@@ -19,7 +19,7 @@ from memwatch.recording.writer import Writer
 from memwatch.units import MIB
 
 #: The reason that a ledger gives for what is unknown about a process without an agent.
-UNSEEN = "from outside, freed memory cannot be reported from live, and no owner, line or holder can be seen"
+UNSEEN = "from outside, freed memory cannot be told from live, and no owner, line or holder can be seen"
 _FIGURES = re.compile(rb"\n(VmRSS|VmHWM|RssFile|Threads):\s+(\d+)")
 #: Each process's bytes on each GPU, by PID and then by the driver's index. None if the driver gives none.
 GpuTable = Mapping[int, Mapping[int, int | None]]
@@ -57,7 +57,7 @@ class ExternalRecorder:
         self._why_no_agent = (
             UNSEEN
             if interpreter_bytes is None
-            else "its agent has not started, because the process is still young or small"
+            else "its agent had not started, because the process was young or small"
         )
         self._writer, self._peaks = Writer(run_dir, self.info), dict[int, int]()
         self.path = self._writer.path

@@ -46,7 +46,7 @@ def open_newest(path: Path | None = None, rows: int | None = ROWS) -> Run:
     if path.is_file():
         return Run(path, [read_process(path, rows=rows)])
     if not path.is_dir():
-        hint = "" if given else "; start `memwatch serve` here, or give a run's folder"
+        hint = "" if given else "; use `memwatch run` or `memwatch serve` here, or give a run's folder"
         raise MemwatchError(f"there is no recording at {path}{hint}")
     if not (runs := _newest_first(path)):
         raise MemwatchError(f"{path} holds no recording")

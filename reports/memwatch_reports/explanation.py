@@ -37,9 +37,7 @@ def as_text(explanation: Explanation) -> RenderableType:
     if not explanation.failures:
         parts.append(Text("No memory error was found in it.", "bold"))
         if not explanation.pools and explanation.run.path is None:
-            parts.append(
-                Text("If the process only details `Killed`, run `dmesg -T | memwatch explain`.", "dim")
-            )
+            parts.append(Text("If the process only says `Killed`, run `dmesg -T | memwatch explain`.", "dim"))
     for failure in explanation.failures:
         finding = failure.finding
         parts += [*([""] if parts else []), *_heading(failure)]

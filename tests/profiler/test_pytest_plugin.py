@@ -40,6 +40,10 @@ TESTS = """
     def test_stays_under(memory_guard, torch):
         with memory_guard.devices("meta"), memory_guard.peak(48 << 20):
             torch.ones(8 << 20).to("meta")
+
+    @pytest.mark.memwatch(peek="16MiB")
+    def test_is_misspelt():
+        pass
 """
 
 
@@ -61,6 +65,7 @@ def test_each_guard_fails_its_fault_and_passes_its_control(output):
         "peaks": "FAILED",
         "strays": "FAILED",
         "stays_under": "PASSED",
+        "is_misspelt": "FAILED",
     }
 
 
@@ -68,6 +73,7 @@ def test_each_failure_is_explained(output):
     assert re.search(r"(?s)leaks 32\.\d KiB.*test_it.py:6\n.*Held by test_it.BUFFERS.*never emptied", output)
     assert re.search(r"Memory on cpu rose by 3\d\.\d MiB; the cap is 16.0 MiB", output)
     assert re.search(r"A tensor was made on meta, at \S+test_it.py:29", output)
+    assert "the memwatch marker has no option 'peek'" in output
 
 
 def test_a_run_that_does_not_use_it_loads_none_of_the_profiler(tmp_path):

@@ -235,3 +235,12 @@ def test_a_counted_owner_has_what_its_function_returns_and_is_unknown_if_that_ra
         ledger = recorder.ledger("cpu")
     assert (ledger.owners["queue"], "broken" in ledger.owners) == (7, False)
     assert "ZeroDivisionError" in ledger.unknown["broken"]
+
+
+@pytest.mark.parametrize("size", [-5, "12", None, 1 << 50])
+def test_a_counted_owner_of_an_impossible_size_is_unknown(size):
+    with Recorder(None) as recorder:
+        recorder.own_counted("queue", lambda: size)
+        assert "an integer from 0" in recorder.ledger("cpu").unknown["queue"]
+        with pytest.raises(TypeError, match="must be a function"):
+            recorder.own_counted("other", size)
