@@ -74,7 +74,7 @@ def _choices(annotation: Any) -> list[str]:
 
 def _meaning(parameter: Any) -> str:
     variable = f" It can also be set as `{parameter.envvar}`." if parameter.envvar else ""
-    least = getattr(parameter.type, "min", None)
+    least = getattr(parameter, "min", None)
     minimum = f" The minimum is {least:g}." if least not in (None, 0, 1) else ""
     return f"{parameter.help or ''}{minimum}{variable}"
 

@@ -1,7 +1,7 @@
 """The leak check: it sends each kind of request apart, and looks for growth in every process.
 
 Each kind is first screened with cheap readings. Only a process that keeps growing goes to `GrowthTracker`,
-which takes censuses. The check ends by planting a known allocation in each process that has an agent, to prove that its
+which takes censuses. The check ends by planting a known allocation in each process, to prove that its
 probes work. `verdict.verdict_of` turns a finished check into a result.
 """
 
