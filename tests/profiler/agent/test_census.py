@@ -94,3 +94,13 @@ def test_sampling_survives_debug_allocators_and_a_program_that_stops_tracemalloc
     print(len(made))
     """
     assert run(source) == run(source, flags=["-X", "dev"]) == 1000
+
+
+def test_a_view_of_a_buffer_is_given_as_the_reason_why_the_buffer_is_kept():
+    source = """
+    inspector, held = memwatch.Recorder(None).inspector, []
+    inspector.census()
+    held.append(memoryview(bytes(1 << 20))[:8])
+    print(json.dumps(inspector.census()["grown"][0]["reasons"]))
+    """
+    assert "a view pins the whole buffer" in " ".join(run(source))

@@ -231,3 +231,13 @@ def test_pinned_memory_is_unreadable_on_a_torch_that_does_not_count_it(machine):
         pinned_bytes(torch)
     torch.cuda.host_memory_stats = lambda: {"allocated_bytes.current": 9, "active_bytes.current": 9}
     assert pinned_bytes(torch) == 9
+
+
+def test_without_pynvml_the_total_is_unknown_and_says_why(recorder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    start(recorder)
+    ledger = gpu(recorder)
+    assert (ledger.total_bytes, "nvidia-ml-py is not installed" in ledger.unknown["total_bytes"]) == (
+        None,
+        True,
+    )

@@ -67,6 +67,11 @@ def test_a_kind_that_only_names_and_the_server_refuses_is_no_pass(healthy, tmp_p
     assert (status, "completion: /v1/completions answered 404" in verdict["doubts"][0]) == (2, True)
 
 
+def test_a_server_that_refuses_every_kind_is_not_checked(healthy, tmp_path):
+    status, output = check_url(tmp_path, *healthy, "--only=completion")
+    assert (status, "the server takes none of the requests" in output) == (2, True)
+
+
 def test_a_reply_that_never_comes_is_undecided_at_the_time_limit(tmp_path):
     with running(tmp_path, ("front", "chat", planted.hang)) as (url, server):
         status, verdict = check_url(tmp_path, url, f"--pid={server.pid}", "--only=chat", "--time-limit=1")
